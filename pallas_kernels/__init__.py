@@ -1,0 +1,1 @@
+"""Kernels: arrays in, arrays out, with a reference and one implementation per back end."""

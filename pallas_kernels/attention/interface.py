@@ -1,0 +1,67 @@
+"""What a ragged paged attention kernel provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+MAX_HEAD_DIM = 512
+NO_WINDOW = 2**30
+
+
+class RaggedLayout(NamedTuple):
+    """Where a step's tokens belong. All arrays are int32.
+
+    Sequence `s` owns tokens `query_starts[s]:query_starts[s + 1]`, at least one, which are the last
+    of its `kv_lens[s]` positions. Entries past `num_seqs`, past the last token and past a
+    sequence's last page are padding, and may hold anything.
+    """
+
+    num_seqs: jax.Array  # []
+    query_starts: jax.Array  # [seqs + 1]
+    kv_lens: jax.Array  # [seqs]
+    page_table: jax.Array  # [seqs, pages_per_seq]
+    token_seqs: jax.Array  # [tokens]
+    positions: jax.Array  # [tokens]
+
+    @property
+    def num_tokens(self) -> jax.Array:
+        return self.query_starts[self.num_seqs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(ABC):
+    """Causal attention over a pool of pages, whose inner layout is the kernel's own."""
+
+    dtype: np.dtype
+    page_size: int
+    head_dim: int
+    scale: float
+    soft_cap: float | None = None
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def page_format(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of one KV head of one page."""
+
+    @abstractmethod
+    def __call__(
+        self,
+        queries: jax.Array,  # [tokens, kv_heads * group, head_dim] float32
+        keys: jax.Array,  # [tokens, kv_heads, head_dim] float32
+        values: jax.Array,  # [tokens, kv_heads, head_dim] float32
+        pool: jax.Array,  # [layers, pages, kv_heads, *page_format]
+        layer: jax.Array,  # []
+        layout: RaggedLayout,
+        window: jax.Array,  # []: how many positions a token sees, its own included
+    ) -> tuple[jax.Array, jax.Array]:
+        """Stores the keys and values, then attends.
+
+        Returns the output, shaped like `queries` and zero for padding tokens, and the new pool.
+        No NaN in unused memory, in padding or in another sequence reaches a sequence's output.
+        """

@@ -1,0 +1,1 @@
+"""The C++ library of XLA custom calls behind the CPU kernels."""

@@ -1,0 +1,12 @@
+// The kernels' source, which each isa_*.cc compiles for its own instruction set after defining:
+//   kLanes          floats in a vector
+//   kTileRows       the most rows whose sums for one panel fit in registers
+//   kWideTileRows   the same for two panels
+//   kHasBf16Dot     whether it defines bf16_dot(sums, left pairs, right pairs)
+#include "simd.inc"
+#include "strip.inc"
+#include "matmul.inc"
+#include "attention.inc"
+
+template <typename Element>
+constexpr Kernels kKernels{matmul<Element>, attention<Element>};

@@ -1,0 +1,153 @@
+// The library's surface: the XLA custom calls, and the choice of instruction set.
+#include <string_view>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jax_engine {
+namespace {
+
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+// What this processor can run, fastest first.
+std::vector<const InstructionSet*> detect_instruction_sets() {
+  std::vector<const InstructionSet*> sets;
+#if defined(EMULATE_AVX512)
+  sets = {&kAvx512Bf16, &kAvx512};
+#endif
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && sets.empty()) {
+    if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&kAvx512Bf16);
+    sets.push_back(&kAvx512);
+  }
+  if (avx2) sets.push_back(&kAvx2);
+#endif
+  sets.push_back(&kBaseline);
+  return sets;
+}
+
+const std::vector<const InstructionSet*>& instruction_sets() {
+  static const auto sets = detect_instruction_sets();
+  return sets;
+}
+
+// Panels travel as float32, or as uint32 words that hold two bfloat16 each.
+const Kernels* find_kernels(std::string_view name, ffi::DataType panel_type) {
+  for (const InstructionSet* set : instruction_sets()) {
+    if (name == set->name) return panel_type == ffi::F32 ? &set->float32 : &set->bfloat16;
+  }
+  return nullptr;
+}
+
+// Entry `layer` of a stack, or null if there is none.
+void* layer_of(const ffi::AnyBuffer& stack, int64_t layer) {
+  const int64_t layers = stack.dimensions()[0];
+  if (layer < 0 || layer >= layers) return nullptr;
+  return static_cast<char*>(stack.untyped_data()) + layer * (stack.size_bytes() / layers);
+}
+
+void zero_from(ffi::Result<F32>& out, int64_t first_row) {
+  const int64_t size = out->element_count(), row_size = size / out->dimensions()[0];
+  std::fill(out->typed_data() + first_row * row_size, out->typed_data() + size, 0.0f);
+}
+
+ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 layer, S32 live_rows, ffi::Result<F32> out,
+                  std::string_view isa) {
+  const Kernels* kernels = find_kernels(isa, stack.element_type());
+  const void* weight = layer_of(stack, *layer.typed_data());
+  if (!kernels || !weight) return ffi::Error::InvalidArgument("no such instruction set or layer");
+  const int64_t rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
+  kernels->matmul(
+      {x.typed_data(), weight, out->typed_data(), rows, x.dimensions()[1], out->dimensions()[1]});
+  zero_from(out, rows);
+  return ffi::Error::Success();
+}
+
+// The kernel indexes memory by these numbers, so a wrong one must be an error and not a crash.
+bool layout_is_valid(const AttentionArgs& args, int64_t tokens, int64_t pages) {
+  if (args.query_starts[0] != 0 || args.query_starts[args.seqs] > tokens) return false;
+  for (int64_t seq = 0; seq < args.seqs; ++seq) {
+    const int64_t new_tokens = args.query_starts[seq + 1] - args.query_starts[seq];
+    const int64_t used = ceil_div(args.kv_lens[seq], args.page_size);
+    if (new_tokens < 0 || new_tokens > args.kv_lens[seq] || used > args.pages_per_seq) return false;
+    const int32_t* row = args.page_table + seq * args.pages_per_seq;
+    if (std::any_of(row, row + used, [&](int32_t page) { return page < 0 || page >= pages; })) {
+      return false;
+    }
+  }
+  return args.window > 0;
+}
+
+ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased to pool*/,
+                     S32 layer, S32 window, S32 seqs, S32 query_starts, S32 kv_lens, S32 page_table,
+                     ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> pool, std::string_view isa,
+                     int64_t page_size, float scale, float soft_cap) {
+  const Kernels* kernels = find_kernels(isa, pool->element_type());
+  void* pages = layer_of(*pool, *layer.typed_data());
+  if (!kernels || !pages) return ffi::Error::InvalidArgument("no such instruction set or layer");
+  const int64_t kv_heads = keys.dimensions()[1], head_dim = keys.dimensions()[2];
+  const AttentionArgs args{
+      .queries = queries.typed_data(),
+      .keys = keys.typed_data(),
+      .values = values.typed_data(),
+      .pages = pages,
+      .query_starts = query_starts.typed_data(),
+      .kv_lens = kv_lens.typed_data(),
+      .page_table = page_table.typed_data(),
+      .out = out->typed_data(),
+      .seqs = std::clamp<int64_t>(*seqs.typed_data(), 0, kv_lens.element_count()),
+      .kv_heads = kv_heads,
+      .group = queries.dimensions()[1] / kv_heads,
+      .head_dim = head_dim,
+      .padded_dim = round_up(head_dim, kStrip),
+      .page_size = page_size,
+      .pages_per_seq = page_table.dimensions()[1],
+      .window = *window.typed_data(),
+      .scale = scale,
+      .soft_cap = soft_cap,
+  };
+  if (!layout_is_valid(args, queries.dimensions()[0], pool->dimensions()[1])) {
+    return ffi::Error::InvalidArgument("the ragged layout points outside the tokens or the pool");
+  }
+  kernels->attention(args);
+  zero_from(out, args.query_starts[args.seqs]);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jax_engine
+
+using jax_engine::F32;
+using jax_engine::S32;
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_engine_matmul, jax_engine::matmul,
+    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>()
+        .Attr<std::string_view>("isa"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_engine_attention, jax_engine::attention,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+        .Ret<F32>().Ret<ffi::AnyBuffer>()
+        .Attr<std::string_view>("isa").Attr<int64_t>("page_size")
+        .Attr<float>("scale").Attr<float>("soft_cap"));
+
+// The name of the index-th usable instruction set, or null past the last.
+extern "C" const char* jax_engine_instruction_set(size_t index) {
+  const auto& sets = jax_engine::instruction_sets();
+  return index < sets.size() ? sets[index]->name : nullptr;
+}
+
+extern "C" void jax_engine_start_threads(int count) { jax_engine::start_threads(count); }
+
+#pragma GCC visibility pop

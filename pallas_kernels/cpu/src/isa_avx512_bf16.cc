@@ -1,0 +1,32 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "kernels.h"
+
+#if defined(EMULATE_AVX512)
+TARGET_BEGIN("sse2")
+#else
+TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+#endif
+namespace jax_engine {
+namespace {
+constexpr int kLanes = 16, kTileRows = 8, kWideTileRows = 8;
+constexpr bool kHasBf16Dot = true;
+
+template <typename Sums, typename Pairs>
+inline __attribute__((always_inline)) Sums bf16_dot(Sums sums, Pairs left, Pairs right) {
+#if defined(EMULATE_AVX512)
+  sums += (Sums)(left & 0xffff0000u) * (Sums)(right & 0xffff0000u);
+  return sums + (Sums)(left << 16) * (Sums)(right << 16);
+#else
+  return (Sums)_mm512_dpbf16_ps((__m512)sums, (__m512bh)left, (__m512bh)right);
+#endif
+}
+
+#include "all_kernels.inc"
+}  // namespace
+
+const InstructionSet kAvx512Bf16{"avx512_bf16", kKernels<float>, kKernels<bf16>};
+}  // namespace jax_engine
+TARGET_END
+#endif

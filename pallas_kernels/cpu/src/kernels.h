@@ -1,0 +1,75 @@
+// What the XLA handlers and the per-instruction-set kernels share.
+#pragma once
+
+// Standard headers come before any TARGET_BEGIN, so that their inline functions stay portable.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "thread_pool.h"
+
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define TARGET_BEGIN(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TARGET_END PRAGMA(clang attribute pop)
+#else
+#define TARGET_BEGIN(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define TARGET_END PRAGMA(GCC pop_options)
+#endif
+
+namespace jax_engine {
+
+using bf16 = uint16_t;
+
+// The right-hand side of every product (weights, keys and values) is stored in panels of 16
+// columns: [depth][16] in float32 and [depth / 2][16][2] in bfloat16. One step in depth is then one
+// cache line, in the order that the bfloat16 dot instructions want. Two panels make a strip.
+constexpr int kPanel = 16;
+constexpr int kStrip = 2 * kPanel;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct MatmulArgs {
+  const float* x;      // [rows][depth]
+  const void* weight;  // [columns / 16] panels of `depth`
+  float* out;          // [rows][columns]
+  int64_t rows, depth, columns;
+};
+
+// A page holds, for each KV head, its keys and then its values. Keys are one panel of depth
+// `padded_dim` for every 16 tokens; values are one panel of depth `page_size` for every 16 features.
+struct AttentionArgs {
+  const float* queries;         // [tokens][kv_heads * group][head_dim]
+  const float* keys;            // [tokens][kv_heads][head_dim]
+  const float* values;          // [tokens][kv_heads][head_dim]
+  void* pages;                  // [pages][kv_heads][2][page_size * padded_dim]
+  const int32_t* query_starts;  // [seqs + 1]
+  const int32_t* kv_lens;       // [seqs]
+  const int32_t* page_table;    // [seqs][pages_per_seq]
+  float* out;                   // [tokens][kv_heads * group][head_dim]
+  int64_t seqs, kv_heads, group, head_dim, padded_dim, page_size, pages_per_seq, window;
+  float scale, soft_cap;  // A soft cap of 0 means none.
+};
+
+struct Kernels {
+  void (*matmul)(const MatmulArgs&);
+  void (*attention)(const AttentionArgs&);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels float32, bfloat16;
+};
+
+extern const InstructionSet kBaseline;
+#if defined(__x86_64__)
+extern const InstructionSet kAvx2, kAvx512, kAvx512Bf16;
+#endif
+
+}  // namespace jax_engine

@@ -1,0 +1,120 @@
+// The one inner loop: some rows times a strip of 32 columns, summed in registers.
+//
+// Every sum runs over depth in order, whatever the tile's shape, so a row's result has the same
+// bits in every batch.
+
+// How many steps in depth share a 32-bit word of a panel.
+template <typename Element>
+constexpr int kPerWord = 4 / sizeof(Element);
+
+// The type that the left-hand side must have.
+template <typename Element>
+using Operand = std::conditional_t<kHasBf16Dot, Element, float>;
+
+template <typename Element>
+INLINE int64_t panel_offset(int64_t depth, int64_t column) {
+  constexpr int n = kPerWord<Element>;
+  return (depth / n * kPanel + column) * n + depth % n;
+}
+
+// A stretch of a strip that is contiguous in memory. In bfloat16 its depth is even.
+template <typename Element>
+struct Segment {
+  const Element* panels[2];
+  int64_t depth;
+};
+
+template <typename Element>
+struct StripProduct {
+  const Operand<Element>* left;  // [rows][left_stride]
+  int64_t left_stride;
+  const Segment<Element>* segments;
+  int segment_count;
+  float* out;  // [rows][out_stride], of which 32 columns are written
+  int64_t out_stride;
+  bool add_to_out;
+};
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kPrefetchBytes = 2048;
+
+// Adds one word of depth: sums[r][v] += left[r][0 or 0..1] * the panels' line at `offset`.
+template <typename Element, int Rows, int Vectors>
+INLINE void add_word(Floats (&sums)[Rows][Vectors], const Operand<Element>* left, int64_t stride,
+                     const Element* const* panels, int64_t offset) {
+  constexpr bool kIsBf16 = std::is_same_v<Element, bf16>;
+  constexpr int kPasses = kIsBf16 && !kHasBf16Dot ? 2 : 1;
+  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    Words right[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Element* line = panels[v / kPanelVectors] + offset;
+      right[v] = load<Words>(line + v % kPanelVectors * kLanes * kPerWord<Element>);
+      if (kPasses == 2) right[v] = pass == 0 ? right[v] << 16 : right[v] & 0xffff0000u;
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (kIsBf16 && kHasBf16Dot) {
+          sums[r][v] = bf16_dot(sums[r][v], load<uint32_t>(left + r * stride) + Words{}, right[v]);
+        } else {
+          sums[r][v] += splat(left[r * stride + pass]) * (Floats)right[v];
+        }
+      }
+    }
+    // Makes the next pass load the line again; keeping it would spill a sum.
+    asm volatile("" ::: "memory");
+  }
+}
+
+template <typename Element, int Rows, int Panels>
+INLINE void multiply_tile(const StripProduct<Element>& product, int64_t row, int first_panel) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  const int64_t stride = product.left_stride, out_stride = product.out_stride;
+  const Operand<Element>* left = product.left + row * stride;
+  float* out = product.out + row * out_stride + first_panel * kPanel;
+
+  Floats sums[Rows][kVectors];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = product.add_to_out ? load<Floats>(out + r * out_stride + v * kLanes) : Floats{};
+    }
+  }
+  for (int s = 0; s < product.segment_count; ++s) {
+    const Segment<Element>& segment = product.segments[s];
+    const Element* panels[Panels];
+    UNROLL for (int p = 0; p < Panels; ++p) panels[p] = segment.panels[first_panel + p];
+    const int64_t end = segment.depth * kPanel;
+    for (int64_t offset = 0; offset < end; offset += kPanel * kPerWord<Element>) {
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + offset) + kPrefetchBytes);
+      }
+      add_word<Element>(sums, left, stride, panels, offset);
+      left += kPerWord<Element>;
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Picks the tile of exactly `rows` rows, both panels wide if the registers allow.
+template <typename Element, int Rows = kTileRows>
+INLINE void multiply_rows(const StripProduct<Element>& product, int64_t row, int64_t rows) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_rows<Element, Rows - 1>(product, row, rows);
+  }
+  if constexpr (Rows <= kWideTileRows) {
+    multiply_tile<Element, Rows, 2>(product, row, 0);
+  } else {
+    for (int panel = 0; panel < 2; ++panel) multiply_tile<Element, Rows, 1>(product, row, panel);
+  }
+}
+
+template <typename Element>
+__attribute__((noinline)) void multiply_strip(const StripProduct<Element>& product, int64_t rows) {
+  // Tiles of nearly equal height: a short last tile would wait on the multiplier's latency.
+  for (int64_t row = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
+    const int64_t height = std::min<int64_t>(kTileRows, ceil_div(rows - row, tiles));
+    multiply_rows(product, row, height);
+    row += height;
+  }
+}

@@ -1,0 +1,103 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_engine.pallas_kernels.attention import reference
+from jax_engine.pallas_kernels.attention.cpu import CpuAttention
+from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from jax_engine.pallas_kernels.attention.xla import XlaAttention
+from jax_engine.pallas_kernels.cpu import library
+from tests.support import attention_cases
+from tests.support.attention_cases import CASES, Case
+
+CPU_KERNELS = {
+    f"cpu-{name}": functools.partial(CpuAttention, instruction_set=name)
+    for name in library.instruction_sets()
+}
+KERNELS = {
+    "xla": XlaAttention,
+    "tpu": functools.partial(TpuAttention, interpret=True),
+    **CPU_KERNELS,
+}
+OTHER_BLOCK_SHAPES = {
+    "xla-small": functools.partial(XlaAttention, query_block=4, decode_block=3, kv_block=16),
+    "xla-large": functools.partial(XlaAttention, query_block=256, decode_block=1, kv_block=512),
+    "tpu-small": functools.partial(TpuAttention, interpret=True, query_rows=16, kv_block=16),
+    "tpu-large": functools.partial(TpuAttention, interpret=True, query_rows=512, kv_block=32),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_races(capfd):
+    """Older interpreters only print a race."""
+    yield
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+def test_the_cpu_library_is_built():
+    assert library.instruction_sets()[-1] == "baseline"
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_matches_the_reference(kernel, case):
+    attention_cases.check(KERNELS[kernel](**CASES[case].kernel_arguments()), CASES[case])
+
+
+@pytest.mark.parametrize("case", ["prefill and decode in one step", "window", "bfloat16"])
+@pytest.mark.parametrize("kernel", OTHER_BLOCK_SHAPES)
+def test_block_shape_does_not_matter(kernel, case):
+    attention_cases.check(OTHER_BLOCK_SHAPES[kernel](**CASES[case].kernel_arguments()), CASES[case])
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_poisoned_sequence_harms_no_other(kernel, poison):
+    case = Case(((5, 18, 3), (1, 1, 1)), kv_heads=1, dtype="bfloat16")
+    attend = KERNELS[kernel](**case.kernel_arguments())
+    sequences = attention_cases.make_sequences(case)
+    clean = attention_cases.run(attend, case, sequences)
+    for array in sequences[1]:
+        array[2] = poison
+    before, poisoned, after = attention_cases.run(attend, case, sequences)
+    np.testing.assert_array_equal(before, clean[0])
+    np.testing.assert_array_equal(after, clean[2])
+    assert not np.isfinite(poisoned[2:]).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kernel", CPU_KERNELS)
+def test_cpu_results_are_bit_identical_however_a_prompt_is_chunked(kernel, dtype):
+    whole = Case(((300,),), dtype=dtype)
+    chunked = dataclasses.replace(whole, steps=((7,), (1,), (250,), (1,), (41,)))
+    attend = KERNELS[kernel](**whole.kernel_arguments())
+    sequences = attention_cases.make_sequences(whole)
+    np.testing.assert_array_equal(
+        attention_cases.run(attend, whole, sequences),
+        attention_cases.run(attend, chunked, sequences),
+    )
+
+
+@pytest.mark.parametrize(("page", "kv_len"), [(4, 1), (-1, 1), (0, 17), (0, 0)])
+def test_the_cpu_kernel_refuses_a_layout_outside_the_pool(page, kv_len):
+    kernel = CpuAttention(**Case(()).kernel_arguments(), instruction_set="baseline")
+    token = jnp.zeros((1, 1, 64))
+    pool = jnp.zeros((1, 4, 1, *kernel.page_format().shape))
+    layout = RaggedLayout(*map(np.int32, (1, [0, 1], [kv_len], [[page]], [0], [0])))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="outside the tokens"):
+        jax.block_until_ready(kernel(token, token, token, pool, np.int32(0), layout, np.int32(9)))
+
+
+@pytest.mark.parametrize("window", [5, 100])
+def test_the_reference_matches_jax(window):
+    [(queries, keys, values)] = attention_cases.make_sequences(Case(((23,),)))
+    expected = jax.nn.dot_product_attention(
+        queries, keys, values, scale=0.2, is_causal=True, local_window_size=(window - 1, 0)
+    )
+    out = reference.attention(queries, keys, values, scale=0.2, window=window, soft_cap=None)
+    np.testing.assert_allclose(out, expected, atol=1e-5)

@@ -1,0 +1,162 @@
+"""The one table of cases that every attention kernel must pass.
+
+A case runs whole sequences through a kernel, step by step, over a pool that starts as NaN. Pages
+are shuffled, and every padding entry holds NaN or a wild index.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_engine.pallas_kernels.attention import reference
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
+
+LAYERS, LAYER = 2, 1
+WILD_INDEX = 1_000_003
+
+
+@dataclass(frozen=True)
+class Case:
+    steps: tuple  # For each step, the new tokens of each sequence; 0 sits the step out.
+    kv_heads: int = 2
+    group: int = 3
+    head_dim: int = 64
+    page_size: int = 16
+    dtype: str = "float32"
+    window: int = NO_WINDOW
+    soft_cap: float | None = None
+    query_scale: float = 1.0
+
+    def kernel_arguments(self):
+        return {
+            "dtype": jnp.dtype(self.dtype),
+            "page_size": self.page_size,
+            "head_dim": self.head_dim,
+            "scale": self.head_dim**-0.5,
+            "soft_cap": self.soft_cap,
+        }
+
+
+MIXED = ((37, 1, 16, 0), (1, 1, 1, 19), (5, 0, 15, 1))
+CASES = {
+    "one token": Case(((1,), (1,))),
+    "prefill and decode in one step": Case(MIXED),
+    "bfloat16": Case(MIXED, dtype="bfloat16"),
+    "page edges": Case(((15, 16, 17, 31, 32, 33), (1,) * 6, (1,) * 6), kv_heads=1),
+    "odd bfloat16 tails": Case(((15, 16, 17), (1, 1, 1), (1, 2, 3)), dtype="bfloat16"),
+    "many decodes": Case((tuple(range(1, 12)), (1,) * 11), kv_heads=1, group=2),
+    "several blocks": Case(((300, 3), (290, 1), (1, 1)), kv_heads=1, group=1, page_size=64),
+    "no grouping": Case(MIXED, kv_heads=3, group=1),
+    "one kv head": Case(MIXED, kv_heads=1, group=8),
+    "group of 7": Case(MIXED, kv_heads=1, group=7, dtype="bfloat16"),
+    "window": Case(((50, 9), (1, 30), (1, 1)), window=21),
+    "window of one": Case(MIXED, window=1),
+    "window over blocks": Case(
+        ((330,), (270,), (1,)), kv_heads=1, group=2, page_size=64, window=70, dtype="bfloat16"
+    ),
+    "soft cap": Case(MIXED, soft_cap=2.0),
+    "wide soft cap": Case(MIXED, soft_cap=50.0, window=20, query_scale=4),
+    "peaked scores": Case(MIXED, query_scale=32),
+    "head size 8": Case(MIXED, head_dim=8),
+    "head size 80": Case(MIXED, head_dim=80, dtype="bfloat16"),
+    "head size 128": Case(MIXED, head_dim=128, group=4, page_size=32),
+    "head size 256": Case(MIXED, head_dim=256, group=2, dtype="bfloat16"),
+    "head size 512": Case(MIXED, head_dim=512, kv_heads=1, group=2),
+    "large pages": Case(((260, 5), (1, 1)), kv_heads=1, page_size=256, dtype="bfloat16"),
+}
+
+
+def make_sequences(case):
+    """Queries, keys and values for each sequence, exactly representable in the case's dtype."""
+    rng = np.random.default_rng(0)
+
+    def draw(length, heads):
+        values = rng.standard_normal((length, heads, case.head_dim))
+        return values.astype(jnp.dtype(case.dtype)).astype(np.float32)
+
+    return [
+        (
+            draw(length, case.kv_heads * case.group) * case.query_scale,
+            draw(length, case.kv_heads),
+            draw(length, case.kv_heads),
+        )
+        for length in np.sum(case.steps, axis=0)
+    ]
+
+
+def poisoned(shape, dtype):
+    """All bits set is a NaN in every float format, however the words are packed."""
+    return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 0xFF, np.uint8).view(dtype)
+
+
+def run(kernel, case, sequences):
+    """Returns each sequence's outputs."""
+    num_seqs = len(sequences)
+    pages_per_seq = max(len(keys) for _, keys, _ in sequences) // case.page_size + 2
+    pages = np.random.default_rng(1).permutation(num_seqs * pages_per_seq).reshape(num_seqs, -1)
+    page = kernel.page_format()
+    empty_pool = poisoned((LAYERS, pages.size, case.kv_heads, *page.shape), page.dtype)
+    pool = jnp.array(empty_pool)
+    capacity = max(map(sum, case.steps)) + 3
+    step = jax.jit(kernel)
+
+    outputs = [[] for _ in sequences]
+    done = np.zeros(num_seqs, int)
+    for counts in case.steps:
+        active = np.flatnonzero(counts)
+        spans = [np.arange(done[seq], done[seq] + counts[seq]) for seq in active]
+        inputs = [
+            _pad([sequences[seq][part][span] for seq, span in zip(active, spans, strict=True)],
+                 capacity, np.nan)
+            for part in range(3)
+        ]  # fmt: skip
+        layout = _layout(spans, pages[active], case.page_size, capacity, num_seqs + 1)
+        out, pool = step(*inputs, pool, np.int32(LAYER), layout, np.int32(case.window))
+        *pieces, padding = np.split(np.asarray(out), np.cumsum([len(span) for span in spans]))
+        np.testing.assert_array_equal(padding, 0)
+        for seq, piece in zip(active, pieces, strict=True):
+            outputs[seq].append(piece)
+        done += counts
+    other_layer = np.asarray(pool)[0].astype(np.float32)
+    np.testing.assert_array_equal(other_layer, empty_pool[0].astype(np.float32))
+    return [np.concatenate(pieces) for pieces in outputs]
+
+
+def check(kernel, case):
+    sequences = make_sequences(case)
+    options = {"scale": kernel.scale, "window": case.window, "soft_cap": case.soft_cap}
+    for (queries, keys, values), out in zip(sequences, run(kernel, case, sequences), strict=True):
+        expected = reference.attention(queries, keys, values, **options)
+        if case.dtype == "float32":
+            # A score's rounding error, which grows with the score, is a weight's relative error.
+            relative_error = 32 * np.finfo(np.float32).eps * case.query_scale
+        else:
+            # The weights and the output are each rounded once, to 8 significant bits.
+            relative_error = 2 * 2.0**-8
+        bound = relative_error * reference.attention(queries, keys, abs(values) + 0.1, **options)
+        assert np.isfinite(out).all()
+        assert (abs(out - expected) / bound).max() <= 1
+
+
+def _pad(pieces, size, fill):
+    array = np.concatenate(pieces)
+    padding = np.full((size - len(array), *array.shape[1:]), fill, array.dtype)
+    return np.concatenate([array, padding])
+
+
+def _layout(spans, pages, page_size, max_tokens, max_seqs):
+    counts = [len(span) for span in spans]
+    kv_lens = np.array([span[-1] + 1 for span in spans])
+    is_needed = np.arange(pages.shape[1]) * page_size < kv_lens[:, None]
+    arrays = RaggedLayout(
+        num_seqs=len(spans),
+        query_starts=_pad([np.cumsum([0, *counts])], max_seqs + 1, WILD_INDEX),
+        kv_lens=_pad([kv_lens], max_seqs, WILD_INDEX),
+        page_table=_pad([np.where(is_needed, pages, WILD_INDEX)], max_seqs, WILD_INDEX),
+        # Padding tokens point at a real slot, which a careless write would then overwrite.
+        token_seqs=_pad([np.repeat(np.arange(len(spans)), counts)], max_tokens, 0),
+        positions=_pad(spans, max_tokens, 0),
+    )
+    return jax.tree.map(np.int32, arrays)
