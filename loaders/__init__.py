@@ -1,0 +1,1 @@
+"""From files to named tensors to placed, sharded arrays."""

@@ -1,0 +1,28 @@
+"""Loads a tokenizer."""
+
+from typing import TYPE_CHECKING
+
+from jax_engine.errors import ModelError, first_line
+from jax_engine.loaders.model_files import ModelFiles
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
+    # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
+    if not any((files.folder / name).exists() for name in _VOCABULARY_FILES):
+        raise ModelError(
+            f"{files.name} has no tokenizer.json: name another `tokenizer`, "
+            "or set `skip_tokenizer_init` and pass token ids"
+        )
+    from transformers import AutoTokenizer  # Takes seconds, and not every caller needs it.
+
+    try:
+        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise ModelError(
+            f"cannot load the tokenizer in {files.folder}: {first_line(error)}"
+        ) from error

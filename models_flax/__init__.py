@@ -1,0 +1,1 @@
+"""Model specs, and the Flax NNX decoder that they drive."""
