@@ -1,0 +1,1 @@
+"""The side of the engine that faces JAX: one runner and one step for every back end."""

@@ -1,0 +1,117 @@
+"""The choices that depend on the kind of device. They are made once, from the mesh."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jax_engine.console import notice
+from jax_engine.errors import InvalidInputError
+from jax_engine.models_flax.sharding import MESH_AXIS
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.pallas_kernels.attention import cpu, tpu
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel
+from jax_engine.pallas_kernels.attention.xla import XlaAttention
+from jax_engine.pallas_kernels.cpu import library
+from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
+from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
+from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    max_seqs: int
+    max_tokens: int
+    min_page_size: int
+    min_bucket: int  # Below this many rows a step gets no cheaper.
+
+
+_CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16, min_bucket=1)
+_TPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=128, min_bucket=16)
+_GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=16, min_bucket=8)
+
+
+def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
+    if size > len(devices):
+        raise InvalidInputError(
+            f"tensor_parallel_size is {size}, but JAX sees {len(devices)} "
+            f"{devices[0].platform} device(s)"
+        )
+    if size < len(devices):  # Part of a slice has no ring for JAX to order it by.
+        return Mesh(np.array(devices[:size]), (MESH_AXIS,), axis_types=(AxisType.Auto,))
+    return jax.make_mesh((size,), (MESH_AXIS,), (AxisType.Auto,), devices=devices)
+
+
+def defaults_for(platform: str) -> Defaults:
+    return {"cpu": _CPU_DEFAULTS, "tpu": _TPU_DEFAULTS}.get(platform, _GPU_DEFAULTS)
+
+
+def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:
+    if asked == "float16" and platform == "tpu":
+        raise InvalidInputError("dtype='float16' is not supported on TPU; use 'bfloat16'")
+    if asked != "auto":
+        return jnp.dtype(asked)
+    if spec.checkpoint_dtype == "float16" and platform in ("cpu", "tpu"):
+        notice("this float16 checkpoint is rounded to bfloat16; dtype='float32' keeps it exact")
+        return jnp.dtype("bfloat16")
+    is_16_bit = spec.checkpoint_dtype in ("bfloat16", "float16")
+    return jnp.dtype(spec.checkpoint_dtype if is_16_bit else "float32")
+
+
+def choose_matmul(dtype: np.dtype, platform: str) -> MatmulKernel:
+    if platform != "cpu":
+        return XlaMatmul(dtype)
+    if obstacle := _cpu_obstacle(dtype):
+        _notice_slower_path(obstacle)
+        return SlicedXlaMatmul(dtype)
+    return CpuMatmul(dtype, library.instruction_sets()[0])
+
+
+def choose_attention(
+    asked: str, spec: ModelSpec, dtype: np.dtype, page_size: int, platform: str
+) -> AttentionKernel:
+    name = asked if asked != "auto" else platform if platform in ("cpu", "tpu") else "xla"
+    if obstacle := _attention_obstacle(name, dtype, page_size, platform):
+        if asked != "auto":
+            raise InvalidInputError(f"attention_backend={asked!r} cannot be used: {obstacle}")
+        _notice_slower_path(obstacle)
+        name = "xla"
+    kernel: Callable[..., AttentionKernel] = XlaAttention
+    if name == "cpu":
+        kernel = functools.partial(cpu.CpuAttention, instruction_set=library.instruction_sets()[0])
+    elif name != "xla":
+        kernel = functools.partial(tpu.TpuAttention, interpret=name == "tpu_interpret")
+    return kernel(
+        dtype=dtype, page_size=page_size, head_dim=spec.head_dim, scale=spec.head_dim**-0.5
+    )
+
+
+def choose_cutoff(platform: str) -> CutoffKernel:
+    return xla_cutoff
+
+
+def _attention_obstacle(name: str, dtype: np.dtype, page_size: int, platform: str) -> str | None:
+    if name == "xla":
+        return None
+    if platform != ("tpu" if name == "tpu" else "cpu"):
+        return f"the devices are of type {platform}"
+    multiple = cpu.PAGE_MULTIPLE if name == "cpu" else tpu.PAGE_MULTIPLE
+    if page_size % multiple:
+        return f"block_size {page_size} is no multiple of {multiple}"
+    return _cpu_obstacle(dtype) if name == "cpu" else None
+
+
+def _cpu_obstacle(dtype: np.dtype) -> str | None:
+    if not library.instruction_sets():
+        return "the CPU kernels were not built (reinstall with a C++20 compiler)"
+    return None if dtype in library.DTYPES else f"the CPU kernels do not take {dtype}"
+
+
+def _notice_slower_path(obstacle: str) -> None:
+    notice(f"using the slower XLA path: {obstacle}")

@@ -1,0 +1,46 @@
+"""Draws a token from each row's softmax, with noise that depends only on its key and position.
+
+The draw is the Gumbel-max trick in two rounds: first a group of neighbouring ids, by the group's
+total probability, then a token within it. That is exact, and needs a few hundred random numbers
+in place of one for each token. Unlike a search of the cumulative sum, it also gives the same token
+when the logits move by a rounding error, unless two candidates all but tie.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.extend.random import threefry_2x32
+
+from jax_engine.pallas_kernels.numerics import ceil_div
+
+GROUP = 256
+
+
+def draw(
+    logits: jax.Array,  # [rows, vocab]
+    key_high: jax.Array,  # [rows]
+    key_low: jax.Array,  # [rows]
+    positions: jax.Array,  # [rows]
+    is_greedy: jax.Array,  # [rows]: these take the first of their largest logits
+) -> jax.Array:  # [rows]
+    rows, vocab = logits.shape
+    groups = ceil_div(vocab, GROUP)
+    padded = jnp.pad(logits, [(0, 0), (0, groups * GROUP - vocab)], constant_values=-jnp.inf)
+    grouped = padded.reshape(rows, groups, GROUP)
+    noise = jax.vmap(lambda *row: _gumbel(*row, groups + GROUP))(key_high, key_low, positions)
+    noise = jnp.where(is_greedy[:, None], 0, noise)
+
+    group_tops = grouped.max(axis=-1)
+    masses = jnp.exp(grouped - group_tops.max(axis=-1)[:, None, None]).sum(axis=-1)
+    group_scores = jnp.where(is_greedy[:, None], group_tops, jnp.log(masses))
+    group = jnp.argmax(group_scores + noise[:, :groups], axis=-1)
+    member = jnp.argmax(grouped[jnp.arange(rows), group] + noise[:, groups:], axis=-1)
+    return (group * GROUP + member).astype(jnp.int32)
+
+
+def _gumbel(high: jax.Array, low: jax.Array, position: jax.Array, count: int) -> jax.Array:
+    # The bare hash, because what jax.random makes of a key depends on global settings.
+    pairs = ceil_div(count, 2)
+    counters = jnp.concatenate([jnp.full(pairs, position), jnp.arange(pairs)]).astype(jnp.uint32)
+    bits = threefry_2x32((high.view(jnp.uint32), low.view(jnp.uint32)), counters)[:count]
+    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23  # Never 0 or 1.
+    return -jnp.log(-jnp.log(uniform))

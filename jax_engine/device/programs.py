@@ -1,0 +1,135 @@
+"""The table of compiled programs. A shape that is not planned here fails, and never compiles."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_engine.console import progress_bar
+from jax_engine.device.state import DeviceState
+from jax_engine.device.step import SlotEntries, StepFunctions
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.pallas_kernels.numerics import ceil_div
+
+Kind = Literal["trunk", "sample", "score", "load_slot"]
+SCORE_ROWS = 128
+SLOT_ENTRIES = 1024
+
+
+class Program(NamedTuple):
+    kind: Kind  # A method of StepFunctions.
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Programs:
+    """Describes every program by shapes alone, so it can be compiled for absent devices too."""
+
+    functions: StepFunctions
+    mesh: Mesh
+    model: Decoder  # Of recipes.
+    state: DeviceState  # Abstract.
+    min_bucket: int
+
+    @functools.cached_property
+    def sizes(self) -> dict[Kind, list[int]]:
+        limits = self.functions.format.limits
+        return {
+            "trunk": _buckets(self.min_bucket, limits.max_tokens),
+            "sample": _buckets(self.min_bucket, limits.max_seqs),
+            "score": [min(SCORE_ROWS, limits.max_tokens)],
+            "load_slot": [SLOT_ENTRIES],
+        }
+
+    @functools.cached_property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def __iter__(self) -> Iterator[Program]:
+        return (Program(kind, size) for kind, sizes in self.sizes.items() for size in sizes)
+
+    def fitting(self, kind: Kind, count: int) -> Program:
+        return Program(kind, min(size for size in self.sizes[kind] if size >= count))
+
+    def mask_shape(self, rows: int) -> tuple[int, int, int]:
+        return 2, rows, ceil_div(self.model.spec.vocab_size, 32)
+
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        """The program takes the model's arrays as a flat list, the state, and its own inputs."""
+        recipes, structure = jax.tree.flatten(self.model)
+        arguments = (
+            [each.abstract(self.mesh) for each in recipes],
+            self.state,
+            *self._inputs(program),
+        )
+        partitions = jax.tree.map(lambda array: array.sharding.spec, arguments)
+
+        def run(weights: list[jax.Array], *rest: Any) -> Any:
+            model = jax.tree.unflatten(structure, weights)
+            return getattr(self.functions, program.kind)(program.size, model, *rest)
+
+        run.__name__ = f"{program.kind}_{program.size}"
+        sharded = jax.shard_map(
+            run,
+            mesh=self.mesh,
+            in_specs=partitions,
+            out_specs=(partitions[1], PartitionSpec()),
+            check_vma=False,
+        )
+        # The kernels index in 32 bits, whatever the caller's own code has switched on.
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), jax.enable_x64(False):
+            return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(*arguments)
+
+    def _inputs(self, program: Program) -> tuple[Any, ...]:
+        def array(dtype: Any, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
+
+        words = array(jnp.int32, self.functions.format.num_words)
+        match program.kind:
+            case "trunk":
+                return (words,)
+            case "sample":
+                return words, array(jnp.uint32, *self.mask_shape(program.size))
+            case "score":
+                return words, array(jnp.int32)
+            case "load_slot":
+                scalars = map(array, (jnp.int32, jnp.bool, jnp.float32))
+                lists = (
+                    array(dtype, program.size) for dtype in (jnp.int32, jnp.int32, jnp.float32)
+                )
+                return (SlotEntries(*scalars, *lists),)
+
+
+class ProgramTable:
+    """Compiles each program when it is first needed."""
+
+    def __init__(self, programs: Programs, *, show_progress: bool) -> None:
+        self._programs = programs
+        self._show_progress = show_progress
+        self._compiled: dict[Program, jax.stages.Compiled] = {}
+
+    def __getitem__(self, program: Program) -> jax.stages.Compiled:
+        if program not in self._compiled:
+            self._compile([program])
+        return self._compiled[program]
+
+    def compile_all(self) -> None:
+        if missing := [program for program in self._programs if program not in self._compiled]:
+            self._compile(missing)
+
+    def _compile(self, programs: list[Program]) -> None:
+        count = len(programs)
+        style = {"unit": "program", "leave": count > 1}
+        with progress_bar("Compiling", count, show=self._show_progress, **style) as bar:
+            for program in programs:
+                self._compiled[program] = self._programs.lower(program).compile()
+                bar.update()
+
+
+def _buckets(smallest: int, largest: int) -> list[int]:
+    doubling = (smallest << power for power in range(largest.bit_length()))
+    return [*(size for size in doubling if size < largest), largest]

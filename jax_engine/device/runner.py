@@ -1,0 +1,113 @@
+"""Sends plans to the device. The one runner, for every back end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_engine.device.batch import uses_slot_tables
+from jax_engine.device.programs import SLOT_ENTRIES, Program, Programs, ProgramTable
+from jax_engine.device.slot_tables import slot_entries
+from jax_engine.device.state import DeviceState
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.scheduling.request import Plan
+from jax_engine.scheduling.runner_interface import StepResult, TokenMask, TokenScores
+
+
+class DeviceRunner:
+    def __init__(self, programs: Programs, model: Decoder, *, show_progress: bool) -> None:
+        self.programs = programs
+        self.table = ProgramTable(programs, show_progress=show_progress)
+        self.weights: list[jax.Array] = jax.tree.leaves(model)
+        self.state: DeviceState | None = self._zero_state()
+        self._empty_masks: dict[int, jax.Array] = {}
+
+    def start(self, plan: Plan) -> "DeviceStep":
+        vocab_size = self.programs.model.spec.vocab_size
+        for request in plan.admitted:
+            if uses_slot_tables(request.params):
+                for entries in slot_entries(request, SLOT_ENTRIES, vocab_size):
+                    self.run(Program("load_slot", SLOT_ENTRIES), entries)
+        return DeviceStep(self, plan)
+
+    def run(self, program: Program, *inputs: Any) -> Any:
+        compiled = self.table[program]
+        self.state, result = compiled(self.weights, self.state or self._zero_state(), *inputs)
+        return result
+
+    def send(self, array: np.ndarray) -> jax.Array:
+        return jax.device_put(array, self.programs.replicated)
+
+    def send_masks(self, masks: dict[int, TokenMask], rows: int) -> jax.Array:
+        if not masks and rows in self._empty_masks:
+            return self._empty_masks[rows]
+        words = np.zeros(self.programs.mask_shape(rows), np.uint32)
+        for row, mask in masks.items():
+            if mask.grammar is not None:
+                words[0, row] = ~np.frombuffer(mask.grammar, "<u4", words.shape[2])
+            banned = np.array(mask.banned, np.uint32)
+            np.bitwise_or.at(words[1, row], banned // 32, 1 << banned % 32)
+        sent = self.send(words)
+        if not masks:
+            self._empty_masks[rows] = sent
+        return sent
+
+    def reset(self) -> None:
+        self.state = None
+
+    def close(self) -> None:
+        """Frees the arrays now, even if a traceback still refers to the runner."""
+        for array in jax.tree.leaves((self.weights, self.state, self._empty_masks)):
+            array.delete()
+
+    def _zero_state(self) -> DeviceState:
+        abstract = self.programs.state
+        return jax.jit(
+            lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract),
+            out_shardings=jax.tree.map(lambda array: array.sharding, abstract),
+        )()
+
+
+class DeviceStep:
+    """A step in flight."""
+
+    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
+        self.plan = plan
+        self._runner = runner
+        programs = runner.programs
+        self._words = runner.send(programs.functions.format.pack(plan))
+        num_tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
+        self._faults = runner.run(programs.fitting("trunk", num_tokens), self._words)
+
+        scorer = programs.fitting("score", 1)
+        starts = range(0, sum(len(chunk.scored) for chunk in plan.chunks), scorer.size)
+        self._prompt_scores = [runner.run(scorer, self._words, np.int32(i)) for i in starts]
+        self._tokens: jax.Array | None = None
+        self._scores: TokenScores[jax.Array] | None = None
+
+    def sample(self, masks: dict[int, TokenMask]) -> None:
+        runner = self._runner
+        if sampling := self.plan.sampling:
+            program = runner.programs.fitting("sample", len(sampling))
+            sent = runner.send_masks(masks, program.size)
+            self._tokens, scores = runner.run(program, self._words, sent)
+            if any(chunk.request.params.logprobs is not None for chunk in sampling):
+                self._scores = scores
+        for array in jax.tree.leaves(self._results()):
+            array.copy_to_host_async()
+
+    def read(self) -> StepResult:
+        faults, tokens, scores, pieces = jax.tree.map(np.asarray, self._results())
+        prompt_scores = (
+            jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
+        )
+        return StepResult(
+            faults[: len(self.plan.chunks)].tolist(),
+            [] if tokens is None else tokens.tolist(),
+            scores,
+            prompt_scores,
+        )
+
+    def _results(self) -> tuple[Any, ...]:
+        return self._faults, self._tokens, self._scores, self._prompt_scores

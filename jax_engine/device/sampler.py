@@ -1,0 +1,98 @@
+"""From logits to tokens. Every setting is an array with an entry for each row, so any mix of
+requests shares one program, and a stage that no row needs is skipped at run time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jax_engine.device.batch import Rows
+from jax_engine.device.draw import draw
+from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
+from jax_engine.scheduling.runner_interface import NO_TOKEN_ALLOWED, NON_FINITE_LOGITS, TokenScores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    logprobs_mode: str
+    max_logprobs: int
+    cutoff: CutoffKernel
+
+    def sample(
+        self,
+        logits: jax.Array,  # [rows, vocab]
+        rows: Rows[jax.Array],
+        masks: jax.Array,  # [2, rows, ceil(vocab / 32)]: the grammar's bits, then the bans'
+        seen: jax.Array,  # [slots, vocab]
+        bias: jax.Array,  # [slots, vocab]
+    ) -> tuple[jax.Array, TokenScores[jax.Array]]:
+        """Returns each row's token, or a negative code for why it has none, and the scores."""
+        is_finite = jnp.isfinite(logits).all(axis=-1)
+        raw = _apply_if(masks[0], lambda x: _mask(x, masks[0]), logits)
+        logits = _apply_if(masks[1], lambda x: _mask(x, masks[1]), raw)
+        logits = _apply_if(rows.uses_slot_tables, lambda x: _adjust(x, rows, seen, bias), logits)
+        top = logits.max(axis=-1)
+
+        def random(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+            is_greedy = rows.temperature == 0
+            temperature = jnp.where(is_greedy, 1, rows.temperature)[:, None]
+            scaled = logits / temperature
+            top_p = jnp.where(is_greedy, 1, rows.top_p)  # Padding rows are greedy, with 0 here.
+            floor = self.cutoff(scaled, rows.min_p, rows.top_k, top_p)
+            kept = jnp.where(scaled >= floor[:, None], scaled, -jnp.inf)
+            return kept, draw(kept, rows.key_high, rows.key_low, rows.positions, is_greedy)
+
+        def greedy(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return logits, jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+        processed, tokens = jax.lax.cond(rows.temperature.any(), random, greedy, logits)
+        reported = processed if self.logprobs_mode.startswith("processed") else raw
+        unwanted = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.score, reported, tokens))
+        scores = jax.lax.cond(
+            rows.wants_logprobs.any(), lambda: self.score(reported, tokens), lambda: unwanted
+        )
+        tokens = jnp.where(top == -jnp.inf, NO_TOKEN_ALLOWED, tokens)
+        return jnp.where(is_finite & (top < jnp.inf), tokens, NON_FINITE_LOGITS), scores
+
+    def score(
+        self,
+        logits: jax.Array,  # [rows, vocab]
+        chosen_ids: jax.Array,  # [rows]
+    ) -> TokenScores[jax.Array]:
+        chosen = jnp.take_along_axis(logits, chosen_ids[:, None], axis=-1)
+        ranks = 1 + (logits > chosen).sum(axis=-1, dtype=jnp.int32)
+        top, top_ids = jax.lax.top_k(logits, self.max_logprobs)
+        if self.logprobs_mode.endswith("logprobs"):
+            normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+            chosen, top = chosen - normalizer, top - normalizer
+        return TokenScores(chosen[:, 0], ranks, top_ids, top)
+
+
+def _apply_if(
+    needed: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: jax.Array
+) -> jax.Array:
+    return jax.lax.cond(needed.any(), stage, lambda unchanged: unchanged, logits)
+
+
+def _mask(
+    logits: jax.Array,  # [rows, vocab]
+    words: jax.Array,  # [rows, ceil(vocab / 32)]
+) -> jax.Array:
+    bits = words[:, :, None] >> jnp.arange(32, dtype=jnp.uint32).reshape(1, 1, 32) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], -jnp.inf, logits)
+
+
+def _adjust(
+    logits: jax.Array, rows: Rows[jax.Array], seen: jax.Array, bias: jax.Array
+) -> jax.Array:
+    """Applies allowed ids and the logit bias, then the three penalties."""
+    seen = seen[rows.slots]
+    repetition = rows.repetition_penalty[:, None]
+    x = logits + bias[rows.slots]
+    x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
+    counts = (seen >> 1).astype(jnp.float32)
+    x -= rows.frequency_penalty[:, None] * counts
+    x -= rows.presence_penalty[:, None] * jnp.minimum(counts, 1)
+    # The other rows' slots hold whatever an earlier request left.
+    return jnp.where(rows.uses_slot_tables[:, None], x, logits)

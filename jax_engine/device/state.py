@@ -1,0 +1,37 @@
+"""What stays on the device from step to step. Every program that changes it does so in place."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_engine.models_flax.blocks import Parts
+from jax_engine.models_flax.sharding import MESH_AXIS
+from jax_engine.scheduling.scheduler import Limits
+
+
+class DeviceState(NamedTuple):
+    pool: jax.Array  # [layers, pages, kv_heads, *page_format]
+    hidden: jax.Array  # [max_tokens, hidden]: the trunk's latest output, for the heads
+    last_tokens: jax.Array  # [slots]
+    # The slot tables, which are valid only for requests that use them.
+    seen: jax.Array  # [slots, vocab]: twice the count in the output, plus 1 if in the prompt
+    bias: jax.Array  # [slots, vocab]: -inf outside allowed_token_ids
+
+
+def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
+    def array(shape: tuple[int, ...], dtype: Any, *partition: str | None) -> Any:
+        sharding = NamedSharding(mesh, PartitionSpec(*partition))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    spec, page = parts.spec, parts.attention.page_format()
+    kv_heads = parts.axes.kv_heads.local_size * mesh.size
+    pool_shape = (spec.num_layers, limits.num_pages, kv_heads, *page.shape)
+    return DeviceState(
+        pool=array(pool_shape, page.dtype, None, None, MESH_AXIS),
+        hidden=array((limits.max_tokens, spec.hidden_size), jnp.float32),
+        last_tokens=array((limits.max_seqs,), jnp.int32),
+        seen=array((limits.max_seqs, spec.vocab_size), jnp.int32),
+        bias=array((limits.max_seqs, spec.vocab_size), jnp.float32),
+    )

@@ -1,0 +1,98 @@
+"""The functions that run on the device, each as one device of the mesh sees it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, ragged_layout, row_views
+from jax_engine.device.sampler import Sampler
+from jax_engine.device.state import DeviceState
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.pallas_kernels.numerics import pad_axis
+from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, TokenScores
+
+
+class SlotEntries(NamedTuple):
+    """A piece of one slot's tables, sent sparse. Padding ids lie past the vocabulary."""
+
+    slot: jax.Array  # []
+    clear: jax.Array  # []: whether this is the first piece
+    default_bias: jax.Array  # []
+    ids: jax.Array  # [entries]
+    seen: jax.Array  # [entries]
+    bias: jax.Array  # [entries]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFunctions:
+    format: BatchFormat
+    sampler: Sampler
+    debug_nans: bool
+
+    def trunk(
+        self, tokens: int, model: Decoder, state: DeviceState, words: jax.Array
+    ) -> tuple[DeviceState, jax.Array]:
+        """Runs the model on a bucket of `tokens`. Returns each sequence's fault [max_seqs]."""
+        batch = self.format.unpack(words)
+        layout = ragged_layout(batch, tokens)
+        ids = batch.tokens[:tokens]
+        ids = jnp.where(ids == UNREAD_TOKEN, state.last_tokens[batch.slots[layout.token_seqs]], ids)
+        out = model(ids, state.pool, layout, trace_nans=self.debug_nans)
+
+        is_faulty = ~jnp.isfinite(out.hidden).all(axis=-1) & (
+            jnp.arange(tokens) < layout.num_tokens
+        )
+        sound = jnp.iinfo(jnp.int32).max
+        stages = jnp.where(
+            is_faulty, out.finite_stages if self.debug_nans else UNTRACED_FAULT, sound
+        )
+        faults = jnp.full_like(batch.kv_lens, sound).at[layout.token_seqs].min(stages)
+        state = state._replace(pool=out.pool, hidden=state.hidden.at[:tokens].set(out.hidden))
+        return state, jnp.where(faults == sound, NO_FAULT, faults)
+
+    def sample(
+        self,
+        num_rows: int,
+        model: Decoder,
+        state: DeviceState,
+        words: jax.Array,
+        masks: jax.Array,  # [2, num_rows, ceil(vocab / 32)]: bits set where a token is ruled out
+    ) -> tuple[DeviceState, tuple[jax.Array, TokenScores[jax.Array]]]:
+        batch = self.format.unpack(words)
+        rows = row_views(batch.rows[:, :num_rows])
+        logits = model.logits(state.hidden[rows.tokens], batch.num_rows)
+        results, scores = self.sampler.sample(logits, rows, masks, state.seen, state.bias)
+
+        tokens = jnp.maximum(results, 0)  # The next step may already be queued, and needs an id.
+        slots = jnp.where(jnp.arange(num_rows) < batch.num_rows, rows.slots, len(state.seen))
+        state = state._replace(
+            last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"),
+            seen=state.seen.at[slots, tokens].add(2, mode="drop"),
+        )
+        return state, (results, scores)
+
+    def score(
+        self, num_rows: int, model: Decoder, state: DeviceState, words: jax.Array, start: jax.Array
+    ) -> tuple[DeviceState, TokenScores[jax.Array]]:
+        """Scores `num_rows` of the step's prompt tokens, which bounds the logits held at once."""
+        batch = self.format.unpack(words)
+        size = len(batch.scored_tokens) + num_rows
+        tokens, targets = (
+            jax.lax.dynamic_slice_in_dim(pad_axis(array, 0, size), start, num_rows)
+            for array in (batch.scored_tokens, batch.scored_targets)
+        )
+        logits = model.logits(state.hidden[tokens], batch.num_scored - start)
+        return state, self.sampler.score(logits, targets)
+
+    def load_slot(
+        self, _size: int, _model: Decoder, state: DeviceState, entries: SlotEntries
+    ) -> tuple[DeviceState, None]:
+        def load(table: jax.Array, default: jax.Array | int, values: jax.Array) -> jax.Array:
+            row = jnp.where(entries.clear, default, table[entries.slot])
+            return table.at[entries.slot].set(row.at[entries.ids].set(values, mode="drop"))
+
+        seen = load(state.seen, 0, entries.seen)
+        bias = load(state.bias, entries.default_bias, entries.bias)
+        return state._replace(seen=seen, bias=bias), None

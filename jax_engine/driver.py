@@ -1,0 +1,102 @@
+"""Runs the engine on its callers' own threads: whoever waits for a result takes the next step."""
+
+import contextlib
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from jax_engine.engine import Engine
+from jax_engine.errors import JaxEngineError
+from jax_engine.generating.completion import Completion
+from jax_engine.generating.generation import Generation
+from jax_engine.outputs import RequestOutput
+
+
+class Progress(NamedTuple):
+    outputs: list[RequestOutput]
+    new_tokens: int
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._lock = threading.Lock()
+        self._abandoned: deque[Generation] = deque()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[Engine]:
+        """Sole use of the engine. Ctrl-C takes effect when the turn ends."""
+        with self._lock, _deferred_interrupt():
+            if self._engine is None:
+                raise JaxEngineError("this LLM is closed")
+            while self._abandoned:
+                self._engine.abort(self._abandoned.popleft())
+            yield self._engine
+
+    def close(self) -> None:
+        with self._lock:
+            self._engine = None
+
+    def run(
+        self, generations: Sequence[Generation], *, stream: bool
+    ) -> Generator[Progress, None, None]:
+        """Yields after each step: the new parts if `stream`, or else the finished requests."""
+        open_samples = {generation: len(generation.completions) for generation in generations}
+        news: dict[Generation, dict[Completion, None]] = {}
+
+        def listener(generation: Generation, completion: Completion) -> None:
+            news.setdefault(generation, {})[completion] = None
+
+        def collect() -> Progress:
+            outputs, new_tokens = [], sum(map(len, news.values()))
+            for generation, changed in news.items():
+                open_samples[generation] -= sum(each.finish_reason is not None for each in changed)
+                if finished := not open_samples[generation]:
+                    del open_samples[generation]
+                if stream or finished:
+                    shown = changed if stream else generation.completions
+                    outputs.append(generation.take_output(shown, finished=finished))
+            news.clear()
+            return Progress(outputs, new_tokens)
+
+        try:
+            with self.turn() as engine:
+                for generation in generations:
+                    engine.add(generation, listener)
+            while open_samples:
+                with self.turn() as engine:
+                    if not news:  # Another caller's step may have served this one too.
+                        engine.step()
+                    progress = collect()
+                yield progress
+        finally:
+            # The garbage collector can close a generator in the middle of a turn, so this only
+            # leaves a note for the next one.
+            self._abandoned.extend(open_samples)
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[None]:
+    """Holds back one SIGINT, so that no step is torn in two. A second gets through at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if held:
+            handler(number, held.pop())
+        else:
+            held.append(frame)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held.pop())

@@ -1,0 +1,125 @@
+"""The loop that joins the scheduler, the runner and the generations."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax_engine.console import logger
+from jax_engine.errors import first_line
+from jax_engine.generating.completion import Completion
+from jax_engine.generating.generation import Generation
+from jax_engine.scheduling import runner_interface as device
+from jax_engine.scheduling.request import Plan, Request
+from jax_engine.scheduling.runner_interface import Runner, Step, TokenMask
+from jax_engine.scheduling.scheduler import Scheduler
+
+# Hears of each completion that has gained a token or has ended.
+Listener = Callable[[Generation, Completion], None]
+
+
+class _Owner(NamedTuple):
+    generation: Generation
+    completion: Completion
+    listener: Listener
+
+
+class Engine:
+    """Not thread-safe: `Driver` makes callers take turns."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, num_layers: int) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self._num_layers = num_layers
+        self._owners: dict[Request, _Owner] = {}
+        self._unread: Step | None = None
+
+    def add(self, generation: Generation, listener: Listener) -> None:
+        for completion in generation.completions:
+            self._owners[completion.request] = _Owner(generation, completion, listener)
+            self.scheduler.add(completion.request)
+
+    def abort(self, generation: Generation) -> None:
+        for completion in generation.completions:
+            if self._owners.pop(completion.request, None):
+                self.scheduler.finish(completion.request)
+
+    def step(self) -> None:
+        """Starts a step, and reads the one before it while the device is busy.
+
+        The sampler goes last because its masks depend on the tokens that were just read.
+        """
+        try:
+            plan = self.scheduler.schedule()
+            step = self.runner.start(plan) if plan.chunks else None
+            if self._unread is not None:
+                self._deliver(self._unread)
+            if step is not None:
+                step.sample(self._masks(plan))
+            self._unread = step
+        except BaseException as error:
+            self._start_afresh(f"a step failed: {first_line(error)}")
+            raise
+
+    def _masks(self, plan: Plan) -> dict[int, TokenMask]:
+        masks = {}
+        for row, chunk in enumerate(plan.sampling):
+            if (owner := self._owners.get(chunk.request)) is not None:
+                constraints = owner.completion.constraints
+                if constraints is not None and (mask := constraints.mask(owner.completion.tokens)):
+                    masks[row] = mask
+        return masks
+
+    def _deliver(self, step: Step) -> None:
+        result = step.read()
+        row, scored = -1, range(0)
+        for chunk, fault in zip(step.plan.chunks, result.faults, strict=True):
+            row += chunk.samples
+            scored = range(scored.stop, scored.stop + len(chunk.scored))
+            if (owner := self._owners.get(chunk.request)) is None:
+                continue  # It ended while this step was in flight.
+            generation, completion, _ = owner
+            token = result.tokens[row] if chunk.samples else None
+            if fault != device.NO_FAULT or (token is not None and token < 0):
+                self._fail(owner, fault, token)
+                continue
+            self.scheduler.complete(chunk, token)
+            if scored and result.prompt_logprobs is not None:
+                generation.add_prompt_scores(result.prompt_logprobs, scored)
+            if token is not None:
+                generation.add_token(completion, token, result.logprobs, row)
+                self._report(owner)
+
+    def _fail(self, owner: _Owner, fault: int, token: int | None) -> None:
+        tainted = fault != device.NO_FAULT or token == device.NON_FINITE_LOGITS
+        cause = "its sampling parameters leave no token to choose"
+        if tainted:
+            cause = f"the model produced NaN or infinity {self._locate(fault)}"
+        logger.warning("jax-engine: request %s failed: %s", owner.generation.request_id, cause)
+        owner.completion.fail(cause)
+        self._report(owner, tainted=tainted)
+
+    def _locate(self, fault: int) -> str:
+        if fault == device.UNTRACED_FAULT:
+            return "(debug_nans=True names the layer)"
+        places = {
+            device.NO_FAULT: "the output head",
+            0: "the embedding",
+            self._num_layers + 1: "the final norm",
+        }
+        return "in " + places.get(fault, f"layer {fault - 1}")
+
+    def _report(self, owner: _Owner, *, tainted: bool = False) -> None:
+        generation, completion, listener = owner
+        if completion.finish_reason is not None:
+            del self._owners[completion.request]
+            self.scheduler.finish(completion.request, tainted=tainted)
+        listener(generation, completion)
+
+    def _start_afresh(self, cause: str) -> None:
+        """After a step that broke off anywhere, neither the books nor the pool can be trusted."""
+        old = self.scheduler
+        self.scheduler = Scheduler(old.limits, prefix_caching=old.prefix_caching)
+        self.runner.reset()
+        owners, self._owners, self._unread = self._owners, {}, None
+        for generation, completion, listener in owners.values():
+            completion.fail(cause)
+            listener(generation, completion)

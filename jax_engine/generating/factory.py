@@ -1,0 +1,150 @@
+"""Checks a request against the model, and sets up its generation."""
+
+import dataclasses
+import hashlib
+import itertools
+import random
+import struct
+
+from jax_engine import checks
+from jax_engine.errors import InvalidInputError
+from jax_engine.generating.completion import Completion
+from jax_engine.generating.constraints import Constraints, tokenize_bad_words
+from jax_engine.generating.defaults import GenerationDefaults
+from jax_engine.generating.generation import Generation
+from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduling.request import Request
+from jax_engine.text.detokenizer import Detokenizer
+from jax_engine.text.grammar import GrammarCompiler
+from jax_engine.text.prompt_types import EncodedPrompt
+from jax_engine.text.prompts import PromptEncoder
+from jax_engine.text.stop_strings import StopStrings
+from jax_engine.text.vocabulary import Vocabulary
+
+
+class GenerationFactory:
+    def __init__(
+        self,
+        encoder: PromptEncoder,
+        defaults: GenerationDefaults,
+        *,
+        max_logprobs: int,
+        seed: int | None,
+    ) -> None:
+        self.encoder = encoder
+        self.defaults = defaults
+        self._max_logprobs = max_logprobs
+        self._seeds = random.Random(None if seed is None else str(seed))
+        self._request_ids = itertools.count()
+        self._eos_ids = frozenset(i for i in defaults.eos_ids if 0 <= i < encoder.vocab_size)
+        self._vocabulary = self._grammars = None
+        if encoder.tokenizer is not None:
+            self._vocabulary = Vocabulary(encoder.tokenizer)
+            self._grammars = GrammarCompiler(encoder.tokenizer, encoder.vocab_size, self._eos_ids)
+
+    def check(
+        self, params: object, prompt: EncodedPrompt
+    ) -> tuple[SamplingParams, Constraints | None]:
+        """Returns a private copy of the parameters, and their constraints. It changes nothing."""
+        if not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", params)
+        params = dataclasses.replace(params)  # Checks it again, in case it was changed.
+        vocab_size = self.encoder.vocab_size
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            checks.in_vocabulary(name, getattr(params, name) or (), vocab_size)
+        for name in ("stop", "bad_words", "structured_outputs"):
+            if getattr(params, name):
+                self.encoder.require_tokenizer(name)
+        params.logprobs = self._logprobs_count("logprobs", params.logprobs)
+        params.prompt_logprobs = self._logprobs_count("prompt_logprobs", params.prompt_logprobs)
+        if params.top_k >= vocab_size:
+            params.top_k = 0
+
+        room = self.encoder.max_model_len - len(prompt.token_ids)
+        params.max_tokens = min(
+            room, params.max_tokens or room, self.defaults.max_tokens_cap or room
+        )
+        if params.min_tokens > params.max_tokens:
+            raise InvalidInputError(
+                f"min_tokens is {params.min_tokens}, but max_model_len and the generation config "
+                f"leave room for {params.max_tokens}"
+            )
+        return params, self._constraints(params)
+
+    def create(
+        self, prompt: EncodedPrompt, params: SamplingParams, constraints: Constraints | None
+    ) -> Generation:
+        """Takes what `check` returned."""
+        seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+        vocabulary = self._vocabulary if params.detokenize else None
+        stop_ids = frozenset(params.stop_token_ids or ())
+        ids = prompt.token_ids
+
+        def completion(index: int) -> Completion:
+            scores_prompt = index == 0 and params.prompt_logprobs is not None
+            request = Request(
+                tokens=list(ids),
+                num_prompt_tokens=len(ids),
+                max_length=len(ids) + (params.max_tokens or 0),
+                params=params,
+                noise_key=noise_key(seed, index),
+                unscored=range(len(ids) - 1 if scores_prompt else 0),
+            )
+            return Completion(
+                index=index,
+                request=request,
+                eos_ids=frozenset() if params.ignore_eos else self._eos_ids,
+                stop_ids=stop_ids,
+                stop_strings=StopStrings(
+                    params.stop or (), keep_stop=params.include_stop_str_in_output
+                ),
+                detokenizer=vocabulary
+                and Detokenizer(
+                    vocabulary,
+                    ids,
+                    skip_special=params.skip_special_tokens,
+                    space_special=params.spaces_between_special_tokens,
+                ),
+                constraints=constraints and constraints.fresh_copy(),
+            )
+
+        return Generation(
+            request_id=str(next(self._request_ids)),
+            prompt=prompt,
+            params=params,
+            completions=[completion(index) for index in range(params.n)],
+            vocabulary=vocabulary,
+        )
+
+    def _logprobs_count(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count = self.encoder.vocab_size if asked == -1 else min(asked, self.encoder.vocab_size)
+        if count > self._max_logprobs:
+            raise InvalidInputError(f"{name} is {asked}, but max_logprobs is {self._max_logprobs}")
+        return count
+
+    def _constraints(self, params: SamplingParams) -> Constraints | None:
+        if not (params.min_tokens or params.bad_words or params.structured_outputs):
+            return None
+        tokenizer, structure = self.encoder.tokenizer, params.structured_outputs
+        bad_words = (
+            {} if tokenizer is None else tokenize_bad_words(params.bad_words or (), tokenizer)
+        )
+        for endings in bad_words.values():
+            checks.in_vocabulary(
+                "bad_words", itertools.chain(*endings.values()), self.encoder.vocab_size
+            )
+        return Constraints(
+            min_tokens=params.min_tokens,
+            ending_ids=[*self._eos_ids, *(params.stop_token_ids or ())],
+            bad_words=bad_words,
+            grammar=self._grammars.compile(structure) if self._grammars and structure else None,
+        )
+
+
+def noise_key(seed: int, index: int) -> tuple[int, int]:
+    """The 64-bit key of one sample, as two signed words."""
+    return struct.unpack(
+        "<ii", hashlib.blake2b(f"{seed:x}/{index}".encode(), digest_size=8).digest()
+    )

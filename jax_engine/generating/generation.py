@@ -1,0 +1,64 @@
+"""One prompt with its `n` samples."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jax_engine.generating.completion import Completion
+from jax_engine.outputs import Logprob, RequestOutput
+from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduling.runner_interface import TokenScores
+from jax_engine.text.prompt_types import EncodedPrompt
+from jax_engine.text.vocabulary import Vocabulary
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation:
+    request_id: str
+    prompt: EncodedPrompt
+    params: SamplingParams
+    completions: list[Completion]
+    vocabulary: Vocabulary | None
+
+    _prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
+
+    def add_token(
+        self, completion: Completion, token: int, scores: TokenScores[np.ndarray] | None, row: int
+    ) -> None:
+        count = self.params.logprobs
+        entry = None if scores is None or count is None else self._entry(token, scores, row, count)
+        completion.add(token, entry)
+
+    def add_prompt_scores(self, scores: TokenScores[np.ndarray], rows: range) -> None:
+        for row in rows:
+            token = self.prompt.token_ids[len(self._prompt_logprobs)]
+            self._prompt_logprobs.append(
+                self._entry(token, scores, row, self.params.prompt_logprobs)
+            )
+
+    def take_output(self, completions: Iterable[Completion], *, finished: bool) -> RequestOutput:
+        """What the given completions have added since their last output."""
+        wants_scores = self.params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=self._prompt_logprobs if wants_scores else None,
+            num_cached_tokens=self.completions[0].request.num_cached_tokens or 0,
+            outputs=[completion.take_output() for completion in completions],
+            finished=finished,
+        )
+
+    def _entry(
+        self, token: int, scores: TokenScores[np.ndarray], row: int, count: int | None
+    ) -> dict[int, Logprob]:
+        """The chosen token first, then the `count` likeliest."""
+        decode = self.vocabulary.text_of if self.vocabulary else lambda _: None
+        entry = {token: Logprob(float(scores.chosen[row]), int(scores.ranks[row]), decode(token))}
+        top = zip(
+            scores.top_ids[row, :count].tolist(), scores.top[row, :count].tolist(), strict=True
+        )
+        for rank, (other, value) in enumerate(top, start=1):
+            entry[other] = Logprob(value, rank, decode(other))
+        return entry

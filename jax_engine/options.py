@@ -1,0 +1,147 @@
+"""The engine's options: one definition for `LLM(...)` and for the command line."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from jax_engine import checks
+from jax_engine.checks import Check, optional
+from jax_engine.console import notice
+from jax_engine.errors import InvalidInputError
+
+# vLLM's options that are accepted only at values that ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "convert": ("auto", "none"),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": (None,),
+    "enable_lora": (False, None),
+    "kv_cache_dtype": ("auto",),
+    "pipeline_parallel_size": (1,),
+    "pooler_config": (None,),
+    "pt_load_map_location": ("cpu",),
+    "quantization": (None,),
+    "runner": ("auto", "generate"),
+    "speculative_config": (None,),
+    "tokenizer_mode": ("auto", "hf"),
+}
+# vLLM's options that tune its speed or its logs, and cannot change a result.
+_NO_EFFECT = (
+    "async_scheduling",
+    "compilation_config",
+    "disable_custom_all_reduce",
+    "disable_log_stats",
+    "enable_chunked_prefill",
+    "max_seq_len_to_capture",
+    "swap_space",
+)
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+
+
+def _option(default: Any, check: Check[Any], help: str, *, secret: bool = False) -> Any:
+    check = optional(check) if default is None else check
+    return field(default=default, repr=not secret, metadata={"check": check, "help": help})
+
+
+def _dtype(name: str, value: Any) -> str:
+    # Also takes the dtype objects of JAX, NumPy and torch.
+    spelling = getattr(value, "__name__", str(value)).removeprefix("torch.")
+    choices = checks.one_of("auto", "bfloat16", "float16", "float32")
+    return choices(name, _DTYPE_ALIASES.get(spelling, spelling))
+
+
+def _token(name: str, value: Any) -> str | bool:
+    if not isinstance(value, str | bool):  # The value may be a secret, so it is not shown.
+        raise InvalidInputError(f"{name} must be a string or a boolean")
+    return value
+
+
+_COUNT: Callable[[str, Any], int] = checks.integer(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The keyword arguments of `LLM`. A size left at None gets the back end's default."""
+
+    tokenizer: str | None = _option(
+        None, checks.path, "Another folder or hub name for the tokenizer"
+    )
+    revision: str | None = _option(
+        None, checks.text, "The model's branch, tag or commit on the hub"
+    )
+    tokenizer_revision: str | None = _option(None, checks.text, "The same for the tokenizer")
+    hf_token: str | bool | None = _option(None, _token, "A token for the hub", secret=True)
+    download_dir: str | None = _option(None, checks.path, "The hub's cache folder")
+    skip_tokenizer_init: bool = _option(False, checks.flag, "Take and return token ids only")
+    trust_remote_code: bool = _option(False, checks.flag, "Accepted; remote code is never run")
+    load_format: str = _option(
+        "auto", checks.one_of("auto", "safetensors", "dummy"), "auto, safetensors or dummy (random)"
+    )
+    hf_overrides: dict[str, Any] | None = _option(
+        None, checks.mapping, "Values that replace those of config.json"
+    )
+    dtype: str = _option("auto", _dtype, "auto (the checkpoint's), bfloat16, float16 or float32")
+    seed: int | None = _option(
+        0, optional(checks.integer()), "Seeds the requests that have no seed of their own"
+    )
+    max_model_len: int | None = _option(None, _COUNT, "The most tokens in a prompt and its output")
+    max_num_seqs: int | None = _option(None, _COUNT, "The most sequences that run at once")
+    max_num_batched_tokens: int | None = _option(None, _COUNT, "The most tokens in one step")
+    block_size: int | None = _option(None, _COUNT, "Tokens in a page of the KV pool")
+    kv_cache_memory_bytes: int | None = _option(None, _COUNT, "The KV pool's size on each device")
+    gpu_memory_utilization: float = _option(
+        0.9, checks.number(0, 1, open_below=True), "The share of a device's memory to stay within"
+    )
+    enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
+    tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")
+    attention_backend: str = _option(
+        "auto",
+        checks.one_of("auto", "tpu", "cpu", "xla", "tpu_interpret"),
+        "auto, tpu, cpu, xla or tpu_interpret",
+    )
+    generation_config: str = _option(
+        "auto", checks.path, "Sampling defaults: auto (the model's), vllm (none) or a folder"
+    )
+    override_generation_config: dict[str, Any] | None = _option(
+        None, checks.mapping, "Values that replace those of generation_config.json"
+    )
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        checks.one_of("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
+        "raw_logprobs, raw_logits, processed_logprobs or processed_logits",
+    )
+    max_logprobs: int = _option(
+        20, checks.integer(-1), "The most logprobs a request may ask for; -1 allows all"
+    )
+    debug_nans: bool = _option(False, checks.flag, "Name the first layer that gives a NaN")
+    enforce_eager: bool = _option(False, checks.flag, "Skip the warm-up")
+    use_tqdm_on_load: bool | None = _option(
+        None,
+        checks.flag,
+        "Show download, load and compile bars; by default in terminals and notebooks",
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = option.metadata["check"](option.name, getattr(self, option.name))
+            object.__setattr__(self, option.name, value)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "EngineOptions":
+        """Also takes those of vLLM's options that cannot change a result, and refuses the rest."""
+        known = [option.name for option in fields(cls)]
+        for name, value in keywords.items():
+            if name in _NO_EFFECT:
+                notice(f"{name} has no effect here")
+            elif name in _NEUTRAL and value not in _NEUTRAL[name]:
+                raise InvalidInputError(
+                    f"{name}={value!r} is not supported; only {_NEUTRAL[name][0]!r} is"
+                )
+            elif name not in known and name not in _NEUTRAL:
+                hints = [
+                    f"; did you mean {close}?"
+                    for close in difflib.get_close_matches(name, known, 1, 0.8)
+                ]
+                raise InvalidInputError(f"there is no option {name}{''.join(hints)}")
+        return cls(**{name: value for name, value in keywords.items() if name in known})

@@ -1,0 +1,35 @@
+"""What a request returns. The shapes are vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token.
+    decoded_token: str | None
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One of a request's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None  # "stop", "length" or "error"; None until it ends.
+    stop_reason: int | str | None  # The stop string or stop token id; None for end-of-text.
+    error: str | None  # The cause, when finish_reason is "error".
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token.
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+    finished: bool

@@ -1,0 +1,55 @@
+"""The scheduler's record of a sequence, and the plans that it makes."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_engine.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Request:
+    """One sample of one prompt. Only the scheduler writes it."""
+
+    tokens: list[int]  # The prompt, then the output that has been read from the device.
+    num_prompt_tokens: int
+    max_length: int
+    params: SamplingParams
+    noise_key: tuple[int, int]
+    # The positions that have still to report the log-probability of the next prompt token.
+    unscored: range = range(0)
+
+    num_computed: int = 0  # Counts the steps in flight too.
+    num_cached_tokens: int | None = None  # At its first admission.
+    slot: int | None = None  # Its row of the device's state, while it runs.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    page_hashes: list[bytes] = field(default_factory=list)
+    num_published: int = 0  # Pages that have been offered to the prefix cache.
+    unread_steps: int = 0
+    unread_tokens: int = 0
+    finished: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread_tokens
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `end` of a request. Decoding is a chunk of length 1."""
+
+    request: Request
+    slot: int
+    start: int
+    end: int
+    samples: bool
+    scored: range
+
+
+@dataclass(frozen=True)
+class Plan:
+    chunks: tuple[Chunk, ...]
+    admitted: tuple[Request, ...]  # Those that took their slot in this step.
+
+    @property
+    def sampling(self) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.samples]

@@ -1,0 +1,61 @@
+"""What the engine asks of a device. The tests put a fake behind it."""
+
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from jax_engine.scheduling.request import Plan
+
+if TYPE_CHECKING:
+    import jax
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
+
+# In place of a sampled token.
+NON_FINITE_LOGITS = -1
+NO_TOKEN_ALLOWED = -2
+# A chunk's fault. Others are stages of the model: 0 is the embedding, and n + 1 is layer n.
+NO_FAULT = -1
+UNTRACED_FAULT = -2
+
+
+class TokenScores(NamedTuple, Generic[Array]):
+    """Log-probabilities, or logits, of one chosen token and the likeliest ones in each row."""
+
+    chosen: Array  # [rows]
+    ranks: Array  # [rows]
+    top_ids: Array  # [rows, max_logprobs]
+    top: Array  # [rows, max_logprobs]
+
+
+class StepResult(NamedTuple):
+    faults: list[int]  # For each chunk.
+    tokens: list[int]  # For each chunk that samples.
+    logprobs: TokenScores[np.ndarray] | None  # For each chunk that samples, if any asked.
+    prompt_logprobs: TokenScores[np.ndarray] | None  # For each scored position, chunk by chunk.
+
+
+class TokenMask(NamedTuple):
+    """What one sampling row may not draw next."""
+
+    grammar: bytes | None  # A bit for each token, lowest first, set where it is allowed.
+    banned: list[int]
+
+
+class Step(Protocol):
+    @property
+    def plan(self) -> Plan: ...
+
+    def sample(self, masks: dict[int, TokenMask]) -> None:
+        """Dispatches the sampler, with masks by row. Call it before the next step starts."""
+
+    def read(self) -> StepResult:
+        """Waits for the device."""
+
+
+class Runner(Protocol):
+    def start(self, plan: Plan) -> Step:
+        """Dispatches the model's forward pass, without waiting for it."""
+
+    def reset(self) -> None:
+        """Drops the device's state, which a failed step may have left in any condition."""

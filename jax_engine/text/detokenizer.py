@@ -1,0 +1,41 @@
+"""Turns tokens into text as they come, at a constant cost for each."""
+
+import codecs
+from collections.abc import Sequence
+
+from jax_engine.text.vocabulary import Vocabulary
+
+_LONGEST_PARTIAL_CHARACTER = 3
+
+
+class Detokenizer:
+    """The text is what the tokens add to the prompt's. Part of a character waits for the rest."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        skip_special: bool,
+        space_special: bool,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special if skip_special else set()
+        self._space_special = space_special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._previous = next((token for token in prompt if token not in self._skipped), None)
+        for token in prompt[-_LONGEST_PARTIAL_CHARACTER:]:
+            self.push(token)
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        previous, self._previous = self._previous, token
+        added = self._vocabulary.added
+        if not self._space_special and token in added and previous in added:
+            return self._utf8.decode(added[token].encode())
+        return self._utf8.decode(self._vocabulary.piece(token, starts_text=previous is None))
+
+    def flush(self) -> str:
+        """U+FFFD, if the text ends inside a character."""
+        return self._utf8.decode(b"", final=True)
