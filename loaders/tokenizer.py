@@ -1,5 +1,6 @@
 """Loads a tokenizer."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from jax_engine.errors import ModelError, first_line
@@ -18,7 +19,11 @@ def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
             f"{files.name} has no tokenizer.json: name another `tokenizer`, "
             "or set `skip_tokenizer_init` and pass token ids"
         )
-    from transformers import AutoTokenizer  # Takes seconds, and not every caller needs it.
+    logging.getLogger("transformers").addFilter(_is_not_about_missing_torch)
+    try:
+        from transformers import AutoTokenizer  # Takes seconds, and not every caller needs it.
+    finally:
+        logging.getLogger("transformers").removeFilter(_is_not_about_missing_torch)
 
     try:
         return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
@@ -26,3 +31,8 @@ def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
         raise ModelError(
             f"cannot load the tokenizer in {files.folder}: {first_line(error)}"
         ) from error
+
+
+def _is_not_about_missing_torch(record: logging.LogRecord) -> bool:
+    """On import, transformers says that "models won't be available". Ours are."""
+    return "PyTorch was not found" not in record.getMessage()

@@ -17,6 +17,7 @@ from jax_engine.pallas_kernels.attention import cpu, tpu
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
+from jax_engine.pallas_kernels.cutoff.cpu import CpuCutoff
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
@@ -93,7 +94,8 @@ def choose_attention(
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:
-    return xla_cutoff
+    sets = library.instruction_sets() if platform == "cpu" else ()
+    return CpuCutoff(sets[0]) if sets else xla_cutoff
 
 
 def _attention_obstacle(name: str, dtype: np.dtype, page_size: int, platform: str) -> str | None:

@@ -22,18 +22,31 @@ def draw(
     positions: jax.Array,  # [rows]
     is_greedy: jax.Array,  # [rows]: these take the first of their largest logits
 ) -> jax.Array:  # [rows]
-    rows, vocab = logits.shape
-    groups = ceil_div(vocab, GROUP)
-    padded = jnp.pad(logits, [(0, 0), (0, groups * GROUP - vocab)], constant_values=-jnp.inf)
-    grouped = padded.reshape(rows, groups, GROUP)
+    grouped = _in_groups(logits)
+    groups = grouped.shape[1]
     noise = jax.vmap(lambda *row: _gumbel(*row, groups + GROUP))(key_high, key_low, positions)
     noise = jnp.where(is_greedy[:, None], 0, noise)
 
     group_tops = grouped.max(axis=-1)
     masses = jnp.exp(grouped - group_tops.max(axis=-1)[:, None, None]).sum(axis=-1)
     group_scores = jnp.where(is_greedy[:, None], group_tops, jnp.log(masses))
-    group = jnp.argmax(group_scores + noise[:, :groups], axis=-1)
-    member = jnp.argmax(grouped[jnp.arange(rows), group] + noise[:, groups:], axis=-1)
+    return _pick(grouped, group_scores + noise[:, :groups], noise[:, groups:])
+
+
+def likeliest(logits: jax.Array) -> jax.Array:  # [rows, vocab] -> [rows]
+    """The argmax, in two rounds as well: a plain maximum is several times faster on CPU."""
+    grouped = _in_groups(logits)
+    return _pick(grouped, grouped.max(axis=-1), 0)
+
+
+def _in_groups(logits: jax.Array) -> jax.Array:  # [rows, vocab] -> [rows, groups, GROUP]
+    padded = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % GROUP)], constant_values=-jnp.inf)
+    return padded.reshape(len(logits), -1, GROUP)
+
+
+def _pick(grouped: jax.Array, group_scores: jax.Array, member_noise: jax.Array | int) -> jax.Array:
+    group = jnp.argmax(group_scores, axis=-1)
+    member = jnp.argmax(grouped[jnp.arange(len(grouped)), group] + member_noise, axis=-1)
     return (group * GROUP + member).astype(jnp.int32)
 
 

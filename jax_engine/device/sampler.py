@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_engine.device.batch import Rows
-from jax_engine.device.draw import draw
+from jax_engine.device.draw import draw, likeliest
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.scheduling.runner_interface import NO_TOKEN_ALLOWED, NON_FINITE_LOGITS, TokenScores
 
@@ -44,7 +44,7 @@ class Sampler:
             return kept, draw(kept, rows.key_high, rows.key_low, rows.positions, is_greedy)
 
         def greedy(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return logits, jnp.argmax(logits, axis=-1).astype(jnp.int32)
+            return logits, likeliest(logits)
 
         processed, tokens = jax.lax.cond(rows.temperature.any(), random, greedy, logits)
         reported = processed if self.logprobs_mode.startswith("processed") else raw

@@ -7,6 +7,7 @@
 #include "strip.inc"
 #include "matmul.inc"
 #include "attention.inc"
+#include "cutoff.inc"
 
 template <typename Element>
-constexpr Kernels kKernels{matmul<Element>, attention<Element>};
+constexpr Kernels kKernels{matmul<Element>, attention<Element>, cutoff};

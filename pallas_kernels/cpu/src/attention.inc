@@ -68,7 +68,7 @@ INLINE float update_softmax(const AttentionArgs& args, float* scores, int width,
     if (cap > 0) score = cap * tanh_lanes(score / cap);
     if (!all_visible) {
       const Ints column = lane_numbers() + i;
-      score = (column >= begin) & (column < end) ? score : splat(-kInfinity);
+      score = ((column >= begin) & (column < end)) ? score : splat(-kInfinity);
     }
     tops = score > tops ? score : tops;
     store(scores + i, score);
@@ -90,10 +90,13 @@ template <typename Element>
 void score_keys(const PagedHead<Element>& paged, const Operand<Element>* queries, int64_t rows,
                 int64_t start, int64_t stop, float* scores) {
   const int64_t dim = paged.args.padded_dim;
+  // Past the end there may be no page; any panel will do for scores that are masked.
+  const auto panel = [&](int64_t position) { return paged.key_panel(std::min(position, stop - 1)); };
+  const Element *first = panel(start), *second = panel(start + kPanel);
   for (int64_t position = start; position < stop; position += kStrip) {
-    // Past the end there may be no page; any panel will do for scores that are masked.
-    const int64_t second = position + kPanel < stop ? position + kPanel : position;
-    const Segment<Element> keys{{paged.key_panel(position), paged.key_panel(second)}, dim};
+    const Segment<Element> keys{
+        {first, second}, dim, {panel(position + kStrip), panel(position + kStrip + kPanel)}};
+    first = keys.upcoming[0], second = keys.upcoming[1];
     multiply_strip<Element>({queries, dim, &keys, 1, scores + position - start, kKvBlock, false},
                             rows);
   }
@@ -105,17 +108,20 @@ void add_values(const PagedHead<Element>& paged, const Operand<Element>* weights
                 int64_t start, int64_t stop, float* sums) {
   const int64_t dim = paged.args.padded_dim, panel_size = kPanel * paged.args.page_size;
   Segment<Element> segments[kKvBlock / kPanel];
-  int count = 0;
-  for (int64_t position = start; position < stop; position += kPanel) {
-    const Element* panel = paged.value_panel(position);
-    const int64_t tokens = std::min<int64_t>(kPanel, stop - position);
-    segments[count++] = {{panel, panel + panel_size}, round_up(tokens, kPerWord<Element>)};
-  }
+  const int count = ceil_div(stop - start, kPanel);
+  const Element* panels[kKvBlock / kPanel];
+  for (int s = 0; s < count; ++s) panels[s] = paged.value_panel(start + s * kPanel);
   for (int64_t feature = 0; feature < dim; feature += kStrip) {
-    if (feature > 0) {
-      for (int s = 0; s < count; ++s) {
-        for (auto& panel : segments[s].panels) panel += 2 * panel_size;
-      }
+    const int64_t offset = feature / kPanel * panel_size;
+    for (int s = 0; s < count; ++s) {
+      const int64_t tokens = std::min<int64_t>(kPanel, stop - start - s * kPanel);
+      // Three pages on, or else at the start of the next strip of features.
+      const int ahead = s + 3;
+      const Element* panel = panels[s] + offset;
+      const Element* upcoming = panels[ahead % count] + offset + (ahead >= count) * 2 * panel_size;
+      segments[s] = {{panel, panel + panel_size},
+                     round_up(tokens, kPerWord<Element>),
+                     {upcoming, upcoming + panel_size}};
     }
     multiply_strip<Element>({weights, kKvBlock, segments, count, sums + feature, dim, true}, rows);
   }

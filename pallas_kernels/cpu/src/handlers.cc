@@ -121,6 +121,15 @@ ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased
   return ffi::Error::Success();
 }
 
+ffi::Error cutoff(F32 logits, F32 min_p, S32 top_k, F32 top_p, ffi::Result<F32> floors,
+                  std::string_view isa) {
+  const Kernels* kernels = find_kernels(isa, ffi::F32);
+  if (!kernels) return ffi::Error::InvalidArgument("no such instruction set");
+  kernels->cutoff({logits.typed_data(), min_p.typed_data(), top_k.typed_data(), top_p.typed_data(),
+                   floors->typed_data(), logits.dimensions()[0], logits.dimensions()[1]});
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jax_engine
 
@@ -141,6 +150,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Ret<F32>().Ret<ffi::AnyBuffer>()
         .Attr<std::string_view>("isa").Attr<int64_t>("page_size")
         .Attr<float>("scale").Attr<float>("soft_cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_engine_cutoff, jax_engine::cutoff,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Ret<F32>()
+        .Attr<std::string_view>("isa"));
 
 // The name of the index-th usable instruction set, or null past the last.
 extern "C" const char* jax_engine_instruction_set(size_t index) {

@@ -57,9 +57,19 @@ struct AttentionArgs {
   float scale, soft_cap;  // A soft cap of 0 means none.
 };
 
+struct CutoffArgs {
+  const float* logits;   // [rows][vocab]
+  const float* min_p;    // [rows]
+  const int32_t* top_k;  // [rows]
+  const float* top_p;    // [rows]
+  float* floors;         // [rows]
+  int64_t rows, vocab;
+};
+
 struct Kernels {
   void (*matmul)(const MatmulArgs&);
   void (*attention)(const AttentionArgs&);
+  void (*cutoff)(const CutoffArgs&);
 };
 
 struct InstructionSet {

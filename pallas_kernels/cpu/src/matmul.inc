@@ -4,6 +4,7 @@
 constexpr int64_t kRowBlockBytes = 256 << 10;
 // Enough tasks that a thread which loses its core for a moment delays little.
 constexpr int64_t kTasksPerThread = 16;
+constexpr int64_t kPrefetchBytes = 1024;
 
 template <typename Element>
 const Operand<Element>* left_operand(const MatmulArgs& args) {
@@ -41,7 +42,9 @@ void matmul(const MatmulArgs& args) {
     const int64_t first = task % column_blocks * task_strips;
     for (int64_t strip = first; strip < std::min(first + task_strips, strips); ++strip) {
       const Element* panel = static_cast<const Element*>(args.weight) + strip * kStrip * depth;
-      const Segment<Element> whole{{panel, panel + kPanel * depth}, depth};
+      const Element* second = panel + kPanel * depth;
+      constexpr int64_t kAhead = kPrefetchBytes / sizeof(Element);
+      const Segment<Element> whole{{panel, second}, depth, {panel + kAhead, second + kAhead}};
       float* out = args.out + row * args.columns + strip * kStrip;
       multiply_strip<Element>({left + row * depth, depth, &whole, 1, out, args.columns, false},
                               std::min(block_rows, args.rows - row));

@@ -22,6 +22,7 @@ template <typename Element>
 struct Segment {
   const Element* panels[2];
   int64_t depth;
+  const Element* upcoming[2];  // Memory to prefetch, line for line, while each panel is read.
 };
 
 template <typename Element>
@@ -36,7 +37,6 @@ struct StripProduct {
 };
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kPrefetchBytes = 2048;
 
 // Adds one word of depth: sums[r][v] += left[r][0 or 0..1] * the panels' line at `offset`.
 template <typename Element, int Rows, int Vectors>
@@ -80,13 +80,14 @@ INLINE void multiply_tile(const StripProduct<Element>& product, int64_t row, int
   }
   for (int s = 0; s < product.segment_count; ++s) {
     const Segment<Element>& segment = product.segments[s];
-    const Element* panels[Panels];
-    UNROLL for (int p = 0; p < Panels; ++p) panels[p] = segment.panels[first_panel + p];
+    const Element *panels[Panels], *upcoming[Panels];
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      panels[p] = segment.panels[first_panel + p];
+      upcoming[p] = segment.upcoming[first_panel + p];
+    }
     const int64_t end = segment.depth * kPanel;
     for (int64_t offset = 0; offset < end; offset += kPanel * kPerWord<Element>) {
-      UNROLL for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch(reinterpret_cast<const char*>(panels[p] + offset) + kPrefetchBytes);
-      }
+      UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(upcoming[p] + offset);
       add_word<Element>(sums, left, stride, panels, offset);
       left += kPerWord<Element>;
     }

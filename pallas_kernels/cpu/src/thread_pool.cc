@@ -6,6 +6,7 @@
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
+#include <cstring>
 #include <mutex>
 #include <thread>
 
@@ -49,7 +50,7 @@ class Pool {
       std::lock_guard lock(sleep_);
       wake_.notify_all();
     }
-    drain();
+    drain(nullptr);
     while (!spin_once([this] { return unfinished_ == 0; })) {
     }
     return true;
@@ -57,11 +58,13 @@ class Pool {
 
  private:
   // The loop's fields are read only while a task is held, when its owner cannot have moved on.
-  void drain() {
+  void drain(std::fenv_t* own_mode) {
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
       // XLA flushes denormals; a result must not depend on the thread that computed it.
-      std::fesetenv(&float_mode_);
+      if (own_mode != nullptr && std::memcmp(own_mode, &float_mode_, sizeof float_mode_) != 0) {
+        std::fesetenv(&(*own_mode = float_mode_));
+      }
       task_(context_, count_ - left);
       --unfinished_;
       left = unclaimed_;
@@ -70,8 +73,9 @@ class Pool {
 
   void work() {
     const auto has_work = [this] { return unclaimed_ > 0; };
+    std::fenv_t own_mode{};
     for (;;) {
-      drain();
+      drain(&own_mode);
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       while (!spin_once(has_work)) {
         if (std::chrono::steady_clock::now() < deadline) continue;
@@ -90,7 +94,7 @@ class Pool {
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
-  std::fenv_t float_mode_;
+  std::fenv_t float_mode_{};
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   std::atomic<int> sleepers_{0};

@@ -1,0 +1,88 @@
+"""The arguments and the report of `jax-engine bench`."""
+
+import argparse
+import dataclasses
+import json
+import resource
+import sys
+from typing import Any
+
+import jax_engine
+from jax_engine import InvalidInputError
+from jax_engine.serving import flags
+from jax_engine.serving.bench import measure
+from jax_engine.serving.bench.workloads import GREEDY, WORKLOADS, uniform
+
+_GIB = 2**30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="May be repeated; by default all"
+    )
+    parser.add_argument("--runs", type=_count, default=3, help="Runs of each workload (3)")
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of a table")
+    group = parser.add_argument_group("latency (any of these reports percentiles for one shape)")
+    group.add_argument("--input-len", type=_count, metavar="INT", help="Prompt tokens (128)")
+    group.add_argument("--output-len", type=_count, metavar="INT", help="Output tokens (128)")
+    group.add_argument("--batch-size", type=_count, metavar="INT", help="Requests at once (1)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    wants_latency = arguments.input_len or arguments.output_len or arguments.batch_size
+    if wants_latency and arguments.workload:
+        raise InvalidInputError("--workload excludes --input-len, --output-len and --batch-size")
+    with jax_engine.LLM(arguments.model, **flags.engine_options(arguments)) as llm:
+        llm.warmup()
+        measure.throughput(llm, {"warm-up": uniform(2, 1, 1, GREEDY)}, runs=1)
+        if wants_latency:
+            shape = (
+                arguments.batch_size or 1,
+                arguments.input_len or 128,
+                arguments.output_len or 128,
+            )
+            results = measure.latency(llm, uniform(*shape, GREEDY), arguments.runs)
+        else:
+            chosen = {name: WORKLOADS[name] for name in arguments.workload or WORKLOADS}
+            results = measure.throughput(llm, chosen, arguments.runs)
+        report = {
+            "model": arguments.model,
+            **dataclasses.asdict(llm.info),
+            "weight_bytes": llm.memory_plan.weight_bytes,
+            "kv_pool_bytes": llm.memory_plan.kv_pool_bytes,
+            "peak_host_bytes": _peak_host_bytes(),
+            "results": results,
+        }
+    print(json.dumps(report, indent=2) if arguments.json else _format(report))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _peak_host_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _format(report: dict[str, Any]) -> str:
+    columns = [name for name in report["results"][0] if name != "runs"]
+    rows = [[name.replace("_per_", "/").replace("_", " ") for name in columns]]
+    for result in report["results"]:
+        values = (result[name] for name in columns)
+        rows.append(
+            [f"{value:.2f}" if isinstance(value, float) else str(value) for value in values]
+        )
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    table = [
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows
+    ]
+    heading = "{model} in {dtype} on {num_devices} x {device}; attention: {attention_kernel}"
+    memory = (
+        f"weights {report['weight_bytes'] / _GIB:.2f} GiB and KV pool "
+        f"{report['kv_pool_bytes'] / _GIB:.2f} GiB on each device; "
+        f"peak host memory {report['peak_host_bytes'] / _GIB:.2f} GiB"
+    )
+    return "\n".join([heading.format(**report), "", *table, "", memory])

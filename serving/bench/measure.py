@@ -1,0 +1,108 @@
+"""Times workloads on a loaded engine."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jax_engine import (
+    InvalidInputError,
+    JaxEngineError,
+    RequestOutput,
+    SamplingParams,
+    TokensPrompt,
+)
+from jax_engine.serving.bench.workloads import Job, Workload
+
+if TYPE_CHECKING:
+    from jax_engine import LLM
+
+PERCENTILES = (10, 50, 90, 99)
+
+
+def time_jobs(llm: "LLM", jobs: list[Job]) -> float:
+    """The wall time of one whole `generate` call."""
+    arguments = _arguments(llm, jobs)
+    start = time.perf_counter()
+    results = llm.generate(*arguments, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    _require_success(results)
+    return seconds
+
+
+def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[dict[str, object]]:
+    """Workloads take turns, so that a slow spell of the machine falls on them all."""
+    rng, vocab = random.Random(0), llm.info.vocab_size
+    samples = {name: workload(rng, vocab) for name, workload in workloads.items()}
+    for jobs in samples.values():
+        _arguments(llm, jobs)
+    times: dict[str, list[float]] = {name: [] for name in workloads}
+    for _ in range(runs):
+        for name, workload in workloads.items():
+            times[name].append(time_jobs(llm, workload(rng, vocab)))
+    rows: list[dict[str, object]] = []
+    for name, jobs in samples.items():
+        seconds = statistics.median(times[name])
+        tokens_in = sum(len(job.prompt) for job in jobs)
+        tokens_out = sum(job.params["max_tokens"] for job in jobs)
+        rows.append(
+            {
+                "workload": name,
+                "requests": len(jobs),
+                "tokens_in": tokens_in,
+                "tokens_out": tokens_out,
+                "seconds": seconds,
+                "output_tokens_per_s": tokens_out / seconds,
+                "total_tokens_per_s": (tokens_in + tokens_out) / seconds,
+                "runs": times[name],
+            }
+        )
+    return rows
+
+
+def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]]:
+    """Percentiles over every request of every run."""
+    rng = random.Random(0)
+    first: list[float] = []
+    between: list[float] = []
+    whole: list[float] = []
+    for _ in range(runs):
+        arguments = _arguments(llm, workload(rng, llm.info.vocab_size))
+        latest: dict[str, float] = {}
+        start = time.perf_counter()
+        for result in llm.stream(*arguments):
+            now = time.perf_counter()
+            _require_success([result])
+            gaps = between if result.request_id in latest else first
+            gaps.append(now - latest.get(result.request_id, start))
+            latest[result.request_id] = now
+        whole += (end - start for end in latest.values())
+    measures = {"first_token": first, "between_tokens": between, "request": whole}
+    return [
+        {
+            "latency": name,
+            "mean_ms": 1000 * statistics.fmean(values),
+            **{f"p{p}_ms": 1000 * float(np.percentile(values, p)) for p in PERCENTILES},
+        }
+        for name, values in measures.items()
+        if values
+    ]
+
+
+def _arguments(llm: "LLM", jobs: list[Job]) -> tuple[list[TokensPrompt], list[SamplingParams]]:
+    longest = max(len(job.prompt) + job.params["max_tokens"] for job in jobs)
+    if longest > llm.max_model_len:  # The output would be cut short, and the rate overstated.
+        raise InvalidInputError(
+            f"the workload needs {longest} tokens, but max_model_len is {llm.max_model_len}"
+        )
+    prompts = [TokensPrompt(prompt_token_ids=job.prompt) for job in jobs]
+    return prompts, [SamplingParams(**job.params) for job in jobs]
+
+
+def _require_success(results: Iterable[RequestOutput]) -> None:
+    for result in results:
+        if (error := result.outputs[0].error) is not None:
+            raise JaxEngineError(f"a benchmark request failed: {error}")

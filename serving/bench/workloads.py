@@ -1,0 +1,55 @@
+"""The benchmark's workloads. Prompts are random ids, fresh for each run."""
+
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    # SamplingParams fields, which vLLM takes too. End-of-text is always ignored.
+    params: dict[str, Any]
+
+
+Workload = Callable[
+    [random.Random, int], list[Job]
+]  # From the ids' source and the vocabulary size.
+GREEDY = {"temperature": 0}
+
+
+def uniform(requests: int, tokens_in: int, tokens_out: int, params: dict[str, Any]) -> Workload:
+    fields = {**params, "max_tokens": tokens_out, "ignore_eos": True}
+    return lambda rng, vocab: [Job(_ids(rng, vocab, tokens_in), fields) for _ in range(requests)]
+
+
+def _mixed(rng: random.Random, vocab: int) -> list[Job]:
+    """48 requests of 16 to 768 tokens, every other one behind the same 256."""
+    lengths = random.Random(0)  # The same in every run.
+    shared = _ids(rng, vocab, 256)
+    jobs = []
+    for index in range(48):
+        prefix = shared if index % 2 else []
+        prompt = prefix + _ids(rng, vocab, lengths.randint(16, 768 - len(prefix)))
+        jobs.append(
+            Job(prompt, {"top_p": 0.9, "max_tokens": lengths.randint(8, 192), "ignore_eos": True})
+        )
+    return jobs
+
+
+def _ids(rng: random.Random, vocab: int, count: int) -> list[int]:
+    return rng.choices(range(vocab), k=count)
+
+
+_PENALIZED = {
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.1,
+    "presence_penalty": 0.1,
+}
+WORKLOADS: dict[str, Workload] = {
+    "single": uniform(1, 128, 128, GREEDY),
+    "batch": uniform(32, 128, 128, GREEDY),
+    "prefill": uniform(1, 2048, 1, GREEDY),
+    "mixed": _mixed,
+    "batch-sampled": uniform(32, 128, 128, _PENALIZED),
+}

@@ -1,0 +1,56 @@
+"""The `jax-engine` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax_engine
+from jax_engine.serving import flags, text_commands
+from jax_engine.serving.bench import command as bench
+
+_COMMANDS = {
+    "generate": (
+        "Stream a completion",
+        text_commands.add_generate_arguments,
+        text_commands.generate,
+    ),
+    "chat": ("Talk with a model", text_commands.add_chat_arguments, text_commands.chat),
+    "bench": ("Measure throughput or latency", bench.add_arguments, bench.run),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jax-engine: error: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    parser = _Parser(prog="jax-engine", description="LLM inference on JAX.")
+    parser.add_argument("--version", action="version", version=jax_engine.__version__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (summary, add_arguments, run) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("model", help="A Hugging Face hub name or a folder")
+        command.set_defaults(run=run)
+        add_arguments(command)
+        flags.add_engine_flags(command)
+    chosen = commands.choices.get(words[0]) if words else None
+    arguments = parser.parse_args(words) if chosen is None else flags.parse(chosen, words[1:])
+
+    try:
+        arguments.run(arguments)
+    except jax_engine.JaxEngineError as error:
+        print(f"jax-engine: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, jax_engine.InvalidInputError) else 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except (
+        BrokenPipeError
+    ):  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
