@@ -1,16 +1,33 @@
 """Settings that must be in place before JAX starts."""
 
 import os
+from importlib.util import find_spec
+from pathlib import Path
 
 
-def use_virtual_cpus(count=4):
-    """Runs on the CPU alone, and stops libtpu, if installed, from asking a metadata server."""
+def use_virtual_cpus():
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    _keep_libtpu_offline()
+
+
+def use_the_accelerator_if_any():
+    """Looks for device files, because asking JAX would let libtpu call a metadata server."""
+    devices = Path("/dev")
+    has_tpu = find_spec("libtpu") and any(
+        [*devices.glob("accel[0-9]*"), *devices.glob("vfio/[0-9]*")]
+    )
+    has_gpu = find_spec("jax_plugins") and (devices / "nvidiactl").exists()
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_tpu or has_gpu):
+        use_virtual_cpus()
+    elif not has_tpu:
+        os.environ["JAX_PLATFORMS"] = "cuda,cpu"
+        _keep_libtpu_offline()
+
+
+def _keep_libtpu_offline():
     os.environ.update(
-        JAX_PLATFORMS="cpu",
-        JAX_NUM_CPU_DEVICES=str(count),
         TPU_SKIP_MDS_QUERY="1",
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-        HF_HUB_DISABLE_TELEMETRY="1",
     )

@@ -1,0 +1,48 @@
+"""Runs the CPU kernels' tests on a second build: AVX-512 emulated, under AddressSanitizer.
+
+So the 16-lane code is checked on any x86 machine, and every variant for stray reads and writes.
+"""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from jax_engine.pallas_kernels.cpu import library
+
+RUN_TESTS = """
+import sys, pytest
+from jax_engine.pallas_kernels.cpu import library
+library.library_path = lambda: sys.argv[1]
+assert library.instruction_sets()[:2] == ("avx512_bf16", "avx512")
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.sanitizer
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="x86 Linux")
+def test_every_instruction_set_passes_under_the_sanitizer(tmp_path):
+    built = tmp_path / "kernels.so"
+    flags = ["-std=c++20", "-O1", "-fsanitize=address", "-DEMULATE_AVX512", "-Wno-psabi"]
+    sources = sorted((Path(library.__file__).parent / "src").glob("*.cc"))
+    link = ["-isystem", jax.ffi.include_dir(), "-shared", "-fPIC", "-pthread", "-o", built]
+    subprocess.run(["g++", *flags, *sources, *link], check=True)
+
+    # The sanitizer needs the C++ runtime loaded first, or it cannot follow exceptions.
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:new_delete_type_mismatch=0:alloc_dealloc_mismatch=0",
+    }
+    selection = [Path(__file__).parent, "-q", "-k", "cpu-", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-c", RUN_TESTS, built, *selection]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

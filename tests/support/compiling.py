@@ -1,0 +1,43 @@
+"""Compiles the engine's programs from a config alone."""
+
+import jax
+
+from jax_engine import EngineOptions
+from jax_engine.device.blueprint import draw_up
+from jax_engine.models_flax.families import read_spec
+
+# The sizes that Meta publishes for Llama 3.1 8B.
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "torch_dtype": "bfloat16",
+}
+
+
+def blueprint_for(config, devices, **options):
+    return draw_up(read_spec(config), EngineOptions(**options), devices)
+
+
+def assert_nothing_big_is_copied(blueprint, compiled):
+    """The temporaries are smaller than one layer's smallest matrix, and the pool is updated in place."""
+    recipes = jax.tree.leaves(blueprint.programs.model)
+    matrices = [recipe for recipe in recipes if len(recipe.sources[0].axes) == 2]
+    smallest = min(recipe.device_bytes // recipe.layers for recipe in matrices)
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < smallest < blueprint.memory.kv_pool_bytes
+    assert memory.alias_size_in_bytes >= blueprint.memory.kv_pool_bytes

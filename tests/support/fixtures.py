@@ -1,0 +1,30 @@
+"""Fixtures for both test folders. They import JAX late, after a conftest has chosen its devices."""
+
+import pytest
+
+from tests.support import tiny_models
+
+pytest.register_assert_rewrite("tests.support.helpers", "tests.support.attention_cases")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny_models.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def _shared_llm(tiny_model):
+    from tests.support.helpers import small_llm
+
+    with small_llm(tiny_model) as llm:
+        yield llm
+
+
+@pytest.fixture
+def llm(_shared_llm):
+    """The tiny model in float32, with an empty prefix cache. A test must leak no page."""
+    from tests.support.helpers import assert_no_page_is_held
+
+    _shared_llm.reset_prefix_cache()
+    yield _shared_llm
+    assert_no_page_is_held(_shared_llm)

@@ -1,0 +1,122 @@
+"""Small helpers for tests that drive an `LLM`."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+from jax_engine import LLM, InvalidInputError, SamplingParams
+from tests.support.attention_cases import poisoned
+from tests.support.tiny_models import VOCAB_SIZE
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def small_llm(folder, **options):
+    """Small limits mean few programs to compile."""
+    return LLM(
+        folder, **{"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 16, **options}
+    )
+
+
+def random_prompts(*lengths, seed=0, vocab_size=VOCAB_SIZE - 10):
+    rng = np.random.default_rng(seed)
+    return [
+        {"prompt_token_ids": rng.integers(3, vocab_size, length).tolist()} for length in lengths
+    ]
+
+
+def greedy(max_tokens=16, **fields):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True, **fields})
+
+
+def seeded(seed=0, max_tokens=16, **fields):
+    return SamplingParams(seed=seed, max_tokens=max_tokens, **{"ignore_eos": True, **fields})
+
+
+def generate(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def first_output(llm, prompt, params):
+    return generate(llm, prompt, params)[0].outputs[0]
+
+
+def tokens_of(results):
+    return [output.token_ids for result in results for output in result.outputs]
+
+
+def prompt_logprobs_of(result):
+    pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    return np.array([entry[token].logprob for token, entry in pairs])
+
+
+def output_logprobs_of(output):
+    pairs = zip(output.token_ids, output.logprobs, strict=True)
+    return np.array([entry[token].logprob for token, entry in pairs])
+
+
+def assert_same_outputs(results, expected):
+    """Equal tokens, and log-probabilities within 1e-4 where they were asked for."""
+    assert tokens_of(results) == tokens_of(expected)
+    for result, reference in zip(results, expected, strict=True):
+        if reference.prompt_logprobs is not None:
+            np.testing.assert_allclose(
+                prompt_logprobs_of(result), prompt_logprobs_of(reference), atol=1e-4, rtol=0
+            )
+        for output, wanted in zip(result.outputs, reference.outputs, strict=True):
+            if wanted.logprobs is not None:
+                np.testing.assert_allclose(
+                    output_logprobs_of(output), output_logprobs_of(wanted), atol=1e-4, rtol=0
+                )
+
+
+def scheduler_of(llm):
+    with llm._driver.turn() as engine:
+        return engine.scheduler
+
+
+def assert_no_page_is_held(llm):
+    scheduler = scheduler_of(llm)
+    assert scheduler.pool.num_available == scheduler.limits.num_pages
+
+
+def pool_bytes_for(llm, tokens):
+    plan = llm.memory_plan
+    return plan.kv_pool_bytes // plan.kv_pool_tokens * tokens
+
+
+def poison_device_memory(llm):
+    """Fills the pool, the activations and the bias table with NaN."""
+    llm.reset_prefix_cache()
+    state = llm._runner.state
+    arrays = {name: getattr(state, name) for name in ("pool", "hidden", "bias", "seen")}
+    llm._runner.state = state._replace(
+        **{
+            name: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy()
+            for name, a in arrays.items()
+        }
+    )
+
+
+@contextlib.contextmanager
+def recorded_compiles():
+    compiles = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiles.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def refused(cause, kind=InvalidInputError):
+    with pytest.raises(kind, match=cause) as caught:
+        yield
+    assert "\n" not in str(caught.value)

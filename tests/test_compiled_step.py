@@ -1,0 +1,34 @@
+"""What the CPU compiler makes of the step."""
+
+import jax
+import pytest
+
+from jax_engine.pallas_kernels.cpu import library
+from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blueprint_for
+
+OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("kernels", ["cpu", "xla"])
+def test_a_decode_step_copies_neither_the_pool_nor_a_layer(monkeypatch, kernels, dtype, devices):
+    if kernels == "xla":
+        monkeypatch.setattr(library, "instruction_sets", tuple)
+    blueprint = blueprint_for(
+        LLAMA_8B, jax.devices(), dtype=dtype, tensor_parallel_size=devices, **OPTIONS
+    )
+    programs = blueprint.programs
+    assert blueprint.parts.attention.name.startswith(kernels)
+    for kind in ("trunk", "sample"):
+        assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting(kind, 2)).compile())
+
+
+def test_the_program_does_not_grow_with_depth():
+    def lines(layers):
+        programs = blueprint_for(
+            {**LLAMA_8B, "num_hidden_layers": layers}, jax.devices(), **OPTIONS
+        ).programs
+        return programs.lower(programs.fitting("trunk", 8)).as_text().count("\n")
+
+    assert lines(80) == lines(8)

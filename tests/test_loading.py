@@ -1,0 +1,133 @@
+"""Model folders, sound and broken."""
+
+import json
+
+import numpy as np
+import pytest
+
+from jax_engine import LLM, ModelError
+from tests.support.helpers import first_output, greedy, random_prompts, refused, small_llm
+from tests.support.tiny_models import CONFIG, edit_tensors, write_model
+
+[PROMPT] = random_prompts(16)
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def tokens_from(folder, **options):
+    with small_llm(folder, **options) as llm:
+        return first_output(llm, PROMPT, greedy()).token_ids
+
+
+def test_ordinary_variations_load_the_same_model(llm, tiny_model, tmp_path):
+    def add_buffer(tensors):
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
+
+    sharded = write_model(tmp_path / "with [odd] name", shards=8)
+    (sharded / "consolidated.safetensors").write_text("not named by the index")
+    (sharded / "config.json").write_text(json.dumps(CONFIG, indent=2), "utf-8-sig", newline="\r\n")
+    renamed = edit_tensors(write_model(tmp_path / "renamed"), add_buffer)
+    (renamed / "model.safetensors").rename(renamed / "weights.safetensors")
+    (renamed / "tokenizer.json").unlink()
+    expected = first_output(llm, PROMPT, greedy()).token_ids
+    assert tokens_from(sharded) == tokens_from(renamed, tokenizer=tiny_model) == expected
+
+
+def test_overrides_replace_the_configs_values(llm, tiny_model):
+    assert (
+        tokens_from(tiny_model, hf_overrides={"rope_theta": 2.0})
+        != first_output(llm, PROMPT, greedy()).token_ids
+    )
+
+
+def test_dummy_weights_need_only_a_config_and_suit_any_mesh(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    options = {"load_format": "dummy", "skip_tokenizer_init": True}
+    assert tokens_from(tmp_path, **options) == tokens_from(
+        tmp_path, tensor_parallel_size=2, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (
+            {"architectures": ["MambaForCausalLM"]},
+            "architecture 'MambaForCausalLM' is not supported",
+        ),
+        (
+            {"architectures": ["X"], "auto_map": {"AutoModelForCausalLM": "x.X"}},
+            "needs remote code",
+        ),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "has no 'factor'"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \('awq'\)"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"hidden_size": None}, "has no 'hidden_size'"),
+        (
+            {"num_hidden_layers": "3"},
+            "'num_hidden_layers' in config.json must be a positive integer",
+        ),
+        ({"num_key_value_heads": 2}, "no multiple of its 2 KV heads"),
+        ({"head_dim": 1024}, "above the limit of 512"),
+        ({"num_hidden_layers": 4}, "lacks tensor model.layers.3"),
+        ({"num_hidden_layers": 2}, "has tensor model.layers.2.*does not explain"),
+        (
+            {"intermediate_size": 100},
+            r"has shape \[72, 107\], but config.json calls for \[72, 100\]",
+        ),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_served(tiny_model, changes, cause):
+    with refused(cause, ModelError):
+        LLM(tiny_model, hf_overrides=changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("model.safetensors", lambda data: data[:-100], "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: data[:100], "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: b"", "model.safetensors is truncated"),
+        (
+            "model.safetensors",
+            lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS",
+        ),
+        ("model.safetensors", None, "no weights in safetensors format"),
+        ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
+        ("config.json", lambda data: b"[]", "config.json must hold a JSON object"),
+        ("config.json", None, "cannot read .*config.json"),
+        ("tokenizer.json", lambda data: data[:-99], "cannot load the tokenizer"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+    ],
+)
+def test_a_damaged_file(tmp_path, name, damage, cause):
+    path = write_model(tmp_path) / name
+    if damage is None:
+        path.unlink()
+    else:
+        path.write_bytes(damage(path.read_bytes()))
+    with refused(cause, ModelError):
+        LLM(tmp_path)
+
+
+def test_a_missing_shard(tmp_path):
+    (write_model(tmp_path, shards=3) / "model-00002-of-00003.safetensors").unlink()
+    with refused("model-00002-of-00003.safetensors is missing", ModelError):
+        LLM(tmp_path)
+
+
+def test_a_tensor_of_integers(tmp_path):
+    edit_tensors(
+        write_model(tmp_path), lambda tensors: tensors.update({UP: tensors[UP].astype(np.int8)})
+    )
+    with refused(f"{UP} has the unsupported type I8", ModelError):
+        LLM(tmp_path)
+
+
+def test_a_path_that_is_no_model_folder(tiny_model):
+    with refused("there is no folder", ModelError):
+        LLM(tiny_model / "absent")
+    with refused("is a file", ModelError):
+        LLM(tiny_model / "config.json")

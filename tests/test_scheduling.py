@@ -1,0 +1,215 @@
+"""The scheduler, the page pool and the engine's loop, against a fake device."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jax_engine import SamplingParams
+from jax_engine.engine import Engine
+from jax_engine.generating.defaults import GenerationDefaults
+from jax_engine.generating.factory import GenerationFactory
+from jax_engine.scheduling.page_pool import PagePool, page_hash
+from jax_engine.scheduling.scheduler import Limits, Scheduler
+from jax_engine.text.prompts import PromptEncoder
+from tests.support import fake_runner
+from tests.support.fake_runner import EOS, POISON, FakeRunner
+
+MAX_LENGTH = 24
+
+
+class Rig:
+    def __init__(self, *, seqs=4, tokens=16, page_size=4, spare_pages=40, caching=True):
+        pages = -(-MAX_LENGTH // page_size) + spare_pages
+        limits = Limits(
+            max_seqs=seqs,
+            max_tokens=max(seqs, tokens),
+            max_model_len=MAX_LENGTH,
+            page_size=page_size,
+            num_pages=pages,
+        )
+        self.runner = FakeRunner(limits)
+        self.scheduler = Scheduler(limits, prefix_caching=caching)
+        self.engine = Engine(self.scheduler, self.runner, num_layers=1)
+        defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
+        encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
+        self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
+        self.open = []
+
+    def add(self, ids, **fields):
+        prompt = self.factory.encoder.encode({"prompt_token_ids": ids})
+        params = SamplingParams(**{"ignore_eos": True, **fields})
+        generation = self.factory.create(prompt, *self.factory.check(params, prompt))
+        self.engine.add(generation, lambda *_: None)
+        self.open.append(generation)
+        return generation
+
+    def abort(self, generation):
+        self.engine.abort(generation)
+        self.open = [other for other in self.open if other is not generation]
+
+    def drain(self):
+        """Even one at a time, a token a step and two steps of delay for each would do."""
+        for _ in range(3 * MAX_LENGTH * sum(len(each.completions) for each in self.open)):
+            if all(map(is_finished, self.open)):
+                break
+            self.engine.step()
+        assert all(map(is_finished, self.open))
+        assert self.scheduler.pool.num_available == self.scheduler.limits.num_pages
+
+
+def is_finished(generation):
+    return all(completion.finish_reason for completion in generation.completions)
+
+
+def result_of(generation):
+    return generation.take_output(generation.completions, finished=True)
+
+
+def assert_right(generation):
+    result, params = result_of(generation), generation.params
+    ids = result.prompt_token_ids
+    if POISON in ids:
+        assert {output.finish_reason for output in result.outputs} == {"error"}
+        return
+    expected = []
+    while len(expected) < params.max_tokens and (params.ignore_eos or EOS not in expected):
+        expected.append(fake_runner.next_token(ids + expected))
+    assert [output.token_ids for output in result.outputs] == [expected] * params.n
+    if params.prompt_logprobs is not None:
+        scores = [
+            entry[token].logprob
+            for token, entry in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
+        ]
+        assert scores == [fake_runner.score(ids[: end + 1]) for end in range(1, len(ids))]
+
+
+# Few stems and few tokens, so that prompts often share pages.
+prompts = st.builds(
+    lambda stem, length, tail: ([stem] * length + tail)[: MAX_LENGTH - 1],
+    st.integers(1, 2),
+    st.integers(1, 18),
+    st.lists(st.sampled_from([1, 2, 3] * 6 + [POISON]), max_size=8),
+)
+fields = st.fixed_dictionaries(
+    {
+        "max_tokens": st.integers(1, 20),
+        "n": st.sampled_from([1, 1, 3]),
+        "ignore_eos": st.booleans(),
+        "prompt_logprobs": st.sampled_from([None, None, 0]),
+    }
+)
+events = st.tuples(
+    prompts, fields, st.integers(0, 5), st.sampled_from([None] * 6 + ["reset", 0, 1, 2])
+)
+rigs = st.fixed_dictionaries(
+    {
+        "seqs": st.integers(1, 6),
+        "tokens": st.integers(1, 30),
+        "page_size": st.sampled_from([1, 2, 4, 7]),
+        "spare_pages": st.integers(0, 8),
+        "caching": st.sampled_from([True, True, False]),
+    }
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(rigs, st.lists(events, min_size=3, max_size=12))
+def test_random_schedules_give_right_outputs_leak_no_page_and_starve_no_request(sizes, script):
+    rig = Rig(**sizes)
+    for ids, request_fields, steps, upset in script:
+        rig.add(ids, **request_fields)
+        for _ in range(steps):
+            rig.engine.step()
+        if upset == "reset":
+            rig.scheduler.pool.forget_all()
+        elif upset is not None:
+            victim = rig.open[upset % len(rig.open)]
+            rig.abort(victim)
+            rig.abort(victim)
+    rig.drain()
+    for generation in rig.open:
+        assert_right(generation)
+
+
+def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():
+    rig = Rig(seqs=4, tokens=4, spare_pages=0)
+    for _ in range(3):
+        rig.add([2], max_tokens=6)
+    long = rig.add([1] * 20, max_tokens=4)
+    for _ in range(25):
+        rig.add([3], max_tokens=6)
+        rig.engine.step()
+    assert is_finished(long)
+    assert_right(long)
+
+
+def test_preempted_requests_are_recomputed():
+    rig = Rig(spare_pages=1)
+    generations = [rig.add([token] * 3, max_tokens=20, prompt_logprobs=0) for token in (1, 2, 3)]
+    rig.drain()
+    assert rig.scheduler.num_preemptions >= 2
+    for generation in generations:
+        assert_right(generation)
+
+
+def test_a_step_starts_before_the_one_before_it_is_read():
+    rig = Rig()
+    rig.add([1, 2], max_tokens=3)
+    rig.drain()
+    assert rig.runner.events == ["start", "start", "read", "start", "read", "read"]
+
+
+def test_a_long_prompt_is_chunked_beside_a_decode():
+    rig = Rig(tokens=8)
+    rig.add([1], max_tokens=9)
+    rig.engine.step()
+    rig.add([2] * 20)
+    assert [(chunk.start, chunk.end) for chunk in rig.scheduler.schedule().chunks] == [
+        (1, 2),
+        (0, 7),
+    ]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    rig = Rig(tokens=64)
+    generations = [rig.add([1] * 12 + [token], max_tokens=2) for token in (1, 2, 3)]
+    other = rig.add([2] * 5, max_tokens=2)
+    rig.engine.step()
+    assert other.completions[0].request.slot is not None  # It does not wait behind them.
+    rig.drain()
+    assert [result_of(each).num_cached_tokens for each in generations] == [0, 12, 12]
+
+
+def test_the_samples_of_a_request_share_its_prompts_pages():
+    rig = Rig()
+    generation = rig.add([1] * 13, n=3, max_tokens=8)
+    for _ in range(4):
+        rig.engine.step()
+    pages = [completion.request.pages.tolist() for completion in generation.completions]
+    assert pages[0][:3] == pages[1][:3] == pages[2][:3]
+    assert len({own[3] for own in pages}) == 3
+
+
+def test_a_failed_request_leaves_nothing_in_the_cache():
+    rig = Rig(tokens=4)
+    rig.add([1] * 12 + [POISON])
+    rig.drain()
+    after = rig.add([1] * 13)
+    rig.drain()
+    assert result_of(after).num_cached_tokens == 0
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    pool = PagePool(4)
+    for names in ([b"a0", b"a1"], [b"b0", b"b1"]):
+        pages = pool.take(2)
+        for page, name in zip(pages, names, strict=True):
+            pool.publish(page, name)
+        pool.release(pages)
+    pool.take(1)
+    assert len(pool.find_prefix([b"a0", b"a1"])) == 1
+    assert len(pool.find_prefix([b"b0", b"b1"])) == 2
+
+
+def test_a_page_hash_covers_order_and_history():
+    first, second = page_hash(b"", [1, 2]), page_hash(b"", [2, 1])
+    assert len({first, second, page_hash(first, [3, 4]), page_hash(second, [3, 4])}) == 4

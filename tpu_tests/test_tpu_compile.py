@@ -1,0 +1,134 @@
+"""The real TPU compiler, on described topologies. It needs libtpu and no TPU."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_engine import OutOfMemoryError
+from jax_engine.device.programs import Program
+from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from tests.support.attention_cases import CASES, Case
+from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blueprint_for
+from tests.support.helpers import refused
+from tests.support.tiny_models import CONFIG
+
+pytestmark = pytest.mark.tpu_compiler
+
+SLICES = ["v5e:2x2", "v6e:2x2"]
+KERNEL = "ragged_paged_attention"
+SHAPES = {
+    **CASES,
+    "16 heads of 512": Case(((512,),), kv_heads=16, group=2, head_dim=512, page_size=256),
+    "32 kv heads": Case(
+        ((512,),), kv_heads=32, group=1, head_dim=128, page_size=128, dtype="bfloat16"
+    ),
+    "group of 64": Case(
+        ((512,),), kv_heads=1, group=64, head_dim=256, page_size=128, dtype="bfloat16"
+    ),
+}
+
+
+@functools.cache
+def devices_of(topology):
+    return topologies.get_topology_desc(topology, "tpu").devices
+
+
+def llama_8b(topology, **options):
+    options = {"tensor_parallel_size": 4, "kv_cache_memory_bytes": 8 * 2**30, **options}
+    return blueprint_for(LLAMA_8B, devices_of(topology), **options)
+
+
+def compile_kernel(topology, case):
+    mesh = Mesh(devices_of(topology)[:1], ("model",))
+    kernel = TpuAttention(**case.kernel_arguments())
+    tokens, seqs, page = max(map(sum, case.steps)), len(case.steps[0]), kernel.page_format()
+
+    def array(*shape, dtype=jnp.int32):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
+
+    heads = (case.kv_heads * case.group, case.kv_heads, case.kv_heads)
+    inputs = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
+    pool = array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype)
+    layout = RaggedLayout(
+        array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(kernel).lower(*inputs, pool, array(), layout, array()).compile()
+
+
+@pytest.mark.parametrize("case", SHAPES)
+@pytest.mark.parametrize("topology", SLICES)
+def test_the_kernel_compiles_for_every_case(topology, case):
+    assert KERNEL in compile_kernel(topology, SHAPES[case]).as_text()
+
+
+@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5p:2x2x1", "tpu7x:2x2x1"])
+def test_the_kernel_compiles_for_other_generations(topology):
+    assert KERNEL in compile_kernel(topology, SHAPES["32 kv heads"]).as_text()
+
+
+@pytest.mark.parametrize(("context", "block_size"), [(8192, 128), (131_072, 256)])
+@pytest.mark.parametrize("topology", SLICES)
+def test_the_whole_step_of_llama_8b_compiles(topology, context, block_size):
+    blueprint = llama_8b(topology, max_model_len=context)
+    limits, programs = blueprint.limits, blueprint.programs
+    assert (limits.max_seqs, limits.max_model_len, limits.page_size) == (256, context, block_size)
+    largest = [Program(kind, sizes[-1]) for kind, sizes in programs.sizes.items()]
+    for program in [Program("trunk", 256), *largest]:
+        compiled = programs.lower(program).compile()
+        assert (KERNEL in compiled.as_text()) == (program.kind == "trunk")
+        memory = compiled.memory_analysis()
+        tables = memory.alias_size_in_bytes - blueprint.memory.kv_pool_bytes
+        assert 0 < tables + memory.temp_size_in_bytes < blueprint.memory.step_bytes
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("topology", SLICES)
+def test_a_decode_step_copies_neither_the_pool_nor_a_layer(topology, dtype):
+    blueprint = llama_8b(topology, dtype=dtype, kv_cache_memory_bytes=4 * 2**30, max_model_len=8192)
+    compiled = blueprint.programs.lower(Program("trunk", 64)).compile()
+    assert_nothing_big_is_copied(blueprint, compiled)
+
+
+@pytest.mark.parametrize("backend", ["tpu", "xla"])
+def test_heads_that_do_not_divide_the_mesh_compile(backend):
+    options = {
+        "tensor_parallel_size": 4,
+        "kv_cache_memory_bytes": 2**26,
+        "attention_backend": backend,
+    }
+    programs = blueprint_for(CONFIG, devices_of("v5e:2x2"), **options).programs
+    assert (KERNEL in programs.lower(Program("trunk", 16)).compile().as_text()) == (
+        backend == "tpu"
+    )
+
+
+def test_float32_asks_for_full_precision(monkeypatch, capsys):
+    from jax.experimental import pallas as pl
+
+    # The kernel is serialized in the lowered step; `debug` prints it as it is lowered.
+    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, debug=True))
+    programs = llama_8b("v6e:2x2", dtype="float32", max_model_len=8192).programs
+    text = "".join(programs.lower(Program(kind, 16)).as_text() for kind in ("trunk", "sample"))
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert len(products) == 5
+    assert all("[HIGHEST, HIGHEST]" in line for line in products)
+    kernel_products = re.findall(r"tpu\.matmul.*", capsys.readouterr().out)
+    assert len(kernel_products) == 2
+    assert all("fp32" in line for line in kernel_products)
+
+
+def test_a_page_table_too_big_for_scalar_memory_is_explained():
+    with refused("raise block_size to 256", OutOfMemoryError):
+        llama_8b("v5e:2x2", block_size=16)
+
+
+def test_the_largest_page_table_that_is_accepted_compiles():
+    programs = llama_8b("v5e:2x2", block_size=128, max_model_len=98_304).programs
+    assert KERNEL in programs.lower(Program("trunk", 2048)).compile().as_text()
