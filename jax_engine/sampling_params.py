@@ -30,7 +30,7 @@ class StructuredOutputsParams:
         kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
         if sum(kind is not None for kind in kinds) != 1:
             raise InvalidInputError(
-                "structured_outputs needs exactly one of json, regex, choice, grammar and json_object"
+                "structured_outputs needs exactly one of json, regex, choice, grammar, json_object"
             )
         if self.choice == []:
             raise InvalidInputError("choice must not be empty")

@@ -14,6 +14,7 @@ from jax_engine.loaders.json_files import read_json
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_QUIET_SECONDS = 0.5
 _SMALL_FILES = [
     _INDEX,
     "config.json",
@@ -111,7 +112,11 @@ def _download_bar(show: bool) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs.pop("name", None)
-            # The delay keeps a start from the cache quiet.
-            super().__init__(*args, **{**kwargs, "disable": not show, "delay": 0.5})
+            super().__init__(*args, **{**kwargs, "disable": not show, "delay": _QUIET_SECONDS})
+
+        def refresh(self, *args: Any, **kwargs: Any) -> None:
+            # The hub's client redraws by itself, which would show empty bars for cached files.
+            if self.format_dict.get("elapsed", 0) >= _QUIET_SECONDS:
+                super().refresh(*args, **kwargs)
 
     return Bar

@@ -5,6 +5,7 @@ Each weight is a stack with one entry for each layer, so that one loop body serv
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,7 @@ class DenseWeight(nnx.Module):
         self.inputs = sources[0].axes[1].local_size
         self.kernel = kernel
         block = kernel.packed_format(self.outputs, self.inputs)
-        self.stack: nnx.Param = nnx.Param(Recipe(sources, layers, block, kernel.pack))
+        self.stack: nnx.Param[Any] = nnx.Param(Recipe(sources, layers, block, kernel.pack))
 
     def matmul(
         self,
@@ -89,7 +90,7 @@ class Vector(nnx.Module):
     def __init__(self, sources: tuple[Source, ...], layers: int) -> None:
         size = sum(source.axes[0].local_size for source in sources)
         block = jax.ShapeDtypeStruct((size,), jnp.float32)
-        self.stack: nnx.Param = nnx.Param(Recipe(sources, layers, block, np.asarray))
+        self.stack: nnx.Param[Any] = nnx.Param(Recipe(sources, layers, block, np.asarray))
 
     def __call__(self, layer: jax.Array) -> jax.Array:  # [1, size]
         return jax.lax.dynamic_slice_in_dim(self.stack.get_value(), layer, 1)

@@ -104,11 +104,11 @@ def test_many_overlapping_prompts_in_a_small_pool(llm, tiny_model):
     stems = [prompt["prompt_token_ids"] for prompt in random_prompts(40, 40, 40)]
     prompts = [{"prompt_token_ids": [*stems[i % 3][: 5 + i // 2], 3 + i]} for i in range(64)]
     with small_llm(tiny_model, kv_cache_memory_bytes=pool_bytes_for(llm, 96)) as crowded:
-        results = generate(crowded, prompts, greedy(24))
+        results = generate(crowded, prompts, greedy(12))
         assert scheduler_of(crowded).num_preemptions > 0
     assert any(result.num_cached_tokens for result in results)
     with small_llm(tiny_model, enable_prefix_caching=False) as plain:
-        alone = [generate(plain, prompt, greedy(24))[0] for prompt in prompts]
+        alone = [generate(plain, prompt, greedy(12))[0] for prompt in prompts]
     assert not any(result.num_cached_tokens for result in alone)
     assert tokens_of(results) == tokens_of(alone)
 

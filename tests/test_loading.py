@@ -25,6 +25,8 @@ def test_ordinary_variations_load_the_same_model(llm, tiny_model, tmp_path):
     sharded = write_model(tmp_path / "with [odd] name", shards=8)
     (sharded / "consolidated.safetensors").write_text("not named by the index")
     (sharded / "config.json").write_text(json.dumps(CONFIG, indent=2), "utf-8-sig", newline="\r\n")
+    settings = sharded / "tokenizer_config.json"
+    settings.write_text(settings.read_text(), "utf-16")
     renamed = edit_tensors(write_model(tmp_path / "renamed"), add_buffer)
     (renamed / "model.safetensors").rename(renamed / "weights.safetensors")
     (renamed / "tokenizer.json").unlink()
@@ -98,7 +100,8 @@ def test_a_config_that_cannot_be_served(tiny_model, changes, cause):
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
         ("config.json", lambda data: b"[]", "config.json must hold a JSON object"),
         ("config.json", None, "cannot read .*config.json"),
-        ("tokenizer.json", lambda data: data[:-99], "cannot load the tokenizer"),
+        ("tokenizer.json", lambda data: data[:-99], "tokenizer.json is not valid JSON"),
+        ("tokenizer.json", lambda data: b"{}", "cannot load the tokenizer"),
         ("tokenizer.json", None, "has no tokenizer.json"),
     ],
 )

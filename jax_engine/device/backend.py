@@ -30,12 +30,11 @@ class Defaults:
     max_seqs: int
     max_tokens: int
     min_page_size: int
-    min_bucket: int  # Below this many rows a step gets no cheaper.
 
 
-_CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16, min_bucket=1)
-_TPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=128, min_bucket=16)
-_GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=16, min_bucket=8)
+_CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16)
+_TPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=128)
+_GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=16)
 
 
 def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
@@ -51,6 +50,16 @@ def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
 
 def defaults_for(platform: str) -> Defaults:
     return {"cpu": _CPU_DEFAULTS, "tpu": _TPU_DEFAULTS}.get(platform, _GPU_DEFAULTS)
+
+
+def choose_buckets(matmul: MatmulKernel, platform: str, largest: int) -> list[int]:
+    """The row counts that programs are compiled for. The cheaper padding is, the fewer we need."""
+    doubling = [1 << power for power in range(largest.bit_length())]
+    if isinstance(matmul, CpuMatmul):  # It skips padding rows.
+        sizes = [1, *doubling[3::2]]
+    else:  # An accelerator takes as long for one row as for 16.
+        sizes = doubling if platform == "cpu" else doubling[4:]
+    return [*(size for size in sizes if size < largest), largest]
 
 
 def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:

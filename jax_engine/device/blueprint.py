@@ -73,7 +73,8 @@ def draw_up(spec: ModelSpec, options: EngineOptions, devices: Sequence[jax.Devic
         mesh=mesh,
         model=model,
         state=abstract_state(parts, limits, mesh),
-        min_bucket=defaults.min_bucket,
+        token_buckets=backend.choose_buckets(parts.matmul, platform, limits.max_tokens),
+        row_buckets=backend.choose_buckets(parts.matmul, platform, limits.max_seqs),
     )
     return Blueprint(parts, limits, memory, programs)
 

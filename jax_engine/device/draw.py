@@ -6,6 +6,8 @@ in place of one for each token. Unlike a search of the cumulative sum, it also g
 when the logits move by a rounding error, unless two candidates all but tie.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry_2x32
@@ -24,7 +26,7 @@ def draw(
 ) -> jax.Array:  # [rows]
     grouped = _in_groups(logits)
     groups = grouped.shape[1]
-    noise = jax.vmap(lambda *row: _gumbel(*row, groups + GROUP))(key_high, key_low, positions)
+    noise = jax.vmap(functools.partial(_gumbel, count=groups + GROUP))(key_high, key_low, positions)
     noise = jnp.where(is_greedy[:, None], 0, noise)
 
     group_tops = grouped.max(axis=-1)

@@ -27,11 +27,12 @@ class MemoryPlan:
     kv_pool_tokens: int
 
     def __str__(self) -> str:
+        tokens = f"{self.kv_pool_tokens:,} tokens"
         return "\n".join(
             [
                 "Memory on each device",
                 f"  weights          {_size(self.weight_bytes):>12}",
-                f"  KV pool          {_size(self.kv_pool_bytes):>12}  {self.kv_pool_tokens:,} tokens",
+                f"  KV pool          {_size(self.kv_pool_bytes):>12}  {tokens}",
                 f"  step (estimate)  {_size(self.step_bytes):>12}",
             ]
         )

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine.console import progress_bar
+from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
-from jax_engine.device.step import SlotEntries, StepFunctions
+from jax_engine.device.step import StepFunctions
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.pallas_kernels.numerics import ceil_div
 
@@ -33,15 +34,15 @@ class Programs:
     mesh: Mesh
     model: Decoder  # Of recipes.
     state: DeviceState  # Abstract.
-    min_bucket: int
+    token_buckets: list[int]
+    row_buckets: list[int]
 
     @functools.cached_property
     def sizes(self) -> dict[Kind, list[int]]:
-        limits = self.functions.format.limits
         return {
-            "trunk": _buckets(self.min_bucket, limits.max_tokens),
-            "sample": _buckets(self.min_bucket, limits.max_seqs),
-            "score": [min(SCORE_ROWS, limits.max_tokens)],
+            "trunk": self.token_buckets,
+            "sample": self.row_buckets,
+            "score": [min(SCORE_ROWS, self.token_buckets[-1])],
             "load_slot": [SLOT_ENTRIES],
         }
 
@@ -128,8 +129,3 @@ class ProgramTable:
             for program in programs:
                 self._compiled[program] = self._programs.lower(program).compile()
                 bar.update()
-
-
-def _buckets(smallest: int, largest: int) -> list[int]:
-    doubling = (smallest << power for power in range(largest.bit_length()))
-    return [*(size for size in doubling if size < largest), largest]

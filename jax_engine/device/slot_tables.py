@@ -2,15 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from jax_engine.device.step import SlotEntries
 from jax_engine.scheduling.request import Request
+from jax_engine.scheduling.runner_interface import Array
 
 
-def slot_entries(request: Request, piece_size: int, vocab_size: int) -> Iterator[SlotEntries]:
+class SlotEntries(NamedTuple, Generic[Array]):
+    """A piece of one slot's tables, sent sparse. Padding ids lie past the vocabulary."""
+
+    slot: Array  # []
+    clear: Array  # []: whether this is the first piece
+    default_bias: Array  # []
+    ids: Array  # [entries]
+    seen: Array  # [entries]
+    bias: Array  # [entries]
+
+
+def slot_entries(
+    request: Request, piece_size: int, vocab_size: int
+) -> Iterator[SlotEntries[np.ndarray]]:
     """Includes the output so far, so that a preempted request goes on as it would have."""
     params = request.params
     prompt = set(request.tokens[: request.num_prompt_tokens])
@@ -19,19 +32,16 @@ def slot_entries(request: Request, piece_size: int, vocab_size: int) -> Iterator
     # With allowed ids, every other token keeps the default bias, and nothing else matters for it.
     ids = list(set(params.allowed_token_ids or (*prompt, *output, *bias)))
 
-    def padded(values: list[Any], fill: int, dtype: type) -> Any:
+    def padded(values: list[Any], fill: int, dtype: type) -> np.ndarray:
         return np.array(values + [fill] * (piece_size - len(values)), dtype)
 
     for start in range(0, len(ids), piece_size):
         piece = ids[start : start + piece_size]
-        scalars: list[Any] = [
-            np.int32(request.slot),
-            np.bool(start == 0),
-            np.float32(-np.inf if params.allowed_token_ids else 0),
-        ]
         yield SlotEntries(
-            *scalars,
-            padded(piece, vocab_size, np.int32),
-            padded([2 * output[token] + (token in prompt) for token in piece], 0, np.int32),
-            padded([bias.get(token, 0) for token in piece], 0, np.float32),
+            slot=np.array(request.slot, np.int32),
+            clear=np.array(start == 0),
+            default_bias=np.array(-np.inf if params.allowed_token_ids else 0, np.float32),
+            ids=padded(piece, vocab_size, np.int32),
+            seen=padded([2 * output[token] + (token in prompt) for token in piece], 0, np.int32),
+            bias=padded([bias.get(token, 0) for token in piece], 0, np.float32),
         )

@@ -1,28 +1,17 @@
 """The functions that run on the device, each as one device of the mesh sees it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, ragged_layout, row_views
 from jax_engine.device.sampler import Sampler
+from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.pallas_kernels.numerics import pad_axis
 from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, TokenScores
-
-
-class SlotEntries(NamedTuple):
-    """A piece of one slot's tables, sent sparse. Padding ids lie past the vocabulary."""
-
-    slot: jax.Array  # []
-    clear: jax.Array  # []: whether this is the first piece
-    default_bias: jax.Array  # []
-    ids: jax.Array  # [entries]
-    seen: jax.Array  # [entries]
-    bias: jax.Array  # [entries]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +76,7 @@ class StepFunctions:
         return state, self.sampler.score(logits, targets)
 
     def load_slot(
-        self, _size: int, _model: Decoder, state: DeviceState, entries: SlotEntries
+        self, _size: int, _model: Decoder, state: DeviceState, entries: SlotEntries[jax.Array]
     ) -> tuple[DeviceState, None]:
         def load(table: jax.Array, default: jax.Array | int, values: jax.Array) -> jax.Array:
             row = jnp.where(entries.clear, default, table[entries.slot])

@@ -90,6 +90,14 @@ class GenerationFactory:
                 noise_key=noise_key(seed, index),
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
             )
+            detokenizer = None
+            if vocabulary is not None:
+                detokenizer = Detokenizer(
+                    vocabulary,
+                    ids,
+                    skip_special=params.skip_special_tokens,
+                    space_special=params.spaces_between_special_tokens,
+                )
             return Completion(
                 index=index,
                 request=request,
@@ -98,13 +106,7 @@ class GenerationFactory:
                 stop_strings=StopStrings(
                     params.stop or (), keep_stop=params.include_stop_str_in_output
                 ),
-                detokenizer=vocabulary
-                and Detokenizer(
-                    vocabulary,
-                    ids,
-                    skip_special=params.skip_special_tokens,
-                    space_special=params.spaces_between_special_tokens,
-                ),
+                detokenizer=detokenizer,
                 constraints=constraints and constraints.fresh_copy(),
             )
 

@@ -77,7 +77,7 @@ def kernel(
     out[...] = jnp.zeros_like(out)
 
     @pl.loop(scalars.first_seqs[token_block], scalars.end_seqs[token_block])
-    def _(seq: jax.Array) -> None:
+    def each_sequence(seq: jax.Array) -> None:
         span = _find_span(scalars, seq, token_block * blocks.tokens, blocks)
         first_block, end_block = _div(span.begin, block_size), pl.cdiv(span.end, block_size)
 
@@ -90,7 +90,7 @@ def kernel(
         scratch.weighted[...] = jnp.zeros_like(scratch.weighted)
 
         @pl.loop(first_block, end_block)
-        def _(kv_block: jax.Array) -> None:
+        def each_block(kv_block: jax.Array) -> None:
             fetch(kv_block + 1, wait=False)
             fetch(kv_block, wait=True)
             _add_block(queries, scratch, span, kv_block, scalars.window[0], scale, soft_cap)
@@ -144,7 +144,7 @@ def _fetch_pages(
     end = jnp.minimum(block_start + block_pages, pl.cdiv(span.end, page_size))
 
     @pl.loop(first, jnp.maximum(first, end))
-    def _(index: jax.Array) -> None:
+    def each_page(index: jax.Array) -> None:
         page = scalars.page_table[span.seq * pages_per_seq + index]
         offset = pl.multiple_of((index - block_start) * page_size, page_size)
         copy = pltpu.make_async_copy(
@@ -181,7 +181,7 @@ def _add_block(
         return jax.lax.dot_general(left, right, axes, precision_for(left.dtype), jnp.float32)
 
     @pl.loop(0, heads)
-    def _(head: jax.Array) -> None:
+    def each_head(head: jax.Array) -> None:
         # When a key and a value share a tile, both slices are that tile: the queries are zero in
         # the value's lanes, and the caller drops the key's lanes from the output.
         keys = scratch.kv[buffer, head, :, :width]

@@ -1,4 +1,4 @@
-"""The setuptools command that compiles src/. It runs at install, and the engine never imports it."""
+"""The setuptools command that compiles src/. It runs at install; the engine never imports it."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -34,7 +34,7 @@ def blueprint_for(config, devices, **options):
 
 
 def assert_nothing_big_is_copied(blueprint, compiled):
-    """The temporaries are smaller than one layer's smallest matrix, and the pool is updated in place."""
+    """Temporaries take less than one layer's smallest matrix, and the pool is updated in place."""
     recipes = jax.tree.leaves(blueprint.programs.model)
     matrices = [recipe for recipe in recipes if len(recipe.sources[0].axes) == 2]
     smallest = min(recipe.device_bytes // recipe.layers for recipe in matrices)

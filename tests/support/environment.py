@@ -1,6 +1,9 @@
 """Settings that must be in place before JAX starts."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from pathlib import Path
 def use_virtual_cpus():
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
     _keep_libtpu_offline()
+    _share_compiled_programs()
 
 
 def use_the_accelerator_if_any():
@@ -31,3 +35,11 @@ def _keep_libtpu_offline():
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
+
+
+def _share_compiled_programs():
+    """Many tests build the same programs. The cache lasts for one run, and its workers share it."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)

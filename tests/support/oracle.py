@@ -26,10 +26,7 @@ def greedy_tokens(network, ids, count):
     """Goes on past the end-of-text token."""
     import torch
 
-    tokens, inputs, cache = [], ids, None
-    with torch.no_grad():
-        for _ in range(count):
-            out = network(torch.tensor([inputs]), past_key_values=cache, use_cache=True)
-            tokens.append(int(out.logits[0, -1].argmax()))
-            inputs, cache = tokens[-1:], out.past_key_values
-    return tokens
+    inputs = torch.tensor([ids])
+    settings = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
+    whole = network.generate(inputs, attention_mask=torch.ones_like(inputs), **settings)
+    return whole[0, len(ids) :].tolist()

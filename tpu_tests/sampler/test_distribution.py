@@ -18,7 +18,8 @@ from tpu_tests.sampler import plain_sampler
 DRAWS = 40_000
 VOCAB = 700  # Two whole groups of the draw, and part of a third.
 LOGITS = 2 * np.random.default_rng(0).standard_normal(VOCAB).astype(np.float32)
-# A sound sampler falls below the first once in a thousand seeds. A planted fault must fall below the second.
+# A sound sampler falls below the first once in a thousand seeds.
+# A planted fault must fall below the second.
 PLAUSIBLE, DAMNING = 1e-3, 1e-9
 SETTINGS = {
     "default": {},

@@ -26,7 +26,7 @@ SETTINGS = {
     "logit_bias": {"logit_bias": {0: 3.5, VOCAB_SIZE - 1: -2, IDS[0]: 1}},
     "allowed_token_ids": {"allowed_token_ids": [0, 31, 32, 255, 256, VOCAB_SIZE - 1]},
     "min_tokens": {"min_tokens": 5, "stop_token_ids": [Q], "logit_bias": {Q: -30}},
-    "bad_words": {**FEW, "bad_words": ["qx", "zzq", "j"]},
+    "bad_words": {"logit_bias": {Q: 14, X: 12, Z: 12}, "bad_words": ["qx", "zzq", "j"]},
     "all together": {
         "logit_bias": {Q: 6, X: 6, IDS[3]: 4, 4: 50},
         "allowed_token_ids": list(range(5, 300)),

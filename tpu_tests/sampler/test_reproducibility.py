@@ -87,18 +87,23 @@ def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
     ids=str,
 )
 def test_for_every_block_shape_over_poisoned_memory(
-    tiny_model, alone, monkeypatch, kernel, block_size, blocks
+    llm, tiny_model, monkeypatch, kernel, block_size, blocks
 ):
     owner, name = (tpu, "TpuAttention") if kernel == "tpu" else (backend, "XlaAttention")
     monkeypatch.setattr(owner, name, functools.partial(getattr(owner, name), **blocks))
-    count = len(PROMPTS)
+    prompts, params = PROMPTS, PARAMS
     if kernel == "tpu" and jax.default_backend() != "tpu":
         if jax.default_backend() != "cpu":
             pytest.skip("the TPU kernel runs on a TPU, or interpreted on a CPU")
-        kernel, count = "tpu_interpret", 2  # The interpreter is slow.
-    with small_llm(tiny_model, attention_backend=kernel, block_size=block_size) as llm:
-        poison_device_memory(llm)
-        assert_same_outputs(generate(llm, PROMPTS[:count], PARAMS[:count]), alone[:count])
+        # The interpreter is slow, so it gets a short run.
+        kernel, prompts, params = (
+            "tpu_interpret",
+            PROMPTS[:2],
+            seeded(0, 4, logprobs=0, prompt_logprobs=0),
+        )
+    with small_llm(tiny_model, attention_backend=kernel, block_size=block_size) as other:
+        poison_device_memory(other)
+        assert_same_outputs(generate(other, prompts, params), generate(llm, prompts, params))
 
 
 def test_a_sample_does_not_depend_on_how_many_there_are(llm):
