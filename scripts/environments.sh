@@ -46,7 +46,8 @@ ensure_env() {
 pip_install() {
   local env=$1
   shift
-  (cd "$root" && "$env/bin/python" -m pip install --quiet "$@" >&2 </dev/null)
+  # Twice quiet: errors are shown, and the build tools' warnings are not.
+  (cd "$root" && "$env/bin/python" -m pip install --quiet --quiet "$@" >&2 </dev/null)
 }
 
 # install_engine ENV EXTRAS [PIP ARGUMENTS...]

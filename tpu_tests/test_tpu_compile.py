@@ -18,7 +18,11 @@ from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blue
 from tests.support.helpers import refused
 from tests.support.tiny_models import CONFIG
 
-pytestmark = pytest.mark.tpu_compiler
+pytestmark = [
+    pytest.mark.tpu_compiler,
+    # A cached program cannot be loaded without its chip, so JAX warns and compiles it again.
+    pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache"),
+]
 
 SLICES = ["v5e:2x2", "v6e:2x2"]
 KERNEL = "ragged_paged_attention"
