@@ -24,12 +24,16 @@ class Driver:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
+        self._next_in_line = threading.Lock()
         self._abandoned: deque[Generation] = deque()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[Engine]:
         """Sole use of the engine. Ctrl-C takes effect when the turn ends."""
-        with self._lock, _deferred_interrupt():
+        with _deferred_interrupt(), contextlib.ExitStack() as held:
+            # Without the second lock a busy caller takes every turn, and the others cannot join.
+            with self._next_in_line:
+                held.enter_context(self._lock)
             if self._engine is None:
                 raise JaxEngineError("this LLM is closed")
             while self._abandoned:
@@ -37,7 +41,7 @@ class Driver:
             yield self._engine
 
     def close(self) -> None:
-        with self._lock:
+        with self._next_in_line, self._lock:
             self._engine = None
 
     def run(

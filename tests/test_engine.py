@@ -42,7 +42,7 @@ def notices(caplog):
         {"tensor_parallel_size": 2},
         {"tensor_parallel_size": 4, "attention_backend": "xla"},
         {"max_num_batched_tokens": 3},
-        {"max_num_seqs": 1, "enable_prefix_caching": False},
+        {"max_num_seqs": 1, "enable_prefix_caching": False, "max_logprobs": 0},
     ],
     ids=str,
 )
@@ -51,11 +51,13 @@ def test_options_do_not_change_the_output(llm, tiny_model, options):
         assert_same_outputs(generate(other, PROMPTS, PARAMS), generate(llm, PROMPTS, PARAMS))
 
 
-def test_the_interpreted_tpu_kernel_generates_the_same_tokens(llm, tiny_model):
-    prompts = random_prompts(3, 45)
-    with small_llm(tiny_model, attention_backend="tpu_interpret") as interpreted:
+@pytest.mark.parametrize(("devices", "tokens"), [(1, 32), (2, 3)])
+def test_the_interpreted_tpu_kernel_generates_the_same_tokens(llm, tiny_model, devices, tokens):
+    prompts, params = random_prompts(3, 45), greedy(tokens, logprobs=0, prompt_logprobs=0)
+    options = {"attention_backend": "tpu_interpret", "tensor_parallel_size": devices}
+    with small_llm(tiny_model, **options) as interpreted:
         assert interpreted.info.attention_kernel == "tpu_interpret"
-        assert_same_outputs(generate(interpreted, prompts, PARAMS), generate(llm, prompts, PARAMS))
+        assert_same_outputs(generate(interpreted, prompts, params), generate(llm, prompts, params))
 
 
 def test_without_the_cpu_library_the_engine_says_so_once(llm, tiny_model, monkeypatch, notices):

@@ -1,5 +1,6 @@
 """The scheduler, the page pool and the engine's loop, against a fake device."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -179,14 +180,18 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     assert [result_of(each).num_cached_tokens for each in generations] == [0, 12, 12]
 
 
-def test_the_samples_of_a_request_share_its_prompts_pages():
-    rig = Rig()
+@pytest.mark.parametrize("caching", [True, False])
+def test_the_samples_of_a_request_share_its_prompts_pages(caching):
+    rig = Rig(caching=caching)
     generation = rig.add([1] * 13, n=3, max_tokens=8)
     for _ in range(4):
         rig.engine.step()
     pages = [completion.request.pages.tolist() for completion in generation.completions]
     assert pages[0][:3] == pages[1][:3] == pages[2][:3]
     assert len({own[3] for own in pages}) == 3
+    later = rig.add([1] * 13, n=2)
+    rig.drain()
+    assert result_of(later).num_cached_tokens == (12 if caching else 0)
 
 
 def test_a_failed_request_leaves_nothing_in_the_cache():

@@ -84,7 +84,8 @@ def test_the_whole_step_of_llama_8b_compiles(topology, context, block_size):
     limits, programs = blueprint.limits, blueprint.programs
     assert (limits.max_seqs, limits.max_model_len, limits.page_size) == (256, context, block_size)
     largest = [Program(kind, sizes[-1]) for kind, sizes in programs.sizes.items()]
-    for program in [Program("trunk", 256), *largest]:
+    # The heads do not depend on the context, and take long to compile.
+    for program in largest if context == 131_072 else [Program("trunk", 2048)]:
         compiled = programs.lower(program).compile()
         assert (KERNEL in compiled.as_text()) == (program.kind == "trunk")
         memory = compiled.memory_analysis()

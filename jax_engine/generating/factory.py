@@ -78,7 +78,7 @@ class GenerationFactory:
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
         vocabulary = self._vocabulary if params.detokenize else None
         stop_ids = frozenset(params.stop_token_ids or ())
-        ids = prompt.token_ids
+        ids, request_id = prompt.token_ids, str(next(self._request_ids))
 
         def completion(index: int) -> Completion:
             scores_prompt = index == 0 and params.prompt_logprobs is not None
@@ -89,6 +89,7 @@ class GenerationFactory:
                 params=params,
                 noise_key=noise_key(seed, index),
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
+                family=hashlib.sha256(request_id.encode()).digest() if params.n > 1 else b"",
             )
             detokenizer = None
             if vocabulary is not None:
@@ -111,7 +112,7 @@ class GenerationFactory:
             )
 
         return Generation(
-            request_id=str(next(self._request_ids)),
+            request_id=request_id,
             prompt=prompt,
             params=params,
             completions=[completion(index) for index in range(params.n)],

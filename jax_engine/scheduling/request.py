@@ -18,6 +18,8 @@ class Request:
     noise_key: tuple[int, int]
     # The positions that have still to report the log-probability of the next prompt token.
     unscored: range = range(0)
+    # Names a prompt with several samples, which share its pages even without prefix caching.
+    family: bytes = b""
 
     num_computed: int = 0  # Counts the steps in flight too.
     num_cached_tokens: int | None = None  # At its first admission.

@@ -59,7 +59,11 @@ class Scheduler:
             request.unread_tokens -= 1
             request.tokens.append(token)
         full_pages = chunk.end // self.limits.page_size
-        if self.prefix_caching and request.slot is not None and request.num_published < full_pages:
+        if (
+            self._shares(request)
+            and request.slot is not None
+            and request.num_published < full_pages
+        ):
             hashes = self._hash_pages(request)
             for index in range(request.num_published, full_pages):
                 self.pool.publish(request.pages[index], hashes[index])
@@ -149,8 +153,11 @@ class Scheduler:
         del request.pages[:]
         request.slot = None
 
+    def _shares(self, request: Request) -> bool:
+        return self.prefix_caching or bool(request.family)
+
     def _reusable_hashes(self, request: Request) -> list[bytes]:
-        if not self.prefix_caching:
+        if not self._shares(request):
             return []
         # Logits come only from tokens that are computed: the last one, and those to be scored.
         first_needed = request.unscored.start if request.unscored else len(request.tokens) - 1
@@ -158,7 +165,8 @@ class Scheduler:
 
     def _hash_pages(self, request: Request) -> list[bytes]:
         hashes, size = request.page_hashes, self.limits.page_size
+        root = b"" if self.prefix_caching else request.family
         for start in range(len(hashes) * size, len(request.tokens) - size + 1, size):
-            previous = hashes[-1] if hashes else b""
+            previous = hashes[-1] if hashes else root
             hashes.append(page_hash(previous, request.tokens[start : start + size]))
         return hashes

@@ -1,5 +1,7 @@
 """Fixtures for both test folders. They import JAX late, after a conftest has chosen its devices."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from tests.support import tiny_models
@@ -28,3 +30,10 @@ def llm(_shared_llm):
     _shared_llm.reset_prefix_cache()
     yield _shared_llm
     assert_no_page_is_held(_shared_llm)
+
+
+def pytest_runtest_setup(item):
+    """For runs by hand: `scripts/test` installs both, and selects each environment's tests."""
+    for marker, module in (("oracle", "torch"), ("tpu_compiler", "libtpu")):
+        if item.get_closest_marker(marker) and find_spec(module) is None:
+            pytest.skip(f"needs {module}")
