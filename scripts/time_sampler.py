@@ -10,9 +10,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jax_engine.device.backend import choose_cutoff
+from jax_engine import EngineOptions
+from jax_engine.device.backend import choose_sampler
 from jax_engine.device.batch import Rows, row_views
-from jax_engine.device.sampler import Sampler
 
 VOCAB = 151_936
 ROW_COUNTS = (1, 32)
@@ -46,8 +46,7 @@ def milliseconds(sample: Callable[..., object], count: int, fields: dict[str, fl
 
 
 def main() -> None:
-    cutoff = choose_cutoff(jax.default_backend())
-    sample = jax.jit(Sampler(logprobs_mode="raw_logprobs", max_logprobs=20, cutoff=cutoff).sample)
+    sample = jax.jit(choose_sampler(EngineOptions(), VOCAB, jax.default_backend()).sample)
     print(f"Median milliseconds on {jax.devices()[0].device_kind}, for {VOCAB:,} tokens.\n")
     print("| Rows |", " | ".join(SETTINGS), "|")
     print("|---" * (len(SETTINGS) + 1) + "|")

@@ -10,9 +10,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jax_engine.console import notice
+from jax_engine.device.sampler import Sampler
 from jax_engine.errors import InvalidInputError
 from jax_engine.models_flax.sharding import MESH_AXIS
 from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.attention import cpu, tpu
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
@@ -105,6 +107,17 @@ def choose_attention(
 def choose_cutoff(platform: str) -> CutoffKernel:
     sets = library.instruction_sets() if platform == "cpu" else ()
     return CpuCutoff(sets[0]) if sets else xla_cutoff
+
+
+def choose_sampler(options: EngineOptions, vocab_size: int, platform: str) -> Sampler:
+    most = vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, vocab_size)
+    return Sampler(
+        logprobs_mode=options.logprobs_mode,
+        max_logprobs=most,
+        cutoff=choose_cutoff(platform),
+        # The sampler passes over its logits many times, so a CPU takes what its cache can hold.
+        rows_at_once=4 if platform == "cpu" else None,
+    )
 
 
 def _attention_obstacle(name: str, dtype: np.dtype, page_size: int, platform: str) -> str | None:

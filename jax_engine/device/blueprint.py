@@ -10,7 +10,6 @@ from jax_engine.device import backend
 from jax_engine.device.batch import BatchFormat
 from jax_engine.device.memory import MemoryPlan, plan_memory
 from jax_engine.device.programs import Programs
-from jax_engine.device.sampler import Sampler
 from jax_engine.device.state import abstract_state
 from jax_engine.device.step import StepFunctions
 from jax_engine.errors import InvalidInputError, OutOfMemoryError
@@ -60,12 +59,7 @@ def draw_up(spec: ModelSpec, options: EngineOptions, devices: Sequence[jax.Devic
     if parts.attention.name == "tpu":
         _check_page_table_fits(limits)
 
-    most_logprobs = spec.vocab_size if options.max_logprobs == -1 else options.max_logprobs
-    sampler = Sampler(
-        logprobs_mode=options.logprobs_mode,
-        max_logprobs=min(most_logprobs, spec.vocab_size),
-        cutoff=backend.choose_cutoff(platform),
-    )
+    sampler = backend.choose_sampler(options, spec.vocab_size, platform)
     programs = Programs(
         functions=StepFunctions(
             format=BatchFormat(limits), sampler=sampler, debug_nans=options.debug_nans

@@ -1,6 +1,7 @@
 """From logits to tokens. Every setting is an array with an entry for each row, so any mix of
 requests shares one program, and a stage that no row needs is skipped at run time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,12 +13,15 @@ from jax_engine.device.draw import draw, likeliest
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.scheduling.runner_interface import NO_TOKEN_ALLOWED, NON_FINITE_LOGITS, TokenScores
 
+Sampled = tuple[jax.Array, TokenScores[jax.Array]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
     logprobs_mode: str
     max_logprobs: int
     cutoff: CutoffKernel
+    rows_at_once: int | None  # None takes them all.
 
     def sample(
         self,
@@ -26,8 +30,28 @@ class Sampler:
         masks: jax.Array,  # [2, rows, ceil(vocab / 32)]: the grammar's bits, then the bans'
         seen: jax.Array,  # [slots, vocab]
         bias: jax.Array,  # [slots, vocab]
-    ) -> tuple[jax.Array, TokenScores[jax.Array]]:
+    ) -> Sampled:
         """Returns each row's token, or a negative code for why it has none, and the scores."""
+        size = math.gcd(len(logits), self.rows_at_once or 0)
+        if size == len(logits):
+            return self._sample_block(logits, rows, masks, seen, bias)
+        by_row = (logits, rows, masks.swapaxes(0, 1))
+        blocks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), by_row)
+
+        def sample_block(block: tuple[jax.Array, Rows[jax.Array], jax.Array]) -> Sampled:
+            return self._sample_block(block[0], block[1], block[2].swapaxes(0, 1), seen, bias)
+
+        results = jax.lax.map(sample_block, blocks)
+        return jax.tree.map(lambda array: array.reshape(len(logits), *array.shape[2:]), results)
+
+    def _sample_block(
+        self,
+        logits: jax.Array,
+        rows: Rows[jax.Array],
+        masks: jax.Array,
+        seen: jax.Array,
+        bias: jax.Array,
+    ) -> Sampled:
         is_finite = jnp.isfinite(logits).all(axis=-1)
         raw = _apply_if(masks[0], lambda x: _mask(x, masks[0]), logits)
         logits = _apply_if(masks[1], lambda x: _mask(x, masks[1]), raw)
