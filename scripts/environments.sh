@@ -28,7 +28,7 @@ newest_python() {
 ensure_env() {
   local env=$envs/$1 finder=$2 installer=$3 stamp python
   stamp=$({ echo "$root"; declare -f "$installer"; } | cksum)
-  if declare -f "$installer" | grep -q install_engine; then
+  if [[ $(declare -f "$installer") == *install_engine* ]]; then
     stamp+=$(cat "$root/pyproject.toml" "$root"/pallas_kernels/cpu/src/* | cksum)
   fi
   [[ -f $env/stamp && $(<"$env/stamp") == "$stamp" ]] && return
@@ -54,6 +54,8 @@ pip_install() {
 install_engine() {
   local env=$1 extras=$2
   shift 2
+  # The C++ build may fail without failing the install, and an old library must not hide that.
+  rm -f "$root/pallas_kernels/cpu/_kernels$("$env/bin/python" -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')"
   pip_install "$env" --editable ".${extras:+[$extras]}" "$@"
 }
 

@@ -8,7 +8,7 @@ import pytest
 
 from jax_engine.pallas_kernels.attention import reference
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
@@ -81,6 +81,25 @@ def test_cpu_results_are_bit_identical_however_a_prompt_is_chunked(kernel, dtype
         attention_cases.run(attend, whole, sequences),
         attention_cases.run(attend, chunked, sequences),
     )
+
+
+@pytest.mark.parametrize("pages_per_seq", [8, 8192])
+def test_the_portable_kernel_visits_only_the_blocks_that_exist(pages_per_seq):
+    visits = []
+
+    class Counting(XlaAttention):
+        def _add_block(self, softmax, *rest):
+            jax.debug.callback(lambda _: visits.append(1), softmax[0])
+            return super()._add_block(softmax, *rest)
+
+    kernel = Counting(**Case(()).kernel_arguments(), query_block=16, kv_block=16)
+    tokens = jnp.zeros((512, 1, 64))
+    pool = jnp.zeros((1, 1, 1, *kernel.page_format().shape), kernel.page_format().dtype)
+    table, unused = np.zeros((2, pages_per_seq)), np.zeros(512)
+    layout = RaggedLayout(*map(np.int32, (2, [0, 1, 33], [40, 32], table, unused, unused)))
+    jax.jit(kernel)(tokens, tokens, tokens, pool, np.int32(0), layout, np.int32(NO_WINDOW))
+    jax.effects_barrier()
+    assert len(visits) == 3 + (1 + 2)  # A decode at 40 tokens, and a prompt's two tiles.
 
 
 @pytest.mark.parametrize(("page", "kv_len"), [(4, 1), (-1, 1), (0, 17), (0, 0)])
