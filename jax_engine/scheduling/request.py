@@ -29,7 +29,6 @@ class Request:
     num_published: int = 0  # Pages that have been offered to the prefix cache.
     unread_steps: int = 0
     unread_tokens: int = 0
-    finished: bool = False
 
     @property
     def length(self) -> int:

@@ -72,7 +72,6 @@ class Scheduler:
 
     def finish(self, request: Request, *, tainted: bool = False) -> None:
         """Ends a request in any state. A tainted one leaves nothing in the prefix cache."""
-        request.finished = True
         self._waiting.pop(request, None)
         if tainted:
             # A preempted request holds no pages, but those that it published may still be there.
