@@ -1,7 +1,10 @@
 """The engine's options: one definition for `LLM(...)` and for the command line."""
 
+import contextlib
 import difflib
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -20,8 +23,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
     "pooler_config": (None,),
-    "pt_load_map_location": ("cpu",),
-    "quantization": (None,),
     "runner": ("auto", "generate"),
     "speculative_config": (None,),
     "tokenizer_mode": ("auto", "hf"),
@@ -36,6 +37,17 @@ _NO_EFFECT = (
     "max_seq_len_to_capture",
     "swap_space",
 )
+# The options that say what to load, and not how to run it.
+LOADING_OPTIONS = (
+    *("tokenizer", "revision", "tokenizer_revision", "hf_token", "download_dir", "load_format"),
+    *("skip_tokenizer_init", "trust_remote_code", "pt_load_map_location", "hf_overrides"),
+    *("dtype", "quantization", "use_tqdm_on_load"),
+)
+_QUANTIZATIONS = (
+    *("int8", "int4", "fp8"),
+    *("gptq", "awq", "compressed-tensors", "bitsandbytes", "torchao"),
+)
+_DEVICE = re.compile(r"[a-z]+(:[0-9]{1,4})?")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -49,6 +61,28 @@ def _dtype(name: str, value: Any) -> str:
     spelling = getattr(value, "__name__", str(value)).removeprefix("torch.")
     choices = checks.one_of("auto", "bfloat16", "float16", "float32")
     return choices(name, _DTYPE_ALIASES.get(spelling, spelling))
+
+
+def _quantization(name: str, value: Any) -> str:
+    # vLLM names its kernels here too.
+    method = value.lower().removesuffix("_marlin") if isinstance(value, str) else value
+    return checks.one_of(*_QUANTIZATIONS)(name, method)
+
+
+def _map_location(name: str, value: Any) -> str | dict[str, str]:
+    def device(given: Any) -> str:
+        text = str(given) if type(given).__name__ == "device" else given  # A torch.device.
+        if not isinstance(text, str) or not _DEVICE.fullmatch(text):
+            expected = """a device such as 'cpu' or 'cuda:0', or a map such as {"cuda:1": "cpu"}"""
+            checks.refuse(name, expected, value)
+        return text
+
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, Mapping):
+        return {"" if saved == "" else device(saved): device(to) for saved, to in value.items()}
+    return device(value)
 
 
 def _token(name: str, value: Any) -> str | bool:
@@ -76,7 +110,15 @@ class EngineOptions:
     skip_tokenizer_init: bool = _option(False, checks.flag, "Take and return token ids only")
     trust_remote_code: bool = _option(False, checks.flag, "Accepted; remote code is never run")
     load_format: str = _option(
-        "auto", checks.one_of("auto", "safetensors", "dummy"), "auto, safetensors or dummy (random)"
+        "auto",
+        checks.one_of("auto", "safetensors", "pt", "orbax", "dummy"),
+        "auto, safetensors, pt, orbax or dummy (random)",
+    )
+    pt_load_map_location: str | dict[str, str] = _option(
+        "cpu", _map_location, "Where torch.load puts tensors: a device, or a JSON map of devices"
+    )
+    quantization: str | None = _option(
+        None, _quantization, "int8, int4 or fp8 quantize while loading; or the checkpoint's method"
     )
     hf_overrides: dict[str, Any] | None = _option(
         None, checks.mapping, "Values that replace those of config.json"

@@ -1,73 +1,114 @@
-"""Checkpoints, as named tensors that are read a piece at a time."""
+"""A checkpoint, as the vectors and matrices that a model's recipes ask for."""
 
-import contextlib
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+import re
+from dataclasses import dataclass
+from typing import Protocol
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16", which safetensors asks for.
-import numpy as np
-from safetensors import SafetensorError, safe_open
+import jax
 
-from jax_engine.errors import ModelError, first_line
+from jax_engine.errors import ModelError
+from jax_engine.loaders.formats.scheme import Scheme
+from jax_engine.loaders.matrices import DenseMatrix, Matrix, Module
+from jax_engine.loaders.tensors import FLOATS, SAME_REVISION, Tensor, Tensors
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.recipes import Form, MatrixRecipe, VectorRecipe
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# For 8-bit attention. The keys' and values' scales are used if the pool is in FP8.
+_ATTENTION_SCALES = re.compile(
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.output_(scale|zero_point)$"
+)
 
 
 class Checkpoint(Protocol):
     @property
-    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+    def spec(self) -> ModelSpec:
+        """With the names that this checkpoint uses."""
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray: ...
+    def layout(self, module: str) -> Quantization | None: ...
 
+    def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix: ...
 
-class SafetensorsCheckpoint:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  It is no dictionary.
-                    if name in self._paths:
-                        raise ModelError(f"tensor {name} is in both {self._paths[name]} and {path}")
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._paths[name] = path
+    def vector(self, name: str, size: int) -> Tensor: ...
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        # Opened for each read: a file that stays mapped counts as the process's memory.
-        with _open(self._paths[name]) as file:
-            tensor = file.get_slice(name)
-            if tensor.get_dtype() not in _FLOAT_TYPES:
-                raise ModelError(f"tensor {name} has the unsupported type {tensor.get_dtype()}")
-            return tensor[index]
+    def cache_scale(self, name: str, heads: int) -> Tensor | None: ...
+
+    def check_all_explained(self) -> None: ...
 
 
-class DummyCheckpoint:
-    """Random weights, the same for every mesh, for measuring speed without the real ones."""
+@dataclass(frozen=True)
+class Contents:
+    """All that a model needs, checked and not yet read."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.shapes = shapes
-
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        shape = self.shapes[name]
-        noise = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32)[index]
-        return (noise - 0.5) * shape[-1] ** -0.5 + name.endswith("norm.weight")
+    matrices: dict[str, Matrix]
+    vectors: dict[str, Tensor]
 
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except FileNotFoundError as error:
-        raise ModelError(f"the weight file {path} is missing") from error
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {first_line(error)}") from error
-    except SafetensorError as error:
-        with path.open("rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
-                raise ModelError(f"{path} is a Git LFS pointer: run `git lfs pull`") from error
-        raise ModelError(
-            f"{path} is truncated or damaged ({first_line(error)}): fetch it again"
-        ) from error
+def find_contents(model: Decoder, checkpoint: Checkpoint) -> Contents:
+    contents = Contents({}, {})
+    for recipe in jax.tree.leaves(model):
+        for source, name in ((each, name) for each in recipe.sources for name in each.names):
+            if isinstance(recipe, MatrixRecipe):
+                contents.matrices[name] = checkpoint.matrix(name, source.shape, source.form)
+            elif isinstance(recipe, VectorRecipe):
+                find = checkpoint.cache_scale if recipe.is_optional else checkpoint.vector
+                if (vector := find(name, source.shape[0])) is not None:
+                    contents.vectors[name] = vector
+    checkpoint.check_all_explained()
+    return contents
+
+
+class StoredCheckpoint:
+    def __init__(self, spec: ModelSpec, tensors: Tensors, scheme: Scheme | None) -> None:
+        self.spec, self.tensors, self.scheme = spec, tensors, scheme
+        self._layouts: dict[str, Quantization | None] = {}
+
+    def layout(self, module: str) -> Quantization | None:
+        if self.scheme is not None and module not in self._layouts:
+            self._layouts[module] = self.scheme.stored_layout(module, self.tensors)
+        return self._layouts.get(module)
+
+    def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix:
+        module = Module(self.tensors, name, *shape)
+        if self.scheme is not None and (layout := self.layout(name)):
+            return self.scheme.open(module, layout)
+        if not module.has("weight"):
+            self._explain_absence(name)
+        stored = self.tensors.find(f"{name}.weight").shape
+        is_padded = form == "table" and stored[1:] == shape[1:] and stored[0] > shape[0]
+        shape = stored if is_padded else shape[::-1] if form == "transposed" else shape
+        return DenseMatrix(module.take("weight", shape), form == "transposed")
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.tensors.take(name, (size,))
+
+    def cache_scale(self, name: str, heads: int) -> Tensor | None:
+        attention, _, own = name.rpartition(".")
+        spellings = (name, f"{attention}.{own[0]}_proj.output_scale", f"{attention}.kv_scale")
+        found = next(filter(self.tensors.__contains__, spellings), None)
+        shapes = (), (1,), (heads,), (heads, 1, 1)
+        return None if found is None else self.tensors.take(found, *shapes)
+
+    def check_all_explained(self) -> None:
+        for name, tensor in self.tensors.by_name.items():
+            if name in self.tensors.explained or _ATTENTION_SCALES.search(name):
+                continue
+            # Quantizers write biases and zero points of zero where the model has none.
+            if (
+                name.endswith((".bias", "_zero_point"))
+                and not self.tensors.take(name, dtypes=[*FLOATS, "int8", "float8_e4m3fn"])[()].any()
+            ):
+                continue
+            raise ModelError(
+                f"the checkpoint has tensor {name} (in {tensor.file.name}), which config.json does "
+                f"not explain: {SAME_REVISION}"
+            )
+
+    def _explain_absence(self, module: str) -> None:
+        for other in self.tensors.by_name:
+            if other.startswith(f"{module}.") and not other.endswith(".bias"):
+                raise ModelError(
+                    f"the checkpoint lacks tensor {module}.weight and has {other}, which "
+                    "config.json does not explain: check its quantization_config"
+                )

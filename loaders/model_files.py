@@ -1,24 +1,27 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import errno
 import functools
+import glob
+import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from tqdm.auto import tqdm
 
 from jax_engine.errors import ModelError, first_line
 from jax_engine.loaders.json_files import read_json
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _QUIET_SECONDS = 0.5
-_SMALL_FILES = [
-    _INDEX,
-    "config.json",
-    "generation_config.json",
+_DEEPEST_FOLDER = 5  # Orbax keeps its data this far down.
+# Older quantizers keep their settings beside config.json.
+QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+TOKENIZER_FILES = [
     "added_tokens.json",
     "additional_chat_templates/*",
     "chat_template.*",
@@ -26,6 +29,14 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "tokenizer*",
     "vocab.*",
+]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    *QUANTIZER_FILES,
+    *TOKENIZER_FILES,
 ]
 
 
@@ -45,39 +56,64 @@ class ModelFiles:
         if self._is_local:
             return path
         if path.exists():
+            self.refuse_other_kinds([path.name])
             raise ModelError(f"{self.name} is a file; give the folder that holds config.json")
         if path.is_absolute() or self.name.startswith("."):
             raise ModelError(f"there is no folder {self.name}")
         return self._download(_SMALL_FILES, self.revision)
 
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        if not (self.folder / "config.json").exists():
+            self.refuse_other_kinds(self.names())
+        config = read_json(self.folder / "config.json")
+        for name, method in QUANTIZER_FILES.items():
+            if not config.get("quantization_config") and (self.folder / name).exists():
+                settings = read_json(self.folder / name)
+                config["quantization_config"] = {"quant_method": method, **settings}
+        return config
 
-    def weight_files(self) -> list[Path]:
-        names = self._weight_names()
-        if not self._is_local and not all((self.folder / name).exists() for name in names):
+    def names_here(self) -> list[str]:
+        """The files that are on this machine, as paths within the folder."""
+        names = []
+        for parent, folders, files in os.walk(self.folder, followlinks=True):
+            inside = Path(parent).relative_to(self.folder)
+            is_deepest = len(inside.parts) >= _DEEPEST_FOLDER
+            folders[:] = [] if is_deepest else [n for n in folders if not n.startswith(".")]
+            names += [(inside / name).as_posix() for name in files]
+        return names
+
+    def names(self) -> list[str]:
+        """All the model's files; or, if the hub cannot be reached, those that are cached."""
+        if self._is_local:
+            return self.names_here()
+        try:
             # A snapshot's folder is named for its commit, which keeps weights and config together.
-            self._download(names, self.folder.name)
-        if names == [_WEIGHTS] and not (self.folder / _WEIGHTS).exists():
-            others = sorted(self.folder.glob("*.safetensors"))
-            if not others:
-                raise ModelError(f"{self.name} has no weights in safetensors format")
-            return others
-        return [self.folder / name for name in names]
+            return list_repo_files(self.name, revision=self.folder.name, token=self.token)
+        except Exception:  # The hub's client lets its HTTP library's errors through.
+            return self.names_here()
+
+    def fetch(self, names: list[str]) -> list[Path]:
+        paths = [self.folder / name for name in names]
+        if not self._is_local and not all(path.exists() for path in paths):
+            self._download([*map(glob.escape, names)], self.folder.name)
+        return paths
+
+    def refuse_other_kinds(self, names: Collection[str]) -> None:
+        """Explains a model without a config or weights, if its `names` show why."""
+        if "adapter_config.json" in names:
+            raise ModelError(
+                f"{self.name} holds only an adapter (adapter_config.json): merge it into its base "
+                "model with PEFT's merge_and_unload(), and save that"
+            )
+        if others := sorted(name for name in names if name.lower().endswith(".gguf")):
+            raise ModelError(
+                f"{self.name} is in GGUF format ({others[0]}), which is not supported: use the "
+                "model that it was made from, with quantization='int8' or 'int4' if it is large"
+            )
 
     @property
     def _is_local(self) -> bool:
         return bool(self.name) and Path(self.name).expanduser().is_dir()
-
-    def _weight_names(self) -> list[str]:
-        index = self.folder / _INDEX
-        # Saving one file over a sharded checkpoint leaves the old index behind.
-        if (self.folder / _WEIGHTS).exists() or not index.exists():
-            return [_WEIGHTS]
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise ModelError(f"{index} has no 'weight_map'")
-        return sorted(set(map(str, weight_map.values())))
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
@@ -101,11 +137,23 @@ class ModelFiles:
                 "(a private one needs hf_token)"
             ) from error
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            if is_disk_full(error):
+                raise ModelError(
+                    f"the disk is full at {self.cache_dir or hub_constants.HF_HUB_CACHE}, where "
+                    f"{self.name} is downloaded: free some space, or set download_dir"
+                ) from error
             raise ModelError(
                 f"{self.name!r} is not a folder, and could not be fetched from the Hugging Face "
                 f"hub: {first_line(error.__cause__ or error)}"
             ) from error
         return Path(folder)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries in Rust and C++ pass on only the system's message."""
+    texts = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
+    cause = error.__cause__ or error.__context__
+    return any(text in str(error) for text in texts) or (cause is not None and is_disk_full(cause))
 
 
 def _download_bar(show: bool) -> Any:

@@ -1,82 +1,82 @@
-"""Turns a model's recipes into arrays on a mesh."""
+"""Turns a model's recipes into arrays on a mesh. A process reads only its own devices' shares."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_engine.console import progress_bar
-from jax_engine.errors import ModelError
-from jax_engine.loaders.checkpoint import Checkpoint
-from jax_engine.models_flax.decoder import Decoder
-from jax_engine.models_flax.weights import Recipe, Source
+from jax_engine.loaders.blocks import fill_tasks
+from jax_engine.loaders.checkpoint import Contents
+from jax_engine.models_flax.recipes import Recipe
+from jax_engine.pallas_kernels.cpu.library import usable_cores
 
-
-def expected_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
-    return {
-        source.name.format(layer=layer): source.shape
-        for recipe in jax.tree.leaves(model)
-        for source in recipe.sources
-        for layer in range(recipe.layers)
-    }
+# The host holds no more of an accelerator's array than this, or than one entry.
+STAGED_BYTES = 256 * 2**20
+_MOST_THREADS = 8
 
 
-def load_weights(
-    model: Decoder, checkpoint: Checkpoint, mesh: Mesh, *, show_progress: bool
-) -> Decoder:
-    """Returns `model` with an array in place of each recipe."""
-    _check_tensors(expected_shapes(model), checkpoint)
-    total = sum(recipe.device_bytes for recipe in jax.tree.leaves(model)) * len(mesh.local_devices)
-    with progress_bar("Loading", total, show=show_progress, unit="B", unit_scale=True) as bar:
-        return jax.tree.map(lambda recipe: _place(recipe, checkpoint, mesh, bar.update), model)
+def reading_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "jax-engine-load")
 
 
-def _check_tensors(expected: dict[str, tuple[int, ...]], checkpoint: Checkpoint) -> None:
-    for name, shape in expected.items():
-        if name not in checkpoint.shapes:
-            raise ModelError(f"the checkpoint lacks tensor {name}, which config.json calls for")
-        if checkpoint.shapes[name] != shape:
-            raise ModelError(
-                f"tensor {name} has shape {list(checkpoint.shapes[name])}, "
-                f"but config.json calls for {list(shape)}"
-            )
-    for name in checkpoint.shapes:
-        # Many checkpoints also store their tied head and their RoPE frequencies.
-        if name not in expected and name != "lm_head.weight" and not name.endswith(".inv_freq"):
-            raise ModelError(
-                f"the checkpoint has tensor {name}, which config.json does not explain"
-            )
+@dataclass(frozen=True)
+class Placer:
+    contents: Contents
+    mesh: Mesh
+    threads: Executor
+    advance: Callable[[int], object]  # Hears of the bytes that have been read.
+
+    def place(self, recipe: Recipe) -> jax.Array:
+        local = set(self.mesh.local_devices)
+        pieces = [
+            self._place_share(recipe, number, device)
+            for number, device in enumerate(self.mesh.devices.flat)
+            if device in local
+        ]
+        whole = recipe.abstract(self.mesh)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, pieces)
+
+    def _place_share(self, recipe: Recipe, number: int, device: jax.Device) -> jax.Array:
+        step = max(1, STAGED_BYTES * recipe.entries // recipe.device_bytes)
+        if recipe.on_host or step >= recipe.entries or adopts_host_arrays(device):
+            kind = "pinned_host" if recipe.on_host else None
+            target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
+            stack = self._read(recipe, range(recipe.entries), number)
+            # Waiting lets the host's copy go before the next one is made.
+            return jax.device_put(stack, target, may_alias=True).block_until_ready()
+
+        array = jnp.empty((recipe.entries, *recipe.block.shape), recipe.block.dtype, device=device)
+        for start in range(0, recipe.entries, step):
+            entries = self._read(recipe, range(recipe.entries)[start : start + step], number)
+            array = _write_in_place(array, entries, np.int32(start)).block_until_ready()
+        return array
+
+    def _read(self, recipe: Recipe, entries: range, number: int) -> np.ndarray:
+        stack = _aligned_empty((len(entries), *recipe.block.shape), recipe.block.dtype)
+        tasks = [
+            task
+            for entry, block in zip(entries, stack, strict=True)
+            for task in fill_tasks(recipe, self.contents, entry, number, block)
+        ]
+        for written in self.threads.map(operator.call, tasks):
+            self.advance(written)
+        return stack
 
 
-def _place(
-    recipe: Recipe, checkpoint: Checkpoint, mesh: Mesh, advance: Callable[[int], object]
-) -> jax.Array:
-    pieces = []
-    for number, device in enumerate(mesh.devices.flat):
-        if device not in mesh.local_devices:
-            continue
-        stack = _aligned_empty((recipe.layers, *recipe.block.shape), recipe.block.dtype)
-        for layer in range(recipe.layers):
-            shares = [_read_share(checkpoint, source, layer, number) for source in recipe.sources]
-            stack[layer] = recipe.pack(np.concatenate(shares) if len(shares) > 1 else shares[0])
-            advance(stack[layer].nbytes)
-        # Waiting lets the host's copy go before the next one is made.
-        pieces.append(jax.device_put(stack, device, may_alias=True).block_until_ready())
-    whole = recipe.abstract(mesh)
-    return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, pieces)
+def adopts_host_arrays(device: jax.Device) -> bool:
+    return device.platform == "cpu"
 
 
-def _read_share(checkpoint: Checkpoint, source: Source, layer: int, device: int) -> np.ndarray:
-    index = tuple(axis.share(device) for axis in source.axes)
-    shape = tuple(axis.local_size for axis in source.axes)
-    if any(part.start == part.stop for part in index):
-        return np.zeros(shape, np.float32)
-    share = checkpoint.read(source.name.format(layer=layer), index)
-    if share.shape == shape:
-        return share
-    return np.pad(share, [(0, want - have) for want, have in zip(shape, share.shape, strict=True)])
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_in_place(array: jax.Array, entries: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, entries, start, axis=0)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -18,13 +18,17 @@ if TYPE_CHECKING:
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
+def require_tokenizer_files(files: ModelFiles) -> None:
     # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
     if not any((files.folder / name).exists() for name in _VOCABULARY_FILES):
         raise ModelError(
             f"{files.name} has no tokenizer.json: name another `tokenizer`, "
             "or set `skip_tokenizer_init` and pass token ids"
         )
+
+
+def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
+    require_tokenizer_files(files)
     logging.getLogger("transformers").addFilter(_is_not_about_missing_torch)
     try:
         from transformers import AutoTokenizer  # Takes seconds, and not every caller needs it.

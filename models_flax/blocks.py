@@ -1,124 +1,107 @@
-"""The blocks that decoders share. Activations are float32 between products."""
+"""Norms, projections and token tables. Activations are float32 between products."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_engine.models_flax.rope import Rotation
-from jax_engine.models_flax.sharding import MESH_AXIS, Axes, Axis
-from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.models_flax.weights import DenseWeight, Source, Vector
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionKernel, RaggedLayout
-from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
-
-LAYER_PREFIX = "model.layers.{layer}."
+from jax_engine.errors import ModelError
+from jax_engine.models_flax.parts import Parts, Scope
+from jax_engine.models_flax.sharding import MESH_AXIS, Axis, end_to_end
+from jax_engine.models_flax.weights import Rows, Vector, Weight
 
 
-@dataclass(frozen=True)
-class Parts:
-    """What every block is built from."""
-
-    spec: ModelSpec
-    axes: Axes
-    matmul: MatmulKernel
-    attention: AttentionKernel
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
-class Context(NamedTuple):
-    """What every block is called with."""
+class Norm(nnx.Module):
+    """Over the last axis."""
 
-    layer: jax.Array  # []
-    layout: RaggedLayout
-    rotation: Rotation
+    def __init__(self, scope: Scope, name: str, size: int | None = None) -> None:
+        spec = scope.parts.spec
+        axis = Axis(size or spec.hidden_size)
+        self.kind, self.eps = spec.norm, spec.norm_eps
+        self.scale = Vector(scope.source(f"{name}.weight", axis))
+        has_bias = self.kind == "layer"
+        self.bias = nnx.data(Vector(scope.source(f"{name}.bias", axis)) if has_bias else None)
 
-
-class RmsNorm(nnx.Module):
-    def __init__(self, parts: Parts, name: str, layers: int) -> None:
-        self.eps = parts.spec.norm_eps
-        self.scale = Vector((Source(f"{name}.weight", (parts.axes.hidden,)),), layers)
-
-    def __call__(self, x: jax.Array, layer: jax.Array) -> jax.Array:  # [tokens, hidden]
-        mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + self.eps) * self.scale(layer)
+    def __call__(self, x: jax.Array, entry: jax.Array | int) -> jax.Array:
+        shape = (1,) * (x.ndim - 1) + (-1,)
+        scale = self.scale(entry).reshape(shape)
+        if self.bias is None:
+            return unit_rms(x, self.eps) * (1 + scale if self.kind == "rms_plus_one" else scale)
+        centered = x - x.mean(axis=-1, keepdims=True)
+        return unit_rms(centered, self.eps) * scale + self.bias(entry).reshape(shape)
 
 
 class Linear(nnx.Module):
-    """Projections of one input, named in `outputs`, fused into one product."""
+    """Projections of one input, fused into as few products as their layouts allow.
 
-    def __init__(self, parts: Parts, outputs: dict[str, Axis], inputs: Axis, *, bias: bool) -> None:
-        def sources(suffix: str, *more_axes: Axis) -> tuple[Source, ...]:
-            return tuple(
-                Source(f"{LAYER_PREFIX}{name}.{suffix}", (axis, *more_axes))
-                for name, axis in outputs.items()
-            )
+    There is a name for each axis of `outputs`, or one for a module that holds them end to end.
+    """
 
-        layers = parts.spec.num_layers
+    def __init__(
+        self,
+        scope: Scope,
+        names: Sequence[str],
+        outputs: Sequence[Axis],
+        inputs: Axis,
+        *,
+        bias: bool = False,
+    ) -> None:
+        if len(names) < len(outputs):
+            names, outputs = [*names] * len(outputs), end_to_end(outputs)
+        pairs = list(zip(names, outputs, strict=True))
+        layouts = {name: scope.layout(name) for name in names}
+
+        def fusion_key(pair: tuple[str, Axis]) -> object:
+            layout = layouts[pair[0]]  # Each module sorts its inputs in its own way.
+            return pair[0] if layout and layout.sorted_inputs else layout
+
+        weights = []
+        for _, fused in itertools.groupby(pairs, fusion_key):
+            members = list(fused)
+            sources = tuple(scope.source(name, axis, inputs) for name, axis in members)
+            kernel = replace(scope.parts.matmul, quantization=layouts[members[0][0]])
+            weights.append(Weight(sources, kernel))
+        self.weights = nnx.List(weights)
+        biases = (scope.source(f"{name}.bias", axis) for name, axis in pairs)
+        self.bias = nnx.data(Vector(*biases) if bias else None)
         self.sums_over_devices = len(inputs.shares) > 1
-        self.weight = DenseWeight(sources("weight", inputs), layers, parts.matmul)
-        self.bias = nnx.data(Vector(sources("bias"), layers) if bias else None)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:  # [tokens, outputs]
-        out = self.weight.matmul(x, context.layer, context.layout.num_tokens)
+    def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:  # [rows, outputs]
+        out = self.own_share(x, rows)
         if self.sums_over_devices:
             out = jax.lax.psum(out, MESH_AXIS)
-        return out if self.bias is None else out + self.bias(context.layer)
+        return out if self.bias is None else out + self.bias(rows.first)
 
-
-class Attention(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
-        spec, axes = parts.spec, parts.axes
-        self.kernel = parts.attention
-        self.heads, self.kv_heads = axes.heads.local_size, axes.kv_heads.local_size
-        query, key = axes.heads.scaled(spec.head_dim), axes.kv_heads.scaled(spec.head_dim)
-        fused = {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": key}
-        self.qkv = Linear(parts, fused, axes.hidden, bias=spec.attention_bias)
-        self.out = Linear(parts, {"self_attn.o_proj": axes.hidden}, query, bias=spec.attention_bias)
-
-    def __call__(
-        self,
-        x: jax.Array,  # [tokens, hidden]
-        pool: jax.Array,
-        context: Context,
-    ) -> tuple[jax.Array, jax.Array]:
-        tokens = x.shape[0]
-        heads = self.qkv(x, context).reshape(tokens, self.heads + 2 * self.kv_heads, -1)
-        queries, keys, values = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
-        queries, keys = context.rotation.apply(queries), context.rotation.apply(keys)
-        attended, pool = self.kernel(
-            queries, keys, values, pool, context.layer, context.layout, jnp.int32(NO_WINDOW)
-        )
-        return self.out(attended.reshape(tokens, -1), context), pool
-
-
-class GatedMlp(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
-        axes, bias = parts.axes, parts.spec.mlp_bias
-        fused = {"mlp.gate_proj": axes.mlp, "mlp.up_proj": axes.mlp}
-        self.gate_up = Linear(parts, fused, axes.hidden, bias=bias)
-        self.down = Linear(parts, {"mlp.down_proj": axes.hidden}, axes.mlp, bias=bias)
-
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:  # [tokens, hidden]
-        gate, up = jnp.split(self.gate_up(x, context), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up, context)
+    def own_share(self, x: jax.Array, rows: Rows) -> jax.Array:
+        """What this device's inputs add to the product."""
+        return jnp.concatenate([weight.matmul(x, rows) for weight in self.weights], axis=1)
 
 
 class TokenTable(nnx.Module):
-    """A row for each token: the embedding, the output head, or both."""
+    """A row for each token or position: an embedding, the output head, or both."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
-        self.vocab_size = parts.spec.vocab_size
-        source = Source(f"{name}.weight", (parts.axes.vocab, parts.axes.hidden))
-        self.weight = DenseWeight((source,), 1, parts.matmul)
+    def __init__(self, parts: Parts, name: str, rows: int, width: int) -> None:
+        self.rows = rows
+        source = Scope(parts, ("",), "table").source(
+            name, Axis.split(rows, parts.devices), Axis(width)
+        )
+        self.weight = Weight((source,), replace(parts.matmul, quantization=parts.layouts(name)))
+        if self.weight.kernel.quantization and name != parts.spec.names.head:
+            raise ModelError(f"{name} is a quantized embedding, which is not supported")
 
-    def embed(self, tokens: jax.Array) -> jax.Array:  # [tokens] -> [tokens, hidden]
+    def embed(self, tokens: jax.Array) -> jax.Array:  # [tokens] -> [tokens, width]
         local_size = self.weight.outputs
         rows = self.weight.take_rows(tokens % local_size)
         is_here = tokens // local_size == jax.lax.axis_index(MESH_AXIS)
         return jax.lax.psum(jnp.where(is_here[:, None], rows, 0), MESH_AXIS)
 
     def logits(self, x: jax.Array, live_rows: jax.Array) -> jax.Array:  # [rows, vocab]
-        local = self.weight.matmul(x, jnp.int32(0), live_rows)
-        return jax.lax.all_gather(local, MESH_AXIS, axis=1, tiled=True)[:, : self.vocab_size]
+        local = self.weight.matmul(x, Rows.of_one(0, live_rows))
+        return jax.lax.all_gather(local, MESH_AXIS, axis=1, tiled=True)[:, : self.rows]

@@ -1,5 +1,7 @@
 """The decoder. It is built with a `Recipe` in place of each array, and the loader fills them in."""
 
+import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -7,81 +9,120 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_engine.models_flax.blocks import (
-    LAYER_PREFIX,
-    Attention,
-    Context,
-    GatedMlp,
-    Parts,
-    RmsNorm,
-    TokenTable,
-)
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
-
-
-class Layers(nnx.Module):
-    """All the layers at once: each weight is a stack, and a call names the layer."""
-
-    def __init__(self, parts: Parts) -> None:
-        count = parts.spec.num_layers
-        self.attention_norm = RmsNorm(parts, f"{LAYER_PREFIX}input_layernorm", count)
-        self.attention = Attention(parts)
-        self.mlp_norm = RmsNorm(parts, f"{LAYER_PREFIX}post_attention_layernorm", count)
-        self.mlp = GatedMlp(parts)
-
-    def __call__(
-        self,
-        x: jax.Array,  # [tokens, hidden]
-        pool: jax.Array,
-        context: Context,
-    ) -> tuple[jax.Array, jax.Array]:
-        attended, pool = self.attention(self.attention_norm(x, context.layer), pool, context)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x, context.layer), context), pool
+from jax_engine.models_flax.blocks import Norm, TokenTable
+from jax_engine.models_flax.gemma4_blocks import LayerInputs
+from jax_engine.models_flax.parts import Parts, Scope
+from jax_engine.models_flax.pools import find_pools
+from jax_engine.models_flax.runs import find_runs
+from jax_engine.models_flax.stack import LayerStack, Step
+from jax_engine.models_flax.weights import Rows
+from jax_engine.pallas_kernels.attention.interface import Pool, RaggedLayout
 
 
 class Activations(NamedTuple):
     hidden: jax.Array  # [tokens, hidden]
-    pool: jax.Array
+    pools: tuple[Pool, ...]
     # [tokens]: how many of the layers' inputs and the last layer's output were finite, if traced.
     finite_stages: jax.Array
 
 
+class OutputHead(nnx.Module):
+    def __init__(self, table: TokenTable, cap: float | None) -> None:
+        self.table, self.cap = table, cap
+
+    def __call__(
+        self,
+        hidden: jax.Array,  # [rows, hidden]
+        live_rows: jax.Array,  # []
+    ) -> jax.Array:  # [rows, vocab]
+        logits, cap = self.table.logits(hidden, live_rows), self.cap
+        # The added term is NaN for an infinite logit, which the cap would hide.
+        return logits if cap is None else cap * jnp.tanh(logits / cap) + (logits - logits)
+
+
 class Decoder(nnx.Module):
     def __init__(self, parts: Parts) -> None:
-        self.spec = parts.spec
-        self.embedding = TokenTable(parts, "model.embed_tokens")
-        self.layers = Layers(parts)
-        self.norm = RmsNorm(parts, "model.norm", 1)
-        self.head = nnx.data(None if parts.spec.tied_head else TokenTable(parts, "lm_head"))
+        self.spec = spec = parts.spec
+        names, body = spec.names, Scope(parts, (spec.names.body,))
+
+        def table(name: str, rows: int = spec.vocab_size) -> TokenTable:
+            return TokenTable(parts, name, rows, spec.hidden_size)
+
+        self.embedding = table(names.body + names.embedding)
+        learned = names.positions and table(names.body + names.positions, spec.max_positions)
+        self.positions = nnx.data(learned or None)
+        self.layer_inputs = nnx.data(LayerInputs(body) if spec.layer_input_size else None)
+        self.norm = Norm(body, names.final_norm)
+        self.head = nnx.data(None if spec.tied_head else table(names.head))
+
+        pools = find_pools(parts)
+        runs = find_runs([_kind_of(parts, number) for number in range(spec.num_layers)])
+        self.repeats = tuple(run.repeats for run in runs)
+        self.runs = nnx.List(
+            [
+                nnx.List([LayerStack(parts, numbers, pools) for numbers in run.stacks])
+                for run in runs
+            ]
+        )
+
+    @property
+    def output_head(self) -> OutputHead:
+        return OutputHead(self.embedding if self.head is None else self.head, self.spec.logit_cap)
+
+    @property
+    def stacks(self) -> list[LayerStack]:
+        return [stack for run in self.runs for stack in run]
 
     def __call__(
         self,
         tokens: jax.Array,  # [tokens]
-        pool: jax.Array,  # [layers, pages, kv_heads, *page_format]
+        pools: tuple[Pool, ...],
         layout: RaggedLayout,
+        is_long: jax.Array,  # [tokens]: whether the token's sequence is past the spec's rope_switch
         *,
         trace_nans: bool,
     ) -> Activations:
-        rotation = self.spec.rope.at(layout.positions)
+        x = self.embedding.embed(tokens) * self.spec.embedding_scale
+        if self.positions is not None:
+            x += self.positions.embed(layout.positions)
+        ropes = dict.fromkeys(layer.rope for layer in self.spec.layers if layer.rope)
+        rows = Rows.of_one(0, layout.num_tokens)
+        step = Step(
+            layout,
+            {rope: rope.at(layout.positions, is_long) for rope in ropes},
+            None if self.layer_inputs is None else self.layer_inputs(tokens, x, rows),
+        )
 
         def count(stages: jax.Array, x: jax.Array) -> jax.Array:
             # The residual stream keeps a NaN or an infinity, so the count stops at the first.
             return stages + jnp.isfinite(x).all(axis=-1) if trace_nans else stages
 
-        def run_layer(layer: jax.Array, before: Activations) -> Activations:
-            x, pool = self.layers(before.hidden, before.pool, Context(layer, layout, rotation))
-            return Activations(x, pool, count(before.finite_stages, x))
+        def run_layer(
+            stack: LayerStack, first: jax.Array, index: jax.Array, before: Activations
+        ) -> Activations:
+            x, pools = stack(before.hidden, before.pools, first + index, step)
+            return Activations(x, pools, count(before.finite_stages, x))
 
-        x = self.embedding.embed(tokens)
-        first = Activations(x, pool, count(jnp.zeros_like(tokens), x))
-        last = jax.lax.fori_loop(np.int32(0), np.int32(self.spec.num_layers), run_layer, first)
-        return last._replace(hidden=self.norm(last.hidden, jnp.int32(0)))
+        def run_pattern(run: int, repeat: jax.Array, state: Activations) -> Activations:
+            for stack in self.runs[run]:
+                length = len(stack.numbers) // self.repeats[run]
+                body = functools.partial(run_layer, stack, repeat * length)
+                state = jax.lax.fori_loop(np.int32(0), np.int32(length), body, state)
+            return state
 
-    def logits(
-        self,
-        hidden: jax.Array,  # [rows, hidden]
-        live_rows: jax.Array,  # []
-    ) -> jax.Array:  # [rows, vocab]
-        table = self.embedding if self.head is None else self.head
-        return table.logits(hidden, live_rows)
+        state = Activations(x, pools, count(jnp.zeros_like(tokens), x))
+        for run, repeats in enumerate(self.repeats):
+            body = functools.partial(run_pattern, run)
+            state = jax.lax.fori_loop(np.int32(0), np.int32(repeats), body, state)
+        return state._replace(hidden=self.norm(state.hidden, 0))
+
+
+def _kind_of(parts: Parts, number: int) -> Hashable:
+    """Equal for layers that can share a loop body. Windows and RoPE bases are data."""
+    layer, names = parts.spec.layers[number], parts.spec.names
+    expert = [names.expert.format(0) + name for name in (*names.expert_gate_up, names.expert_down)]
+    modules = [*names.qkv, names.attention_out, *names.gate_up, names.down, names.router, *expert]
+    modules += ["per_layer_input_gate", "per_layer_projection"]
+    layouts = tuple(parts.layouts(names.layer_prefix(number) + name) for name in modules)
+    rotated_pairs = layer.rope and len(layer.rope.frequencies)
+    return layer.shape, rotated_pairs, layouts, number < parts.offloaded_layers

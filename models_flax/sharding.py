@@ -4,10 +4,10 @@ The step runs under `shard_map`, so modules see one device's share. Every share 
 contiguous range of the checkpoint's, padded with zeros to a common size.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.pallas_kernels.numerics import ceil_div
+from jax_engine.pallas_kernels.numerics import ceil_div, round_up
 
 MESH_AXIS = "model"
 
@@ -15,50 +15,48 @@ MESH_AXIS = "model"
 @dataclass(frozen=True)
 class Axis:
     size: int  # In the checkpoint.
-    shares: tuple[slice, ...] = ()  # For each device; empty if every device has it all.
+    shares: tuple[range, ...] = ()  # For each device; empty if every device has it all.
+
+    @classmethod
+    def split(cls, size: int, devices: int, multiple: int = 1) -> "Axis":
+        step = round_up(ceil_div(size, devices), multiple)
+        edges = [min(device * step, size) for device in range(devices + 1)]
+        return cls(size, tuple(map(range, edges, edges[1:])))
 
     @property
     def local_size(self) -> int:
-        return max((share.stop - share.start for share in self.shares), default=self.size)
+        return max(map(len, self.shares), default=self.size)
 
-    def share(self, device: int) -> slice:
-        return self.shares[device] if self.shares else slice(0, self.size)
+    def share(self, device: int) -> range:
+        return self.shares[device] if self.shares else range(self.size)
 
     def scaled(self, factor: int) -> "Axis":
-        shares = tuple(slice(share.start * factor, share.stop * factor) for share in self.shares)
+        shares = tuple(range(share.start * factor, share.stop * factor) for share in self.shares)
         return Axis(self.size * factor, shares)
 
-
-@dataclass(frozen=True)
-class Axes:
-    hidden: Axis
-    vocab: Axis
-    mlp: Axis
-    heads: Axis
-    kv_heads: Axis
-
-    @classmethod
-    def split(cls, spec: ModelSpec, devices: int) -> "Axes":
-        heads, kv_heads = _split_heads(spec.num_heads, spec.num_kv_heads, devices)
-        vocab, mlp = _split(spec.vocab_size, devices), _split(spec.mlp_size, devices)
-        return cls(Axis(spec.hidden_size), vocab, mlp, heads, kv_heads)
+    def cuts_groups_of(self, size: int) -> bool:
+        return size < self.size and any(share.start % size for share in self.shares if share)
 
 
-def _split(size: int, devices: int) -> Axis:
-    step = ceil_div(size, devices)
-    edges = [min(device * step, size) for device in range(devices + 1)]
-    return Axis(size, tuple(map(slice, edges, edges[1:])))
+def end_to_end(axes: Sequence[Axis]) -> list[Axis]:
+    """The same split axes, as ranges of one axis that holds them all."""
+    total, start, placed = sum(axis.size for axis in axes), 0, []
+    for axis in axes:
+        shares = tuple(range(start + share.start, start + share.stop) for share in axis.shares)
+        placed.append(Axis(total, shares))
+        start += axis.size
+    return placed
 
 
-def _split_heads(heads: int, kv_heads: int, devices: int) -> tuple[Axis, Axis]:
+def split_heads(heads: int, kv_heads: int, devices: int) -> tuple[Axis, Axis]:
     """Keeps each query head on a device that has its KV head."""
     group, copies = heads // kv_heads, devices // kv_heads
     if copies <= 1:
-        kv_axis = _split(kv_heads, devices)
+        kv_axis = Axis.split(kv_heads, devices)
         return kv_axis.scaled(group), kv_axis
     # Devices to spare: each KV head is replicated, and its copies divide its query heads.
-    pairs = [(head, part) for head in range(kv_heads) for part in _split(group, copies).shares]
-    idle = (slice(0, 0),) * (devices - len(pairs))
-    queries = tuple(slice(head * group + p.start, head * group + p.stop) for head, p in pairs)
-    keys = tuple(slice(head, head + 1) for head, _ in pairs)
+    pairs = [(head, part) for head in range(kv_heads) for part in Axis.split(group, copies).shares]
+    idle = (range(0),) * (devices - len(pairs))
+    queries = tuple(range(head * group + p.start, head * group + p.stop) for head, p in pairs)
+    keys = tuple(range(head, head + 1) for head, _ in pairs)
     return Axis(heads, queries + idle), Axis(kv_heads, keys + idle)

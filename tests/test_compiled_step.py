@@ -24,11 +24,12 @@ def test_a_decode_step_copies_neither_the_pool_nor_a_layer(monkeypatch, kernels,
         assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting(kind, 2)).compile())
 
 
-def test_the_program_does_not_grow_with_depth():
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", "Gemma3ForCausalLM", "Gemma4ForCausalLM"])
+def test_the_program_does_not_grow_with_depth(family):
     def lines(layers):
-        programs = blueprint_for(
-            {**LLAMA_8B, "num_hidden_layers": layers}, jax.devices(), **OPTIONS
-        ).programs
+        config = {**LLAMA_8B, "architectures": [family], "num_hidden_layers": layers}
+        del config["rope_scaling"]
+        programs = blueprint_for(config, jax.devices(), kv_cache_memory_bytes=2**32).programs
         return programs.lower(programs.fitting("trunk", 8)).as_text().count("\n")
 
-    assert lines(80) == lines(8)
+    assert lines(84) == lines(18)

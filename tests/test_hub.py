@@ -3,11 +3,15 @@
 import os
 import subprocess
 import sys
+from errno import ENOSPC
 
 import pytest
 
+from jax_engine import LLM, ModelError
+from jax_engine.loaders import model_files
 from tests.support import fake_hub
-from tests.support.helpers import first_output, greedy
+from tests.support.helpers import first_output, greedy, refused
+from tests.support.pytorch_files import as_shards, state_of
 from tests.support.tiny_models import write_model
 
 pytestmark = pytest.mark.hub
@@ -39,6 +43,29 @@ def test_only_the_named_weights_are_downloaded_and_the_cache_then_serves_alone(l
         "consolidated.safetensors"
     }
     assert (tmp_path / "cache/models--tiny--llama").is_dir()
+
+
+@pytest.mark.oracle
+def test_pytorch_shards_are_downloaded_when_there_are_no_safetensors(llm, tmp_path):
+    folder = write_model(tmp_path / "model")
+    as_shards(folder, state_of(folder))
+    (folder / "optimizer.pt").write_text("not weights")
+    words = ["tiny/llama", "The dog", "--temperature=0", "--max-tokens=8", "--ignore-eos"]
+    with fake_hub.serving(folder) as (address, downloaded):
+        online = run_generate(address, tmp_path, *words)
+    offline = run_generate(address, tmp_path, *words)
+    expected = first_output(llm, "The dog", greedy(8)).text + "\n"
+    assert online.stdout.decode() == offline.stdout.decode() == expected
+    assert set(downloaded) == {path.name for path in folder.iterdir()} - {"optimizer.pt"}
+
+
+def test_a_full_disk_is_named(monkeypatch, tmp_path):
+    def download(*_, **__):
+        raise RuntimeError("data processing error") from OSError(ENOSPC, os.strerror(ENOSPC))
+
+    monkeypatch.setattr(model_files, "snapshot_download", download)
+    with refused(f"disk is full at {tmp_path}.*set download_dir", ModelError):
+        LLM("tiny/llama", download_dir=tmp_path)
 
 
 @pytest.mark.parametrize(

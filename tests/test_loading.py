@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, ModelError
+from jax_engine.loaders import blocks, placement
 from tests.support.helpers import first_output, greedy, random_prompts, refused, small_llm
 from tests.support.tiny_models import CONFIG, edit_tensors, write_model
 
 [PROMPT] = random_prompts(16)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -32,6 +34,44 @@ def test_ordinary_variations_load_the_same_model(llm, tiny_model, tmp_path):
     (renamed / "tokenizer.json").unlink()
     expected = first_output(llm, PROMPT, greedy()).token_ids
     assert tokens_from(sharded) == tokens_from(renamed, tokenizer=tiny_model) == expected
+
+
+def test_a_padded_vocabulary_a_wrappers_prefix_and_zero_biases_are_ordinary(llm, tmp_path):
+    def edit(tensors):
+        for name in (EMBEDDING, HEAD):
+            tensors[name] = np.pad(tensors[name], [(0, 38), (0, 0)], constant_values=9)
+        tensors[UP.replace("weight", "bias")] = np.zeros(107, np.float32)
+        tensors.update({f"_orig_mod.{name}": tensors.pop(name) for name in list(tensors)})
+
+    expected = first_output(llm, PROMPT, greedy()).token_ids
+    assert tokens_from(edit_tensors(write_model(tmp_path), edit)) == expected
+
+
+@pytest.mark.parametrize("stored", [(EMBEDDING, HEAD), (HEAD,)])
+def test_a_tied_head_that_is_stored_is_held_once(tmp_path, stored):
+    def edit(tensors):
+        tensors.update(dict.fromkeys(stored, tensors.pop(EMBEDDING)))
+
+    folder = write_model(tmp_path, tie_word_embeddings=True)
+    with small_llm(folder) as plain, small_llm(edit_tensors(folder, edit)) as llm:
+        assert llm.memory_plan == plain.memory_plan
+        assert first_output(llm, PROMPT, greedy()) == first_output(plain, PROMPT, greedy())
+
+
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(llm, tiny_model):
+    tokens = tokens_from(tiny_model, hf_overrides={"tie_word_embeddings": True})
+    assert tokens == first_output(llm, PROMPT, greedy()).token_ids
+
+
+def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_model, monkeypatch):
+    monkeypatch.setattr(placement, "adopts_host_arrays", lambda device: False)
+    monkeypatch.setattr(placement, "STAGED_BYTES", 70_000)
+    monkeypatch.setattr(blocks, "PIECE_WEIGHTS", 1)
+    with small_llm(tiny_model) as staged:
+        for ours, whole in zip(
+            *(each._runner.weights["trunk"] for each in (staged, llm)), strict=True
+        ):
+            np.testing.assert_array_equal(ours, whole)
 
 
 def test_overrides_replace_the_configs_values(llm, tiny_model):
@@ -62,8 +102,9 @@ def test_dummy_weights_need_only_a_config_and_suit_any_mesh(tmp_path):
         ),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "linear"}}, "has no 'factor'"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \('awq'\)"),
-        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' .* not supported.*gptq, awq"),
+        ({"jax_engine_format": 2}, "is in format 2.*upgrade"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
         (
             {"num_hidden_layers": "3"},
@@ -96,7 +137,7 @@ def test_a_config_that_cannot_be_served(tiny_model, changes, cause):
             lambda data: b"version https://git-lfs.github.com/spec/v1\n",
             "Git LFS",
         ),
-        ("model.safetensors", None, "no weights in safetensors format"),
+        ("model.safetensors", None, "no weights in safetensors, PyTorch or Orbax format"),
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
         ("config.json", lambda data: b"[]", "config.json must hold a JSON object"),
         ("config.json", None, "cannot read .*config.json"),
@@ -125,8 +166,38 @@ def test_a_tensor_of_integers(tmp_path):
     edit_tensors(
         write_model(tmp_path), lambda tensors: tensors.update({UP: tensors[UP].astype(np.int8)})
     )
-    with refused(f"{UP} has the unsupported type I8", ModelError):
+    with refused(f"{UP} has the unsupported type int8.*quantization_config", ModelError):
         LLM(tmp_path)
+
+
+def test_a_bias_that_the_config_does_not_call_for(tmp_path):
+    write_model(tmp_path, mlp_bias=True)
+    with refused(r"has tensor .*proj.bias \(in model.safetensors\).*does not explain", ModelError):
+        LLM(tmp_path, hf_overrides={"mlp_bias": False})
+
+
+def test_an_index_that_points_outside_the_folder(tmp_path):
+    index = write_model(tmp_path, shards=2) / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-00001", "../model-00001"))
+    with refused("outside the model's folder", ModelError):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["adapter_config.json", "adapter_model.safetensors"], "only an adapter.*merge_and_unload"),
+        (["tiny-Q4_K_M.gguf"], r"GGUF format \(tiny-Q4_K_M.gguf\).*quantization="),
+    ],
+)
+def test_a_folder_of_another_kind(tmp_path, names, cause, has_config):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    if has_config:
+        (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    with refused(cause, ModelError):
+        LLM(tmp_path, skip_tokenizer_init=True)
 
 
 def test_a_path_that_is_no_model_folder(tiny_model):

@@ -6,9 +6,7 @@ import jax
 import pytest
 
 from jax_engine.device import backend
-from jax_engine.models_flax.families import read_spec
 from tests.support import attention_cases, cutoff_cases
-from tests.support.tiny_models import CONFIG
 
 
 @pytest.mark.parametrize("name", attention_cases.CASES)
@@ -16,7 +14,7 @@ def test_attention(name):
     case = attention_cases.CASES[name]
     arguments = case.kernel_arguments()
     chosen = backend.choose_attention(
-        "auto", read_spec(CONFIG), arguments["dtype"], case.page_size, jax.default_backend()
+        "auto", arguments["dtype"], case.page_size, jax.default_backend()
     )
     attention_cases.check(dataclasses.replace(chosen, **arguments), case)
 

@@ -10,11 +10,18 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine import OutOfMemoryError
+from jax_engine.console import notice
 from jax_engine.device.programs import Program
 from jax_engine.pallas_kernels.attention.interface import RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from tests.support import families
 from tests.support.attention_cases import CASES, Case
-from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blueprint_for
+from tests.support.compiling import (
+    LLAMA_8B,
+    QWEN_32B_AWQ,
+    assert_nothing_big_is_copied,
+    blueprint_for,
+)
 from tests.support.helpers import refused
 from tests.support.tiny_models import CONFIG
 
@@ -51,19 +58,25 @@ def llama_8b(topology, **options):
 def compile_kernel(topology, case):
     mesh = Mesh(devices_of(topology)[:1], ("model",))
     kernel = TpuAttention(**case.kernel_arguments())
-    tokens, seqs, page = max(map(sum, case.steps)), len(case.steps[0]), kernel.page_format()
+    tokens, seqs = max(map(sum, case.steps)), len(case.steps[0])
 
     def array(*shape, dtype=jnp.int32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
 
     heads = (case.kv_heads * case.group, case.kv_heads, case.kv_heads)
-    inputs = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
-    pool = array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype)
+    queries, *new = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
+    pool = tuple(
+        array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype) for page in kernel.page_formats()
+    )
     layout = RaggedLayout(
         array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(kernel).lower(*inputs, pool, array(), layout, array()).compile()
+        return (
+            jax.jit(kernel)
+            .lower(queries, None if case.borrows else tuple(new), pool, array(), layout, array())
+            .compile()
+        )
 
 
 @pytest.mark.parametrize("case", SHAPES)
@@ -112,6 +125,30 @@ def test_heads_that_do_not_divide_the_mesh_compile(backend):
     assert (KERNEL in programs.lower(Program("trunk", 16)).compile().as_text()) == (
         backend == "tpu"
     )
+
+
+def test_a_32b_awq_step_compiles_from_a_float16_config(caplog):
+    notice.cache_clear()
+    options = {"tensor_parallel_size": 4, "kv_cache_memory_bytes": 8 * 2**30}
+    blueprint = blueprint_for(QWEN_32B_AWQ, devices_of("v5e:2x2"), **options)
+    assert blueprint.parts.matmul.dtype == jnp.bfloat16
+    assert "float16 checkpoint is rounded to bfloat16" in caplog.text
+    assert blueprint.memory.weight_bytes < 4.7 * 2**30
+    assert KERNEL in blueprint.programs.lower(Program("trunk", 2048)).compile().as_text()
+    # Not even one layer's smallest matrix is ever held in bfloat16.
+    decode = blueprint.programs.lower(Program("trunk", 64)).compile()
+    assert decode.memory_analysis().temp_size_in_bytes < 2 * 5120 * 5120 // 4
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["mixtral", "gemma 2", "gemma 4, shared keys", "gemma 4, experts", "phi-4-mini", "gpt-2"],
+)
+def test_each_kind_of_block_compiles(case):
+    config = {**families.config_of(case), "torch_dtype": "bfloat16"}
+    options = {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2**26}
+    programs = blueprint_for(config, devices_of("v6e:2x2"), **options).programs
+    assert KERNEL in programs.lower(Program("trunk", 32)).compile().as_text()
 
 
 def test_float32_asks_for_full_precision(monkeypatch, capsys):

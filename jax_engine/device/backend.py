@@ -78,16 +78,15 @@ def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:
 
 def choose_matmul(dtype: np.dtype, platform: str) -> MatmulKernel:
     if platform != "cpu":
-        return XlaMatmul(dtype)
+        return XlaMatmul(dtype=dtype)
     if obstacle := _cpu_obstacle(dtype):
         _notice_slower_path(obstacle)
-        return SlicedXlaMatmul(dtype)
-    return CpuMatmul(dtype, library.instruction_sets()[0])
+        return SlicedXlaMatmul(dtype=dtype)
+    return CpuMatmul(dtype=dtype, instruction_set=library.instruction_sets()[0])
 
 
-def choose_attention(
-    asked: str, spec: ModelSpec, dtype: np.dtype, page_size: int, platform: str
-) -> AttentionKernel:
+def choose_attention(asked: str, dtype: np.dtype, page_size: int, platform: str) -> AttentionKernel:
+    """Each layer then sets its own head size and scale."""
     name = asked if asked != "auto" else platform if platform in ("cpu", "tpu") else "xla"
     if obstacle := _attention_obstacle(name, dtype, page_size, platform):
         if asked != "auto":
@@ -99,9 +98,7 @@ def choose_attention(
         kernel = functools.partial(cpu.CpuAttention, instruction_set=library.instruction_sets()[0])
     elif name != "xla":
         kernel = functools.partial(tpu.TpuAttention, interpret=name == "tpu_interpret")
-    return kernel(
-        dtype=dtype, page_size=page_size, head_dim=spec.head_dim, scale=spec.head_dim**-0.5
-    )
+    return kernel(dtype=dtype, page_size=page_size, head_dim=0, scale=1)
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:

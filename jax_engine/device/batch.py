@@ -50,6 +50,7 @@ class Batch(NamedTuple, Generic[Array]):
     query_starts: Array  # [max_seqs + 1]
     kv_lens: Array  # [max_seqs]
     slots: Array  # [max_seqs]
+    is_long: Array  # [max_seqs]
     tokens: Array  # [max_tokens]
     token_seqs: Array  # [max_tokens]
     positions: Array  # [max_tokens]
@@ -113,6 +114,7 @@ class BatchFormat:
         batch.query_starts[1 : count + 1] = ends
         batch.kv_lens[:count] = kv_lens
         batch.slots[:count] = [chunk.slot for chunk in chunks]
+        batch.is_long[:count] = [chunk.request.is_long for chunk in chunks]
         batch.token_seqs[:total] = np.repeat(np.arange(count), lengths)
         batch.positions[:total] = np.arange(total) + np.repeat(kv_lens - ends, lengths)
         tokens: list[int] = []
@@ -138,7 +140,7 @@ class BatchFormat:
     def _shapes(self) -> list[tuple[int, ...]]:
         seqs, tokens = self.limits.max_seqs, self.limits.max_tokens
         pages = self.limits.pages_for(self.limits.max_model_len)
-        per_seq = [(seqs + 1,), (seqs,), (seqs,)]
+        per_seq = [(seqs + 1,), *[(seqs,)] * 3]
         return [*[()] * 3, *per_seq, *[(tokens,)] * 5, (len(Rows._fields), seqs), (seqs, pages)]
 
 

@@ -13,9 +13,8 @@ from jax_engine.device.programs import Programs
 from jax_engine.device.state import abstract_state
 from jax_engine.device.step import StepFunctions
 from jax_engine.errors import InvalidInputError, OutOfMemoryError
-from jax_engine.models_flax.blocks import Parts
 from jax_engine.models_flax.decoder import Decoder
-from jax_engine.models_flax.sharding import Axes
+from jax_engine.models_flax.parts import Layouts, Parts
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.attention import tpu
@@ -34,19 +33,22 @@ class Blueprint:
     programs: Programs
 
 
-def draw_up(spec: ModelSpec, options: EngineOptions, devices: Sequence[jax.Device]) -> Blueprint:
+def draw_up(
+    spec: ModelSpec, layouts: Layouts, options: EngineOptions, devices: Sequence[jax.Device]
+) -> Blueprint:
     mesh = backend.make_mesh(devices, options.tensor_parallel_size)
     platform = devices[0].platform
     defaults = backend.defaults_for(platform)
     wanted = _wanted_limits(spec, options, defaults)
     dtype = backend.choose_dtype(options.dtype, spec, platform)
     parts = Parts(
-        spec,
-        Axes.split(spec, mesh.size),
-        backend.choose_matmul(dtype, platform),
-        backend.choose_attention(
-            options.attention_backend, spec, dtype, wanted.page_size, platform
+        spec=spec,
+        devices=mesh.size,
+        matmul=backend.choose_matmul(dtype, platform),
+        attention=backend.choose_attention(
+            options.attention_backend, dtype, wanted.page_size, platform
         ),
+        layouts=layouts,
     )
     model = Decoder(parts)
 
@@ -90,6 +92,7 @@ def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.De
         max_model_len=length,
         page_size=page_size,
         num_pages=seqs * ceil_div(length, page_size),
+        rope_switch=spec.rope_switch,
     )
 
 

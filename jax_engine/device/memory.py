@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jax
 
-from jax_engine.console import notice
 from jax_engine.device.programs import SCORE_ROWS
 from jax_engine.errors import OutOfMemoryError
-from jax_engine.models_flax.blocks import Parts
 from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.parts import Parts
+from jax_engine.models_flax.pools import find_pools
 from jax_engine.options import EngineOptions
 from jax_engine.scheduling.scheduler import Limits
 
@@ -42,9 +42,7 @@ def plan_memory(
     parts: Parts, model: Decoder, wanted: Limits, options: EngineOptions, device: jax.Device
 ) -> MemoryPlan:
     """`wanted` has the pages for every sequence at full length, which is all that can be used."""
-    page = parts.attention.page_format()
-    page_bytes = page.size * page.dtype.itemsize * parts.axes.kv_heads.local_size
-    page_bytes *= parts.spec.num_layers
+    page_bytes = sum(pool.page_bytes for pool in find_pools(parts))
     weights = sum(recipe.device_bytes for recipe in jax.tree.leaves(model))
     step = _estimate_step_bytes(parts, wanted)
     # An unset max_model_len can be lowered to what fits; one that is set must fit.
@@ -73,11 +71,6 @@ def plan_memory(
             f"one sequence needs a KV pool of {_size(least)}, and there is {_size(pool)}: "
             f"{cure}{lower}"
         )
-    if tokens < wanted.max_model_len:
-        notice(
-            f"max_model_len is lowered from {wanted.max_model_len} to {tokens}, which is what the "
-            f"KV pool of {_size(pool)} holds; kv_cache_memory_bytes sets its size"
-        )
     return MemoryPlan(
         weight_bytes=weights,
         kv_pool_bytes=pages * page_bytes,
@@ -87,9 +80,10 @@ def plan_memory(
 
 
 def _estimate_step_bytes(parts: Parts, limits: Limits) -> int:
-    spec, axes = parts.spec, parts.axes
-    heads = axes.heads.local_size + axes.kv_heads.local_size
-    per_token = 5 * spec.hidden_size + 3 * axes.mlp.local_size + 4 * heads * spec.head_dim
+    spec, shape = parts.spec, parts.spec.layers[-1].shape
+    heads = sum(axis.local_size for axis in parts.heads(shape))
+    mlp = shape.mlp_size + (shape.experts.chosen * shape.experts.size if shape.experts else 0)
+    per_token = 5 * spec.hidden_size + 3 * mlp // parts.devices + 4 * heads * shape.head_dim
     logit_rows = 2 * limits.max_seqs + 6 * max(limits.max_seqs, SCORE_ROWS)
     return 4 * (limits.max_tokens * per_token + logit_rows * spec.vocab_size)
 

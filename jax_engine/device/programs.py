@@ -13,7 +13,7 @@ from jax_engine.console import progress_bar
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
-from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.decoder import Decoder, OutputHead
 from jax_engine.pallas_kernels.numerics import ceil_div
 
 Kind = Literal["trunk", "sample", "score", "load_slot"]
@@ -24,6 +24,10 @@ SLOT_ENTRIES = 1024
 class Program(NamedTuple):
     kind: Kind  # A method of StepFunctions.
     size: int
+
+
+def weights_for(kind: Kind, model: Decoder) -> Decoder | OutputHead | None:
+    return model if kind == "trunk" else None if kind == "load_slot" else model.output_head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +64,8 @@ class Programs:
         return 2, rows, ceil_div(self.model.spec.vocab_size, 32)
 
     def lower(self, program: Program) -> jax.stages.Lowered:
-        """The program takes the model's arrays as a flat list, the state, and its own inputs."""
-        recipes, structure = jax.tree.flatten(self.model)
+        """The program takes its weights as a flat list, the state, and its own inputs."""
+        recipes, structure = jax.tree.flatten(weights_for(program.kind, self.model))
         arguments = (
             [each.abstract(self.mesh) for each in recipes],
             self.state,

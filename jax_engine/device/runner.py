@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.device.batch import uses_slot_tables
-from jax_engine.device.programs import SLOT_ENTRIES, Program, Programs, ProgramTable
+from jax_engine.device.programs import SLOT_ENTRIES, Program, Programs, ProgramTable, weights_for
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState
 from jax_engine.models_flax.decoder import Decoder
@@ -19,7 +19,7 @@ class DeviceRunner:
     def __init__(self, programs: Programs, model: Decoder, *, show_progress: bool) -> None:
         self.programs = programs
         self.table = ProgramTable(programs, show_progress=show_progress)
-        self.weights: list[jax.Array] = jax.tree.leaves(model)
+        self.weights = {kind: jax.tree.leaves(weights_for(kind, model)) for kind in programs.sizes}
         self.state: DeviceState | None = self._zero_state()
         self._empty_masks: dict[int, jax.Array] = {}
 
@@ -33,7 +33,8 @@ class DeviceRunner:
 
     def run(self, program: Program, *inputs: Any) -> Any:
         compiled = self.table[program]
-        self.state, result = compiled(self.weights, self.state or self._zero_state(), *inputs)
+        state = self.state or self._zero_state()
+        self.state, result = compiled(self.weights[program.kind], state, *inputs)
         return result
 
     def send(self, array: np.ndarray) -> jax.Array:

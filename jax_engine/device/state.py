@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_engine.models_flax.blocks import Parts
+from jax_engine.models_flax.parts import Parts
+from jax_engine.models_flax.pools import PoolSpec, find_pools
 from jax_engine.models_flax.sharding import MESH_AXIS
+from jax_engine.pallas_kernels.attention.interface import Pool
 from jax_engine.scheduling.scheduler import Limits
 
 
 class DeviceState(NamedTuple):
-    pool: jax.Array  # [layers, pages, kv_heads, *page_format]
+    pools: tuple[Pool, ...]  # One for each shape of head.
     hidden: jax.Array  # [max_tokens, hidden]: the trunk's latest output, for the heads
     last_tokens: jax.Array  # [slots]
     # The slot tables, which are valid only for requests that use them.
@@ -25,11 +27,15 @@ def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
         sharding = NamedSharding(mesh, PartitionSpec(*partition))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-    spec, page = parts.spec, parts.attention.page_format()
-    kv_heads = parts.axes.kv_heads.local_size * mesh.size
-    pool_shape = (spec.num_layers, limits.num_pages, kv_heads, *page.shape)
+    def pool(spec: PoolSpec) -> Pool:
+        shape = (len(spec.layers), limits.num_pages, spec.kv_heads * mesh.size)
+        return tuple(
+            array((*shape, *page.shape), page.dtype, None, None, MESH_AXIS) for page in spec.formats
+        )
+
+    spec = parts.spec
     return DeviceState(
-        pool=array(pool_shape, page.dtype, None, None, MESH_AXIS),
+        pools=tuple(map(pool, find_pools(parts))),
         hidden=array((limits.max_tokens, spec.hidden_size), jnp.float32),
         last_tokens=array((limits.max_seqs,), jnp.int32),
         seen=array((limits.max_seqs, spec.vocab_size), jnp.int32),

@@ -9,7 +9,7 @@ from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, ragged_layout, ro
 from jax_engine.device.sampler import Sampler
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
-from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.decoder import Decoder, OutputHead
 from jax_engine.pallas_kernels.numerics import pad_axis
 from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, TokenScores
 
@@ -28,7 +28,8 @@ class StepFunctions:
         layout = ragged_layout(batch, tokens)
         ids = batch.tokens[:tokens]
         ids = jnp.where(ids == UNREAD_TOKEN, state.last_tokens[batch.slots[layout.token_seqs]], ids)
-        out = model(ids, state.pool, layout, trace_nans=self.debug_nans)
+        is_long = batch.is_long[layout.token_seqs] > 0
+        out = model(ids, state.pools, layout, is_long, trace_nans=self.debug_nans)
 
         is_faulty = ~jnp.isfinite(out.hidden).all(axis=-1) & (
             jnp.arange(tokens) < layout.num_tokens
@@ -38,20 +39,20 @@ class StepFunctions:
             is_faulty, out.finite_stages if self.debug_nans else UNTRACED_FAULT, sound
         )
         faults = jnp.full_like(batch.kv_lens, sound).at[layout.token_seqs].min(stages)
-        state = state._replace(pool=out.pool, hidden=state.hidden.at[:tokens].set(out.hidden))
+        state = state._replace(pools=out.pools, hidden=state.hidden.at[:tokens].set(out.hidden))
         return state, jnp.where(faults == sound, NO_FAULT, faults)
 
     def sample(
         self,
         num_rows: int,
-        model: Decoder,
+        head: OutputHead,
         state: DeviceState,
         words: jax.Array,
         masks: jax.Array,  # [2, num_rows, ceil(vocab / 32)]: bits set where a token is ruled out
     ) -> tuple[DeviceState, tuple[jax.Array, TokenScores[jax.Array]]]:
         batch = self.format.unpack(words)
         rows = row_views(batch.rows[:, :num_rows])
-        logits = model.logits(state.hidden[rows.tokens], batch.num_rows)
+        logits = head(state.hidden[rows.tokens], batch.num_rows)
         results, scores = self.sampler.sample(logits, rows, masks, state.seen, state.bias)
 
         tokens = jnp.maximum(results, 0)  # The next step may already be queued, and needs an id.
@@ -63,7 +64,12 @@ class StepFunctions:
         return state, (results, scores)
 
     def score(
-        self, num_rows: int, model: Decoder, state: DeviceState, words: jax.Array, start: jax.Array
+        self,
+        num_rows: int,
+        head: OutputHead,
+        state: DeviceState,
+        words: jax.Array,
+        start: jax.Array,
     ) -> tuple[DeviceState, TokenScores[jax.Array]]:
         """Scores `num_rows` of the step's prompt tokens, which bounds the logits held at once."""
         batch = self.format.unpack(words)
@@ -72,11 +78,11 @@ class StepFunctions:
             jax.lax.dynamic_slice_in_dim(pad_axis(array, 0, size), start, num_rows)
             for array in (batch.scored_tokens, batch.scored_targets)
         )
-        logits = model.logits(state.hidden[tokens], batch.num_scored - start)
+        logits = head(state.hidden[tokens], batch.num_scored - start)
         return state, self.sampler.score(logits, targets)
 
     def load_slot(
-        self, _size: int, _model: Decoder, state: DeviceState, entries: SlotEntries[jax.Array]
+        self, _size: int, _weights: None, state: DeviceState, entries: SlotEntries[jax.Array]
     ) -> tuple[DeviceState, None]:
         def load(table: jax.Array, default: jax.Array | int, values: jax.Array) -> jax.Array:
             row = jnp.where(entries.clear, default, table[entries.slot])

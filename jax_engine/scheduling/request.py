@@ -22,6 +22,7 @@ class Request:
     family: bytes = b""
 
     num_computed: int = 0  # Counts the steps in flight too.
+    is_long: bool = False  # Whether it was past the limits' rope_switch when it was admitted.
     num_cached_tokens: int | None = None  # At its first admission.
     slot: int | None = None  # Its row of the device's state, while it runs.
     pages: "array[int]" = field(default_factory=lambda: array("i"))

@@ -19,6 +19,11 @@ class Limits:
     max_model_len: int
     page_size: int
     num_pages: int  # Enough for max_model_len.
+    # LongRoPE rotates all the keys of a longer sequence differently, so it is computed afresh.
+    rope_switch: int | None = None
+
+    def is_long(self, tokens: int) -> bool:
+        return self.rope_switch is not None and tokens > self.rope_switch
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -45,7 +50,9 @@ class Scheduler:
         preemptions = self.num_preemptions
         for request in list(self._running):
             has_work = request.num_computed < request.length < request.max_length
-            if budget and has_work and request in self._running and self._grow(request):
+            if has_work and request.is_long != self.limits.is_long(request.length):
+                self._send_back(request)
+            elif budget and has_work and request in self._running and self._grow(request):
                 chunks.append(self._cut_chunk(request, budget))
                 budget -= chunks[-1].end - chunks[-1].start
         admitted = self._admit(budget) if preemptions == self.num_preemptions else []
@@ -97,14 +104,17 @@ class Scheduler:
             return True
         while (pages := self.pool.take(missing)) is None:
             newest = next(reversed(self._running))
-            self._release(newest)
-            self._waiting[newest] = None
-            self._waiting.move_to_end(newest, last=False)
+            self._send_back(newest)
             self.num_preemptions += 1
             if newest is request:
                 return False
         request.pages.extend(pages)
         return True
+
+    def _send_back(self, request: Request) -> None:
+        self._release(request)
+        self._waiting[request] = None
+        self._waiting.move_to_end(request, last=False)
 
     def _admit(self, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -113,6 +123,8 @@ class Scheduler:
             # A preempted request is recomputed from its tokens, so it waits until they are read.
             if not budget or len(self._free_slots) <= held_slots or request.unread_steps:
                 break
+            if request.is_long != self.limits.is_long(request.length):
+                request.is_long, request.page_hashes = True, []
             reusable = self._reusable_hashes(request)
             cached = self.pool.find_prefix(reusable)
             if len(cached) < len(reusable) and reusable[len(cached)] in self._promised:
@@ -164,7 +176,7 @@ class Scheduler:
 
     def _hash_pages(self, request: Request) -> list[bytes]:
         hashes, size = request.page_hashes, self.limits.page_size
-        root = b"" if self.prefix_caching else request.family
+        root = (b"" if self.prefix_caching else request.family) + b"long" * request.is_long
         for start in range(len(hashes) * size, len(request.tokens) - size + 1, size):
             previous = hashes[-1] if hashes else root
             hashes.append(page_hash(previous, request.tokens[start : start + size]))

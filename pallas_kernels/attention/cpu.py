@@ -6,7 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_engine.pallas_kernels.attention.interface import AttentionKernel, RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import (
+    AttentionKernel,
+    NewTokens,
+    Pool,
+    RaggedLayout,
+)
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.numerics import round_up
 
@@ -25,30 +30,32 @@ class CpuAttention(AttentionKernel):
     def name(self) -> str:
         return f"cpu ({self.instruction_set})"
 
-    def page_format(self) -> jax.ShapeDtypeStruct:
+    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         elements = self.page_size * round_up(self.head_dim, library.STRIP)
+        if self.codes is not None:
+            return (jax.ShapeDtypeStruct((2, elements // 4 + self.page_size), jnp.uint32),)
         words = elements // library.per_word(self.dtype)
-        return jax.ShapeDtypeStruct((2, words), library.word_dtype(self.dtype))
+        return (jax.ShapeDtypeStruct((2, words), library.word_dtype(self.dtype)),)
 
     def __call__(
         self,
         queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        pool: jax.Array,
+        new: NewTokens | None,
+        pool: Pool,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, Pool]:
+        [pages] = pool
+        nothing = jnp.zeros((0, pages.shape[2], self.head_dim), jnp.float32)
         results = (
             jax.ShapeDtypeStruct(queries.shape, jnp.float32),
-            jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+            jax.ShapeDtypeStruct(pages.shape, pages.dtype),
         )
-        out, pool = jax.ffi.ffi_call(library.ATTENTION, results, input_output_aliases={3: 1})(
+        out, pages = jax.ffi.ffi_call(library.ATTENTION, results, input_output_aliases={3: 1})(
             queries,
-            keys,
-            values,
-            pool,
+            *(new or (nothing, nothing)),
+            pages,
             layer,
             window,
             layout.num_seqs,
@@ -56,8 +63,10 @@ class CpuAttention(AttentionKernel):
             layout.kv_lens,
             layout.page_table,
             isa=self.instruction_set,
+            dtype=self.dtype.name,
+            codes=self.codes or "",
             page_size=np.int64(self.page_size),
             scale=np.float32(self.scale),
             soft_cap=np.float32(self.soft_cap or 0),
         )
-        return out, pool
+        return out, (pages,)

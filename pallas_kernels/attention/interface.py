@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 
 MAX_HEAD_DIM = 512
 NO_WINDOW = 2**30
+
+# An array [layers, pages, kv_heads, *format] for each of a kernel's `page_formats`.
+Pool = tuple[jax.Array, ...]
+# Keys and values, each [tokens, kv_heads, head_dim] float32.
+NewTokens = tuple[jax.Array, jax.Array]
 
 
 class RaggedLayout(NamedTuple):
@@ -40,27 +45,28 @@ class AttentionKernel(ABC):
     head_dim: int
     scale: float
     soft_cap: float | None = None
+    # 8-bit pages. FP8 saturates at 448; int8 has a scale for each key and value of each head.
+    codes: Literal["fp8", "int8"] | None = None
 
     @property
     @abstractmethod
     def name(self) -> str: ...
 
     @abstractmethod
-    def page_format(self) -> jax.ShapeDtypeStruct:
-        """The shape and dtype of one KV head of one page."""
+    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The shapes and dtypes of one KV head of one page."""
 
     @abstractmethod
     def __call__(
         self,
         queries: jax.Array,  # [tokens, kv_heads * group, head_dim] float32
-        keys: jax.Array,  # [tokens, kv_heads, head_dim] float32
-        values: jax.Array,  # [tokens, kv_heads, head_dim] float32
-        pool: jax.Array,  # [layers, pages, kv_heads, *page_format]
+        new: NewTokens | None,
+        pool: Pool,
         layer: jax.Array,  # []
         layout: RaggedLayout,
         window: jax.Array,  # []: how many positions a token sees, its own included
-    ) -> tuple[jax.Array, jax.Array]:
-        """Stores the keys and values, then attends.
+    ) -> tuple[jax.Array, Pool]:
+        """Stores the `new` keys and values, unless another layer has, then attends.
 
         Returns the output, shaped like `queries` and zero for padding tokens, and the new pool.
         No NaN in unused memory, in padding or in another sequence reaches a sequence's output.

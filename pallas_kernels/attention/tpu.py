@@ -9,13 +9,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_engine.pallas_kernels.attention import tpu_kernel
-from jax_engine.pallas_kernels.attention.interface import AttentionKernel, RaggedLayout
-from jax_engine.pallas_kernels.attention.store import store_tokens
+from jax_engine.pallas_kernels.attention.interface import (
+    AttentionKernel,
+    NewTokens,
+    Pool,
+    RaggedLayout,
+)
+from jax_engine.pallas_kernels.attention.store import entry_dtype, scale_formats, store_tokens
 from jax_engine.pallas_kernels.attention.tpu_kernel import LANES
 from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, round_up
 
 # A bfloat16 tile has 16 rows, and DMAs and blocks must cover whole tiles.
 PAGE_MULTIPLE = 16
+# An 8-bit tile has 32 rows. int8 scales lie along the lanes, and need whole tiles there.
+CODED_PAGE_MULTIPLES = {"fp8": 32, "int8": LANES}
 # The page table is prefetched into scalar memory, which is 1 MiB and also holds the lengths.
 MAX_PAGE_TABLE_BYTES = 768 * 2**10
 # What the blocks may take of the 16 MiB of vector memory that every generation gives a kernel.
@@ -41,24 +48,22 @@ class TpuAttention(AttentionKernel):
         """Lanes for a key or a value. A small head's key and value share one 128-lane tile."""
         return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
 
-    def page_format(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.page_size, 2 * self._half_width), self.dtype)
+    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        entries = jax.ShapeDtypeStruct((self.page_size, 2 * self._half_width), entry_dtype(self))
+        return entries, *scale_formats(self)
 
     def __call__(
         self,
         queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        pool: jax.Array,
+        new: NewTokens | None,
+        pool: Pool,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
-        half = self._half_width
-        entries = jnp.concatenate([pad_axis(keys, 2, half), pad_axis(values, 2, half)], axis=-1)
-        pool = store_tokens(pool, entries.astype(self.dtype), layer, layout)
-
-        num_tokens, kv_heads, _ = keys.shape
+    ) -> tuple[jax.Array, Pool]:
+        if new is not None:
+            pool = store_tokens(self, new, pool, layer, layout)
+        half, num_tokens, kv_heads = self._half_width, len(queries), pool[0].shape[2]
         group = queries.shape[1] // kv_heads
         blocks = self._block_shape(num_tokens, kv_heads, group)
         width = max(half, LANES)
@@ -83,7 +88,7 @@ class TpuAttention(AttentionKernel):
     def _run(
         self,
         rows: jax.Array,  # [kv_heads, tokens * group, width]
-        pool: jax.Array,
+        pool: Pool,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
@@ -108,9 +113,11 @@ class TpuAttention(AttentionKernel):
         row_block = pl.BlockSpec(
             (blocks.heads, blocks.rows, width), lambda heads, block, _: (heads, block, 0)
         )
-        kv_shape = (2, blocks.heads, blocks.pages * self.page_size, pool.shape[-1])
+        block_size = blocks.pages * self.page_size
+        scales = pltpu.VMEM((2, blocks.heads, 2, block_size), jnp.float32)
         scratch = tpu_kernel.Scratch(
-            kv=pltpu.VMEM(kv_shape, self.dtype),
+            kv=pltpu.VMEM((2, blocks.heads, block_size, pool[0].shape[-1]), pool[0].dtype),
+            scales=scales if len(pool) > 1 else None,
             arrived=pltpu.SemaphoreType.DMA((2,)),
             top=pltpu.VMEM((blocks.heads, blocks.rows, 1), jnp.float32),
             total=pltpu.VMEM((blocks.heads, blocks.rows, 1), jnp.float32),
@@ -125,7 +132,7 @@ class TpuAttention(AttentionKernel):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(kv_heads // blocks.heads, num_blocks),
-                in_specs=[row_block, pl.BlockSpec(memory_space=pl.ANY)],
+                in_specs=[row_block, (pl.BlockSpec(memory_space=pl.ANY),) * len(pool)],
                 out_specs=row_block,
                 scratch_shapes=[scratch],
             ),

@@ -45,6 +45,7 @@ class Scalars(NamedTuple):
 
 class Scratch(NamedTuple):
     kv: Ref  # [2, heads, pages * page_size, key lanes + value lanes]
+    scales: Ref | None  # [2, heads, keys and values, pages * page_size], for int8
     arrived: Ref  # [2] DMA semaphores
     top: Ref  # [heads, rows, 1]: each row's largest score so far
     total: Ref  # [heads, rows, 1]
@@ -64,7 +65,7 @@ class _Span(NamedTuple):
 def kernel(
     scalars: Scalars,
     queries: Ref,  # [heads, rows, width]
-    pool: Ref,  # [layers, pages, kv_heads, page_size, key lanes + value lanes], in HBM
+    pool: tuple[Ref, ...],  # In HBM, as attention/store.py lays it out.
     out: Ref,  # [heads, rows, width]
     scratch: Scratch,
     *,
@@ -126,7 +127,7 @@ def _find_span(
 
 def _fetch_pages(
     scalars: Scalars,
-    pool: Ref,
+    pool: tuple[Ref, ...],
     scratch: Scratch,
     span: _Span,
     first_head: jax.Array,
@@ -136,7 +137,7 @@ def _fetch_pages(
 ) -> None:
     """Starts, or waits for, the copies of those of a block's pages that the span touches."""
     _, heads, block_size, _ = scratch.kv.shape
-    page_size = pool.shape[3]
+    page_size = pool[0].shape[3]
     block_pages = block_size // page_size
     pages_per_seq = scalars.page_table.shape[0] // scalars.kv_lens.shape[0]
     buffer, block_start = kv_block & 1, kv_block * block_pages
@@ -147,15 +148,16 @@ def _fetch_pages(
     def each_page(index: jax.Array) -> None:
         page = scalars.page_table[span.seq * pages_per_seq + index]
         offset = pl.multiple_of((index - block_start) * page_size, page_size)
-        copy = pltpu.make_async_copy(
-            pool.at[scalars.layer[0], page, pl.ds(first_head, heads)],
-            scratch.kv.at[buffer, :, pl.ds(offset, page_size)],
-            scratch.arrived.at[buffer],
-        )
-        if wait:
-            copy.wait()
-        else:
-            copy.start()
+        targets = [scratch.kv.at[buffer, :, pl.ds(offset, page_size)]]
+        if scratch.scales is not None:
+            targets.append(scratch.scales.at[buffer, :, :, pl.ds(offset, page_size)])
+        for array, target in zip(pool, targets, strict=True):
+            source = array.at[scalars.layer[0], page, pl.ds(first_head, heads)]
+            copy = pltpu.make_async_copy(source, target, scratch.arrived.at[buffer])
+            if wait:
+                copy.wait()
+            else:
+                copy.start()
 
 
 def _add_block(
@@ -185,11 +187,15 @@ def _add_block(
         # When a key and a value share a tile, both slices are that tile: the queries are zero in
         # the value's lanes, and the caller drops the key's lanes from the output.
         keys = scratch.kv[buffer, head, :, :width]
+        if keys.dtype != queries.dtype:
+            keys = keys.astype(jnp.float32).astype(queries.dtype)
         values = scratch.kv[buffer, head, :, scratch.kv.shape[3] - width :]
         # A weight of zero does not hide a NaN in a page's tail or in a buffer never filled.
         values = jnp.where(is_used, values.astype(jnp.float32), 0).astype(keys.dtype)
 
         scores = scale * product(queries[head], keys, 1)
+        if scratch.scales is not None:
+            scores *= scratch.scales[buffer, head, 0:1]
         if soft_cap is not None:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
         scores = jnp.where(is_visible, scores, -jnp.inf)
@@ -198,5 +204,7 @@ def _add_block(
         weights, shrink = jnp.exp(scores - top), jnp.exp(old_top - top)
         scratch.top[head] = top
         scratch.total[head] = shrink * scratch.total[head] + weights.sum(axis=1, keepdims=True)
+        if scratch.scales is not None:
+            weights = jnp.where(is_visible, weights * scratch.scales[buffer, head, 1:2], 0)
         added = product(weights.astype(values.dtype), values, 0)
         scratch.weighted[head] = shrink * scratch.weighted[head] + added

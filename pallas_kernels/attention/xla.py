@@ -10,8 +10,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_engine.pallas_kernels.attention.interface import AttentionKernel, RaggedLayout
-from jax_engine.pallas_kernels.attention.store import store_tokens
+from jax_engine.pallas_kernels.attention.interface import (
+    AttentionKernel,
+    NewTokens,
+    Pool,
+    RaggedLayout,
+)
+from jax_engine.pallas_kernels.attention.store import entry_dtype, scale_formats, store_tokens
 from jax_engine.pallas_kernels.numerics import product
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
@@ -36,25 +41,23 @@ class XlaAttention(AttentionKernel):
     def name(self) -> str:
         return "xla"
 
-    def page_format(self) -> jax.ShapeDtypeStruct:
-        # On CPU a scatter widens a 16-bit float array, and so copies it. Integers are left alone.
-        bits = jnp.dtype(f"uint{8 * self.dtype.itemsize}")
-        return jax.ShapeDtypeStruct((self.page_size, 2 * self.head_dim), bits)
+    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        # On CPU a scatter widens a narrow float array, and so copies it. Integers are left alone.
+        bits = jnp.dtype(f"uint{8 * entry_dtype(self).itemsize}")
+        return jax.ShapeDtypeStruct((self.page_size, 2 * self.head_dim), bits), *scale_formats(self)
 
     def __call__(
         self,
         queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        pool: jax.Array,
+        new: NewTokens | None,
+        pool: Pool,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
-        entries = jnp.concatenate([keys, values], axis=-1).astype(self.dtype)
-        pool = store_tokens(pool, jax.lax.bitcast_convert_type(entries, pool.dtype), layer, layout)
-
-        num_tokens, kv_heads, _ = keys.shape
+    ) -> tuple[jax.Array, Pool]:
+        if new is not None:
+            pool = store_tokens(self, new, pool, layer, layout)
+        num_tokens, kv_heads = len(queries), pool[0].shape[2]
         grouped = queries.reshape(num_tokens, kv_heads, -1, self.head_dim)
         max_seqs = layout.kv_lens.shape[0]
         lengths = jnp.where(
@@ -82,7 +85,7 @@ class XlaAttention(AttentionKernel):
         self,
         grouped: jax.Array,  # [tokens, kv_heads, group, head_dim]
         tiles: _Tiles,
-        pool: jax.Array,
+        pool: Pool,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
@@ -98,13 +101,20 @@ class XlaAttention(AttentionKernel):
         def visit(index: jax.Array, softmax: _Softmax) -> _Softmax:
             block = (first_block + index)[:, None]
             columns = block * block_pages + jnp.arange(block_pages)
-            pages = pool[layer, layout.page_table[tiles.seqs[:, None], columns]]
+            numbers = layout.page_table[tiles.seqs[:, None], columns]
+            pages, *scales = (array[layer, numbers] for array in pool)
             entries = pages.swapaxes(1, 2).reshape(*pages.shape[:3:2], block_size, -1)
             positions = block * block_size + jnp.arange(block_size)  # [tiles, block_size]
             # A weight of zero does not hide a NaN value, so unused entries are cleared.
             is_used = (positions >= begin[:, None]) & (positions < end[:, None])
             entries = jnp.where(is_used[:, None, :, None], entries, 0)
-            keys, values = jnp.split(jax.lax.bitcast_convert_type(entries, self.dtype), 2, axis=-1)
+            entries = jax.lax.bitcast_convert_type(entries, entry_dtype(self))
+            keys, values = jnp.split(entries, 2, axis=-1)
+            if scales:
+                by_token = jnp.einsum("tphws->wthps", scales[0]).reshape(2, *keys.shape[:-1], 1)
+                key_scales, value_scales = jnp.where(is_used[None, :, None, :, None], by_token, 0)
+                keys, values = keys * key_scales, values * value_scales
+            keys, values = keys.astype(self.dtype), values.astype(self.dtype)
             distance = tiles.positions[:, :, None] - positions[:, None, :]
             is_visible = (distance >= 0) & (distance < window)
             return self._add_block(softmax, queries, keys, values, is_visible)

@@ -8,12 +8,13 @@ import numpy as np
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.cpu.library import PANEL, STRIP
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.quantization import TABLES
 from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, round_up
 
 
-@dataclass(frozen=True)
-class CpuMatmul:
-    dtype: np.dtype
+@dataclass(frozen=True, kw_only=True)
+class CpuMatmul(MatmulKernel):
     instruction_set: str
 
     @property
@@ -21,11 +22,44 @@ class CpuMatmul:
         return f"cpu ({self.instruction_set})"
 
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
-        panels = round_up(outputs, STRIP) // PANEL
+        outputs = round_up(outputs, STRIP)
+        if self.quantization is not None:
+            shape = self.quantization.panel_shape(outputs, inputs, PANEL)
+            return jax.ShapeDtypeStruct(shape, jnp.uint32)
         words = ceil_div(inputs, library.per_word(self.dtype))
-        return jax.ShapeDtypeStruct((panels, words, PANEL), library.word_dtype(self.dtype))
+        return jax.ShapeDtypeStruct(
+            (outputs // PANEL, words, PANEL), library.word_dtype(self.dtype)
+        )
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
+    def matmul(
+        self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
+    ) -> jax.Array:
+        rows, inputs = x.shape
+        depth = round_up(inputs, library.per_word(self.dtype))
+        codes, zeros, groups = "", "none", 1
+        if quantization := self.quantization:
+            depth, groups = quantization.depth(inputs), quantization.num_groups(inputs)
+            codes, zeros = quantization.codes, quantization.zeros
+        result = jax.ShapeDtypeStruct((rows, stack.shape[1] * PANEL), jnp.float32)
+        return jax.ffi.ffi_call(library.MATMUL, result)(
+            pad_axis(x.astype(jnp.float32), 1, depth),
+            stack,
+            first,
+            counts,
+            isa=self.instruction_set,
+            dtype=self.dtype.name,
+            codes="table" if codes in TABLES else codes,
+            zeros=zeros,
+            group_size=np.int64(depth // groups),
+            table=np.array(TABLES.get(codes, [0] * 16), np.float32),
+        )[:, :outputs]
+
+    def take_rows(self, stack: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
+        words = stack[0, ids // PANEL, :, ids % PANEL]
+        rows = jax.lax.bitcast_convert_type(words, self.dtype).reshape(ids.shape[0], -1)
+        return rows[:, :inputs].astype(jnp.float32)
+
+    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
         packed = self.packed_format(*matrix.shape)
         panels, words, _ = packed.shape
         padded_shape = (panels * PANEL, words * library.per_word(self.dtype))
@@ -33,17 +67,3 @@ class CpuMatmul:
             matrix = np.pad(matrix, [(0, padded_shape[i] - matrix.shape[i]) for i in (0, 1)])
         rows = np.ascontiguousarray(matrix, self.dtype).view(packed.dtype)
         return rows.reshape(panels, PANEL, words).swapaxes(1, 2)
-
-    def matmul(
-        self, x: jax.Array, stack: jax.Array, layer: jax.Array, live_rows: jax.Array, outputs: int
-    ) -> jax.Array:
-        _, panels, words, _ = stack.shape
-        x = pad_axis(x.astype(jnp.float32), 1, words * library.per_word(self.dtype))
-        result = jax.ShapeDtypeStruct((x.shape[0], panels * PANEL), jnp.float32)
-        call = jax.ffi.ffi_call(library.MATMUL, result)
-        return call(x, stack, layer, live_rows, isa=self.instruction_set)[:, :outputs]
-
-    def take_rows(self, stack: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
-        words = stack[0, ids // PANEL, :, ids % PANEL]
-        rows = jax.lax.bitcast_convert_type(words, self.dtype).reshape(ids.shape[0], -1)
-        return rows[:, :inputs].astype(jnp.float32)

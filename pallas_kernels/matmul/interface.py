@@ -1,37 +1,61 @@
 """What a matrix product kernel provides."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
+from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
 
-class MatmulKernel(Protocol):
+# A matrix may be packed in pieces of a multiple of this many outputs, joined on their first axis.
+PIECE_MULTIPLE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulKernel(ABC):
     """Multiplies by weights that were packed once, at load, in a layout of the kernel's choice."""
 
+    dtype: np.dtype
+    quantization: Quantization | None = None
+
     @property
+    @abstractmethod
     def name(self) -> str: ...
 
+    @abstractmethod
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
         """The shape and dtype that `pack` gives to a matrix of this size."""
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
+    def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
         """Packs `matrix` [outputs, inputs], on the host."""
+        if isinstance(matrix, np.ndarray):
+            return self._pack_dense(matrix)
+        assert self.quantization is not None
+        return self.quantization.pack(matrix, self.packed_format(*matrix.codes.shape).shape)
 
+    @abstractmethod
     def matmul(
         self,
         x: jax.Array,  # [rows, inputs]
-        stack: jax.Array,  # [layers, *packed]
-        layer: jax.Array,  # []
-        live_rows: jax.Array,  # []
+        stack: jax.Array,  # [entries, *packed]
+        first: jax.Array,  # []
+        counts: jax.Array,  # [matrices]
         outputs: int,
     ) -> jax.Array:  # [rows, outputs] float32
-        """`x @ matrix.T`. Rows from `live_rows` on are padding, which a kernel may skip."""
+        """`x @ matrix.T`, with entry `first + i` of the stack for the next `counts[i]` rows.
 
+        The rows that remain are padding, which a kernel may skip.
+        """
+
+    @abstractmethod
     def take_rows(
         self,
         stack: jax.Array,  # [1, *packed]
         ids: jax.Array,  # [rows]
         inputs: int,
     ) -> jax.Array:  # [rows, inputs] float32
-        """`matrix[ids]`, so that a tied embedding and head share one array."""
+        """`matrix[ids]` of a dense matrix, so that a tied embedding and head share one array."""
+
+    @abstractmethod
+    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray: ...

@@ -1,6 +1,9 @@
 """The product that every kernel is tested against."""
 
+import ml_dtypes
 import numpy as np
+
+from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
 
 
 def matmul(
@@ -8,3 +11,22 @@ def matmul(
     matrix: np.ndarray,  # [outputs, inputs]
 ) -> np.ndarray:  # [rows, outputs] float64
     return x.astype(np.float64) @ matrix.astype(np.float64).T
+
+
+def dequantize(
+    quantization: Quantization,
+    codes: np.ndarray,  # [outputs, inputs] uint8
+    scales: np.ndarray,  # [outputs, groups]
+    zeros: np.ndarray | None,  # [outputs, groups]
+) -> np.ndarray:  # [outputs, inputs] float64
+    group = np.arange(codes.shape[1]) // (quantization.group_size or codes.shape[1])
+    if quantization.codes == "fp8":
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    elif quantization.codes in TABLES:
+        values = np.array(TABLES[quantization.codes])[codes]
+    elif zeros is not None and quantization.zeros == "point":
+        values = codes.astype(np.float64) - zeros[:, group]
+    else:
+        values = codes - 2.0 ** (quantization.bits - 1)
+    offsets = zeros[:, group] if zeros is not None and quantization.zeros == "offset" else 0
+    return values * scales[:, group].astype(np.float64) + offsets

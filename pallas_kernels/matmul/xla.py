@@ -1,73 +1,187 @@
-"""XLA's own product, on weights laid out as the checkpoint has them."""
+"""XLA's own product. Dense weights are laid out as the checkpoint has them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_engine.pallas_kernels.numerics import ceil_div, product
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, product, round_up
+
+_SUBLANES, _LANES = 8, 128
 
 
-@dataclass(frozen=True)
-class XlaMatmul:
-    """For accelerators, which fuse the choice of a layer into the product."""
+@dataclass(frozen=True, kw_only=True)
+class XlaMatmul(MatmulKernel):
+    """For accelerators, which fuse the choice of a dense matrix into the product."""
 
-    dtype: np.dtype
-    name = "xla"
+    piece_elements: int = 2**22  # Quantized weights are widened this many at a time.
+    tile_rows: int = 128  # The most rows that meet one of several matrices at a time.
+
+    @property
+    def name(self) -> str:
+        return "xla"
 
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((outputs, inputs), self.dtype)
-
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        return matrix.astype(self.dtype, copy=False)
+        if self.quantization is None:
+            return jax.ShapeDtypeStruct((outputs, inputs), self._stored_dtype)
+        panels, lines, width = self.quantization.panel_shape(outputs, inputs, _LANES)
+        # Given a part of a tile, a TPU stores the array transposed and copies it back to use it.
+        return jax.ShapeDtypeStruct((panels, round_up(lines, _SUBLANES), width), jnp.uint32)
 
     def matmul(
-        self, x: jax.Array, stack: jax.Array, layer: jax.Array, live_rows: jax.Array, outputs: int
+        self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
     ) -> jax.Array:
-        matrix = jax.lax.dynamic_index_in_dim(stack, layer, keepdims=False)
-        return product("ri,oi->ro", x.astype(self.dtype), matrix)
+        def multiply(rows: jax.Array, entry: jax.Array) -> jax.Array:
+            if self.quantization is None:
+                return self._dense_product(rows, stack, entry)
+            return self._coded_product(self.quantization, rows, stack, entry)[:, :outputs]
+
+        if len(counts) == 1:
+            return multiply(x, first)
+        return _in_tiles(multiply, x, first, counts, outputs, min(self.tile_rows, len(x)))
 
     def take_rows(self, stack: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
-        return stack[0, ids].astype(jnp.float32)
+        return jax.lax.bitcast_convert_type(stack[0, ids], self.dtype).astype(jnp.float32)
+
+    @property
+    def _stored_dtype(self) -> np.dtype:
+        return self.dtype
+
+    @property
+    def _operand_dtype(self) -> np.dtype:
+        return self.dtype
+
+    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix.astype(self.dtype, copy=False).view(self._stored_dtype)
+
+    def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+        matrix = jax.lax.dynamic_index_in_dim(stack, entry, keepdims=False)
+        return product("ri,oi->ro", x.astype(self.dtype), matrix)
+
+    def _coded_product(
+        self, quantization: Quantization, x: jax.Array, stack: jax.Array, entry: jax.Array
+    ) -> jax.Array:
+        rows, inputs = x.shape
+        x = pad_axis(x, 1, quantization.depth(inputs)).astype(self._operand_dtype)
+
+        def multiply(panels: jax.Array) -> jax.Array:
+            weights = dequantize(quantization, panels, inputs).astype(x.dtype)
+            return product("ri,pio->rpo", x, weights).reshape(rows, -1)
+
+        most = self.piece_elements // (inputs * _LANES)
+        return _in_pieces(multiply, stack, entry, max(1, most), (rows, _LANES))
 
 
-@dataclass(frozen=True)
-class SlicedXlaMatmul:
+@dataclass(frozen=True, kw_only=True)
+class SlicedXlaMatmul(XlaMatmul):
     """For a CPU without the C++ library.
 
     There XLA copies whatever it slices out of the stack, and widens a whole 16-bit float array to
     slice it. So the weights are stored as integers, and are sliced in pieces that fit the cache.
     """
 
-    dtype: np.dtype
     piece_elements: int = 2**18
-    name = "xla"
+    tile_rows: int = 16
 
-    def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((outputs, inputs), f"uint{8 * self.dtype.itemsize}")
+    @property
+    def _stored_dtype(self) -> np.dtype:
+        return np.dtype(f"uint{8 * self.dtype.itemsize}")
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        return matrix.astype(self.dtype, copy=False).view(self.packed_format(*matrix.shape).dtype)
+    @property
+    def _operand_dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
 
-    def matmul(
-        self, x: jax.Array, stack: jax.Array, layer: jax.Array, live_rows: jax.Array, outputs: int
-    ) -> jax.Array:
+    def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+        def multiply(piece: jax.Array) -> jax.Array:
+            weights = jax.lax.bitcast_convert_type(piece, self.dtype).astype(jnp.float32)
+            return product("ri,oi->ro", x, weights)
+
         rows, inputs = x.shape
-        pieces = ceil_div(outputs, max(64, self.piece_elements // inputs))
-        width = ceil_div(outputs, pieces)
+        return _in_pieces(multiply, stack, entry, max(64, self.piece_elements // inputs), (rows, 1))
 
-        def multiply(index: jax.Array, out: jax.Array) -> jax.Array:
-            start = jnp.minimum(index * width, outputs - width)
-            piece = jax.lax.dynamic_slice_in_dim(stack, layer, 1)
-            piece = jax.lax.dynamic_slice_in_dim(piece[0], start, width)
-            result = product("ri,oi->ro", x, self._widen(piece))
-            return jax.lax.dynamic_update_slice_in_dim(out, result, start, axis=1)
 
-        return jax.lax.fori_loop(0, pieces, multiply, jnp.zeros((rows, outputs), jnp.float32))
+def dequantize(
+    quantization: Quantization,
+    panels: jax.Array,  # [panels, lines, width]
+    inputs: int,
+) -> jax.Array:  # [panels, depth, width] float32
+    as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
+    count, lines, width = panels.shape
+    groups, bits = quantization.num_groups(inputs), quantization.bits
+    mask = np.uint32((1 << bits) - 1)
+    shifts = np.arange(0, 32, bits, dtype=np.uint32).reshape(1, 1, -1, 1)
+    packed = panels[:, : quantization.depth(inputs) // quantization.per_word, None]
+    codes = (packed >> shifts & mask).reshape(count, groups, -1, width)
+    words = panels[:, lines - groups :, None]
 
-    def take_rows(self, stack: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
-        return self._widen(stack[0, ids])
+    if quantization.zeros == "point":
+        zeros = (words & mask).astype(jnp.float32)
+        weights = (codes.astype(jnp.float32) - zeros) * as_float(words & ~mask)
+    elif quantization.zeros == "offset":
+        weights = _values(quantization, codes) * as_float(words >> 16 << 16) + as_float(words << 16)
+    else:
+        weights = _values(quantization, codes) * as_float(words)
+    return weights.reshape(count, -1, width)
 
-    def _widen(self, bits: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(bits, self.dtype).astype(jnp.float32)
+
+def _values(quantization: Quantization, codes: jax.Array) -> jax.Array:
+    if quantization.codes == "fp8":
+        floats = jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn)
+        return floats.astype(jnp.float32)
+    if table := TABLES.get(quantization.codes):
+        # Selects, because a gather is slow on a TPU.
+        choices = (jnp.full(codes.shape, value, jnp.float32) for value in table)
+        return jax.lax.select_n(codes.astype(jnp.int32), *choices)
+    return codes.astype(jnp.float32) - (1 << quantization.bits - 1)
+
+
+def _in_pieces(
+    multiply: Callable[[jax.Array], jax.Array],
+    stack: jax.Array,  # [entries, parts, ...]
+    entry: jax.Array,
+    most_parts: int,
+    part_shape: tuple[int, int],  # What one part adds to the result.
+) -> jax.Array:
+    parts, (rows, part_width) = stack.shape[1], part_shape
+    pieces = ceil_div(parts, most_parts)
+    size = ceil_div(parts, pieces)
+
+    def visit(index: jax.Array, out: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * size, parts - size)
+        starts = [entry, start, *[jnp.int32(0)] * (stack.ndim - 2)]
+        piece = jax.lax.dynamic_slice(stack, starts, (1, size, *stack.shape[2:]))[0]
+        return jax.lax.dynamic_update_slice_in_dim(out, multiply(piece), start * part_width, axis=1)
+
+    empty = jnp.zeros((rows, parts * part_width), jnp.float32)
+    return jax.lax.fori_loop(np.int32(0), np.int32(pieces), visit, empty)
+
+
+def _in_tiles(
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,  # [rows, inputs]
+    first: jax.Array,
+    counts: jax.Array,  # [matrices]
+    outputs: int,
+    tile_rows: int,
+) -> jax.Array:  # [rows, outputs]
+    """Visits only the matrices that have rows, which `ragged_dot` does not on every back end."""
+    row_ends, tiles = jnp.cumsum(counts), -(-counts // tile_rows)
+    tile_ends = jnp.cumsum(tiles)
+
+    def visit(tile: jax.Array, out: jax.Array) -> jax.Array:
+        matrix = (tile >= tile_ends).sum(dtype=jnp.int32)
+        begin = row_ends[matrix] - counts[matrix]
+        begin += (tile - tile_ends[matrix] + tiles[matrix]) * tile_rows
+        start = jnp.minimum(begin, len(x) - tile_rows)
+        result = multiply(jax.lax.dynamic_slice_in_dim(x, start, tile_rows), first + matrix)
+        rows = start + jnp.arange(tile_rows)[:, None]
+        earlier = jax.lax.dynamic_slice_in_dim(out, start, tile_rows)
+        result = jnp.where((rows >= begin) & (rows < row_ends[matrix]), result, earlier)
+        return jax.lax.dynamic_update_slice_in_dim(out, result, start, axis=0)
+
+    return jax.lax.fori_loop(0, tile_ends[-1], visit, jnp.zeros((len(x), outputs), jnp.float32))

@@ -55,10 +55,31 @@ def test_block_shape_does_not_matter(kernel, case):
     attention_cases.check(OTHER_BLOCK_SHAPES[kernel](**CASES[case].kernel_arguments()), CASES[case])
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("codes", ["fp8", "int8"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_poisoned_sequence_harms_no_other(kernel, poison):
-    case = Case(((5, 18, 3), (1, 1, 1)), kv_heads=1, dtype="bfloat16")
+def test_an_8_bit_page_rounds_to_the_nearest_code(kernel, codes):
+    # With a window of one, the output is the stored value.
+    case = Case(((30,),), kv_heads=1, group=1, window=1, codes=codes, page_size=128)
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((30, 1, 64)) * 2.0 ** np.arange(-15, 15)[:, None, None]
+    values = values.astype(np.float32)
+    values[3] = 0
+    if codes == "fp8":
+        expected = np.clip(values, -448, 448).astype(jnp.float8_e4m3fn).astype(np.float32)
+    else:
+        step = np.maximum(abs(values).max(axis=-1, keepdims=True), 1e-30) / 127
+        expected = np.round(values / step) * step
+    attend, zeros = KERNELS[kernel](**case.kernel_arguments()), np.zeros_like(values)
+    [out] = attention_cases.run(attend, case, [(zeros, zeros, values)])
+    np.testing.assert_allclose(out, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("poison", "codes"), [(np.nan, None), (np.inf, None), (np.inf, "fp8"), (np.nan, "int8")]
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_poisoned_sequence_harms_no_other(kernel, poison, codes):
+    case = Case(((5, 18, 3), (1, 1, 1)), kv_heads=1, dtype="bfloat16", codes=codes)
     attend = KERNELS[kernel](**case.kernel_arguments())
     sequences = attention_cases.make_sequences(case)
     clean = attention_cases.run(attend, case, sequences)
@@ -70,10 +91,11 @@ def test_a_poisoned_sequence_harms_no_other(kernel, poison):
     assert not np.isfinite(poisoned[2:]).any()
 
 
+@pytest.mark.parametrize("codes", [None, "int8"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernel", CPU_KERNELS)
-def test_cpu_results_are_bit_identical_however_a_prompt_is_chunked(kernel, dtype):
-    whole = Case(((300,),), dtype=dtype)
+def test_cpu_results_are_bit_identical_however_a_prompt_is_chunked(kernel, dtype, codes):
+    whole = Case(((300,),), dtype=dtype, codes=codes)
     chunked = dataclasses.replace(whole, steps=((7,), (1,), (250,), (1,), (41,)))
     attend = KERNELS[kernel](**whole.kernel_arguments())
     sequences = attention_cases.make_sequences(whole)
@@ -94,10 +116,10 @@ def test_the_portable_kernel_visits_only_the_blocks_that_exist(pages_per_seq):
 
     kernel = Counting(**Case(()).kernel_arguments(), query_block=16, kv_block=16)
     tokens = jnp.zeros((512, 1, 64))
-    pool = jnp.zeros((1, 1, 1, *kernel.page_format().shape), kernel.page_format().dtype)
+    pool = tuple(jnp.zeros((1, 1, 1, *page.shape), page.dtype) for page in kernel.page_formats())
     table, unused = np.zeros((2, pages_per_seq)), np.zeros(512)
     layout = RaggedLayout(*map(np.int32, (2, [0, 1, 33], [40, 32], table, unused, unused)))
-    jax.jit(kernel)(tokens, tokens, tokens, pool, np.int32(0), layout, np.int32(NO_WINDOW))
+    jax.jit(kernel)(tokens, (tokens, tokens), pool, np.int32(0), layout, np.int32(NO_WINDOW))
     jax.effects_barrier()
     assert len(visits) == 3 + (1 + 2)  # A decode at 40 tokens, and a prompt's two tiles.
 
@@ -106,10 +128,10 @@ def test_the_portable_kernel_visits_only_the_blocks_that_exist(pages_per_seq):
 def test_the_cpu_kernel_refuses_a_layout_outside_the_pool(page, kv_len):
     kernel = CpuAttention(**Case(()).kernel_arguments(), instruction_set="baseline")
     token = jnp.zeros((1, 1, 64))
-    pool = jnp.zeros((1, 4, 1, *kernel.page_format().shape))
+    pool = tuple(jnp.zeros((1, 4, 1, *page.shape)) for page in kernel.page_formats())
     layout = RaggedLayout(*map(np.int32, (1, [0, 1], [kv_len], [[page]], [0], [0])))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="outside the tokens"):
-        jax.block_until_ready(kernel(token, token, token, pool, np.int32(0), layout, np.int32(9)))
+        jax.block_until_ready(kernel(token, (token, token), pool, np.int32(0), layout, np.int32(9)))
 
 
 @pytest.mark.parametrize("window", [5, 100])

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,12 @@ import pytest
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.matmul import reference
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
+from jax_engine.pallas_kernels.matmul.quantization import (
+    CodedMatrix,
+    Quantization,
+    pack_fields,
+    unpack_fields,
+)
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
 
 CPU_KERNELS = {
@@ -20,6 +27,17 @@ KERNELS = {
     **CPU_KERNELS,
 }
 DTYPES = [jnp.dtype("float32"), jnp.dtype("bfloat16")]
+LAYOUTS = [
+    Quantization("int2", 16, "point"),
+    Quantization("int4", 24, "point"),
+    Quantization("int4", 32, "offset"),
+    Quantization("int4", 1024),
+    Quantization("int8"),
+    Quantization("int8", 128, "point"),
+    Quantization("fp8", 48),
+    Quantization("nf4", 64),
+    Quantization("fp4", 8),
+]
 
 
 def operands(kernel, rows, outputs, inputs):
@@ -29,9 +47,41 @@ def operands(kernel, rows, outputs, inputs):
     return x, matrices, np.stack([kernel.pack(matrix) for matrix in matrices])
 
 
-def multiply(kernel, x, stack, outputs, live_rows):
-    product = jax.jit(kernel.matmul, static_argnums=4)
-    return np.asarray(product(x, stack, np.int32(1), np.int32(live_rows), outputs))
+def coded_operands(kernel, rows, outputs, inputs):
+    rng, layout = np.random.default_rng(0), kernel.quantization
+    x = rng.standard_normal((rows, inputs)).astype(kernel.dtype).astype(np.float32)
+    matrices, packed = [], []
+    for _ in range(3):
+        codes = rng.integers(0, 2**layout.bits, (outputs, inputs), np.uint8)
+        if layout.codes == "fp8":
+            codes[codes % 128 == 127] = 1  # That code is NaN.
+        shape = (outputs, layout.num_groups(inputs))
+        scales, offsets = rng.standard_normal((2, *shape)).astype(jnp.bfloat16).astype(np.float32)
+        zeros = {"point": rng.integers(0, 2**layout.bits, shape), "offset": offsets}.get(
+            layout.zeros
+        )
+        matrices.append(reference.dequantize(layout, codes, scales, zeros))
+        packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
+    return x, np.stack(matrices), np.stack(packed)
+
+
+@functools.cache
+def compiled(kernel):
+    return jax.jit(kernel.matmul, static_argnums=4)
+
+
+def multiply(kernel, x, stack, outputs, *counts):
+    """With the stack's entries from 1 on."""
+    return np.asarray(compiled(kernel)(x, stack, np.int32(1), np.int32(counts), outputs))
+
+
+def assert_product(kernel, out, x, matrix):
+    # Dense operands are exact, so only the float32 sums round. Widened weights round once more.
+    error = 4 * np.finfo(np.float32).eps
+    if kernel.quantization is not None and kernel.dtype == jnp.bfloat16:
+        error += 2.0**-8
+    bound = error * reference.matmul(abs(x), abs(matrix))
+    assert (abs(out - reference.matmul(x, matrix)) <= bound).all()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +90,7 @@ def multiply(kernel, x, stack, outputs, live_rows):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_matches_the_reference(name, dtype, shape):
-    kernel = KERNELS[name](dtype)
+    kernel = KERNELS[name](dtype=dtype)
     rows, outputs, inputs = shape
     x, matrices, stack = operands(kernel, *shape)
     packed = kernel.packed_format(outputs, inputs)
@@ -48,16 +98,51 @@ def test_matches_the_reference(name, dtype, shape):
 
     with_padding = np.concatenate([x, np.full((2, inputs), np.nan, np.float32)])
     out = multiply(kernel, with_padding, stack, outputs, rows)[:rows]
-    # The operands are exact, so only the float32 sums round.
-    bound = 4 * np.finfo(np.float32).eps * reference.matmul(abs(x), abs(matrices[1]))
-    assert (abs(out - reference.matmul(x, matrices[1])) <= bound).all()
+    assert_product(kernel, out, x, matrices[1])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda each: f"{each.codes}-{each.zeros}")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_quantized_product_matches_the_reference(name, dtype, layout):
+    kernel = KERNELS[name](dtype=dtype, quantization=layout)
+    x, matrices, stack = coded_operands(kernel, 11, 270, 601)
+    x[:8] = np.eye(601)[[0, 1, 15, 16, 255, 256, 599, 600]]  # These rows show single weights.
+    assert stack.shape[1:] == kernel.packed_format(270, 601).shape
+    assert_product(kernel, multiply(kernel, x, stack, 270, 11), x, matrices[1])
+
+
+@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=["dense", "quantized"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_run_of_rows_meets_its_own_matrix(name, layout):
+    kernel = KERNELS[name](dtype=DTYPES[0], quantization=layout)
+    if isinstance(kernel, XlaMatmul):
+        kernel = dataclasses.replace(kernel, tile_rows=4)
+    x, matrices, stack = (operands if layout is None else coded_operands)(kernel, 14, 40, 50)
+    stack = np.concatenate([stack, stack])
+    for counts in [(5, 0, 9, 0), (0, 0, 0, 1), (1, 1, 1, 10), (0, 14, 0, 0), (0, 0, 0, 0)]:
+        out, start = multiply(kernel, x, stack, 40, *counts), 0
+        for entry, count in enumerate(counts, 1):
+            rows = slice(start, start := start + count)
+            assert_product(kernel, out[rows], x[rows], matrices[entry % 3])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_fields_lie_lowest_bits_first(bits):
+    codes = np.random.default_rng(0).integers(0, 2**bits, (1, 32), np.uint8)
+    number = sum(int(code) << bits * index for index, code in enumerate(codes[0]))
+    words = np.frombuffer(number.to_bytes(4 * bits, "little"), np.int32)[None]
+    np.testing.assert_array_equal(unpack_fields(words, bits), codes)
+    if bits != 3:
+        assert pack_fields(codes, bits).tobytes() == words.tobytes()
+
+
+@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=["dense", "quantized"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", CPU_KERNELS)
-def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype):
-    kernel = KERNELS[name](dtype)
-    x, _, stack = operands(kernel, 20, 70, 90)
+def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
+    kernel = KERNELS[name](dtype=dtype, quantization=layout)
+    x, _, stack = (operands if layout is None else coded_operands)(kernel, 20, 70, 290)
     whole = multiply(kernel, x, stack, 70, 20)
     for rows in range(20):
         out = multiply(kernel, x, stack, 70, rows)
@@ -68,7 +153,7 @@ def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_come_back_out_of_the_packed_weight(name, dtype):
-    kernel = KERNELS[name](dtype)
+    kernel = KERNELS[name](dtype=dtype)
     _, matrices, stack = operands(kernel, 1, 37, 9)
     ids = np.array([0, 36, 16, 15, 16])
     rows = kernel.take_rows(jnp.asarray(stack[:1]), ids, 9)

@@ -28,6 +28,8 @@ class Case:
     window: int = NO_WINDOW
     soft_cap: float | None = None
     query_scale: float = 1.0
+    codes: str | None = None
+    borrows: bool = False  # Whether the output comes from a second call, which stores nothing.
 
     def kernel_arguments(self):
         return {
@@ -36,6 +38,7 @@ class Case:
             "head_dim": self.head_dim,
             "scale": self.head_dim**-0.5,
             "soft_cap": self.soft_cap,
+            "codes": self.codes,
         }
 
 
@@ -65,6 +68,15 @@ CASES = {
     "head size 256": Case(MIXED, head_dim=256, group=2, dtype="bfloat16"),
     "head size 512": Case(MIXED, head_dim=512, kv_heads=1, group=2),
     "large pages": Case(((260, 5), (1, 1)), kv_heads=1, page_size=256, dtype="bfloat16"),
+    "borrowed keys": Case(MIXED, borrows=True, window=20),
+    "fp8": Case(MIXED, codes="fp8", page_size=32, head_dim=80),
+    "fp8 in bfloat16": Case(
+        ((130, 3), (2, 1), (1, 1)), codes="fp8", page_size=32, dtype="bfloat16"
+    ),
+    "int8": Case(MIXED, codes="int8", page_size=128, soft_cap=5.0, window=21),
+    "int8 in bfloat16, over blocks": Case(
+        ((330, 2), (270, 1), (1, 3)), codes="int8", page_size=128, head_dim=128, dtype="bfloat16"
+    ),
 }
 
 
@@ -76,11 +88,18 @@ def make_sequences(case):
         values = rng.standard_normal((length, heads, case.head_dim))
         return values.astype(jnp.dtype(case.dtype)).astype(np.float32)
 
+    def draw_stored(length):
+        values = draw(length, case.kv_heads)
+        if case.codes == "int8":  # The scale is a power of two, and differs from head to head.
+            codes = np.round(127 * values / abs(values).max(axis=-1, keepdims=True))
+            return (codes * 2.0 ** rng.integers(-8, -5, (length, case.kv_heads, 1))).astype("f4")
+        return values.astype(jnp.float8_e4m3fn).astype("f4") if case.codes else values
+
     return [
         (
             draw(length, case.kv_heads * case.group) * case.query_scale,
-            draw(length, case.kv_heads),
-            draw(length, case.kv_heads),
+            draw_stored(length),
+            draw_stored(length),
         )
         for length in np.sum(case.steps, axis=0)
     ]
@@ -96,9 +115,11 @@ def run(kernel, case, sequences):
     num_seqs = len(sequences)
     pages_per_seq = max(len(keys) for _, keys, _ in sequences) // case.page_size + 2
     pages = np.random.default_rng(1).permutation(num_seqs * pages_per_seq).reshape(num_seqs, -1)
-    page = kernel.page_format()
-    empty_pool = poisoned((LAYERS, pages.size, case.kv_heads, *page.shape), page.dtype)
-    pool = jnp.array(empty_pool)
+    empty_pool = [
+        poisoned((LAYERS, pages.size, case.kv_heads, *page.shape), page.dtype)
+        for page in kernel.page_formats()
+    ]
+    pool = tuple(map(jnp.array, empty_pool))
     capacity = max(map(sum, case.steps)) + 3
     step = jax.jit(kernel)
 
@@ -107,20 +128,23 @@ def run(kernel, case, sequences):
     for counts in case.steps:
         active = np.flatnonzero(counts)
         spans = [np.arange(done[seq], done[seq] + counts[seq]) for seq in active]
-        inputs = [
+        queries, *new = [
             _pad([sequences[seq][part][span] for seq, span in zip(active, spans, strict=True)],
                  capacity, np.nan)
             for part in range(3)
         ]  # fmt: skip
         layout = _layout(spans, pages[active], case.page_size, capacity, num_seqs + 1)
-        out, pool = step(*inputs, pool, np.int32(LAYER), layout, np.int32(case.window))
+        rest = np.int32(LAYER), layout, np.int32(case.window)
+        out, pool = step(queries, tuple(new), pool, *rest)
+        if case.borrows:
+            out, pool = step(queries, None, pool, *rest)
         *pieces, padding = np.split(np.asarray(out), np.cumsum([len(span) for span in spans]))
         np.testing.assert_array_equal(padding, 0)
         for seq, piece in zip(active, pieces, strict=True):
             outputs[seq].append(piece)
         done += counts
-    other_layer = np.asarray(pool)[0].astype(np.float32)
-    np.testing.assert_array_equal(other_layer, empty_pool[0].astype(np.float32))
+    for array, empty in zip(pool, empty_pool, strict=True):
+        np.testing.assert_array_equal(np.asarray(array)[0].astype("f4"), empty[0].astype("f4"))
     return [np.concatenate(pieces) for pieces in outputs]
 
 

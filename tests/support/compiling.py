@@ -4,7 +4,7 @@ import jax
 
 from jax_engine import EngineOptions
 from jax_engine.device.blueprint import draw_up
-from jax_engine.models_flax.families import read_spec
+from jax_engine.loaders.model import Description
 
 # The sizes that Meta publishes for Llama 3.1 8B.
 LLAMA_8B = {
@@ -27,17 +27,33 @@ LLAMA_8B = {
     },
     "torch_dtype": "bfloat16",
 }
+# The sizes and settings that Qwen publishes for Qwen2.5-32B-Instruct-AWQ.
+QWEN_32B_AWQ = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "vocab_size": 152_064,
+    "hidden_size": 5120,
+    "intermediate_size": 27_648,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 1_000_000.0,
+    "torch_dtype": "float16",
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
+}
 
 
 def blueprint_for(config, devices, **options):
-    return draw_up(read_spec(config), EngineOptions(**options), devices)
+    chosen = EngineOptions(**options)
+    model = Description(config, chosen.quantization)
+    return draw_up(model.spec, model.layout, chosen, devices)
 
 
 def assert_nothing_big_is_copied(blueprint, compiled):
     """Temporaries take less than one layer's smallest matrix, and the pool is updated in place."""
     recipes = jax.tree.leaves(blueprint.programs.model)
     matrices = [recipe for recipe in recipes if len(recipe.sources[0].axes) == 2]
-    smallest = min(recipe.device_bytes // recipe.layers for recipe in matrices)
+    smallest = min(recipe.device_bytes // recipe.entries for recipe in matrices)
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < smallest < blueprint.memory.kv_pool_bytes
     assert memory.alias_size_in_bytes >= blueprint.memory.kv_pool_bytes

@@ -91,12 +91,11 @@ def poison_device_memory(llm):
     """Fills the pool, the activations and the bias table with NaN."""
     llm.reset_prefix_cache()
     state = llm._runner.state
-    arrays = {name: getattr(state, name) for name in ("pool", "hidden", "bias", "seen")}
+    arrays = {name: getattr(state, name) for name in ("pools", "hidden", "bias", "seen")}
     llm._runner.state = state._replace(
-        **{
-            name: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy()
-            for name, a in arrays.items()
-        }
+        **jax.tree.map(
+            lambda a: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy(), arrays
+        )
     )
 
 

@@ -10,6 +10,14 @@ def load(model, dtype="float32"):
     return AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).eval()
 
 
+def logits(network, ids):
+    """[positions, vocab]"""
+    import torch
+
+    with torch.no_grad():
+        return network(torch.tensor([ids])).logits[0].numpy()
+
+
 def logprobs(network, ids):
     """[positions, vocab]"""
     import torch

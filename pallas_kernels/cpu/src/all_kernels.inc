@@ -5,7 +5,10 @@
 //   kHasBf16Dot     whether it defines bf16_dot(sums, left pairs, right pairs)
 #include "simd.inc"
 #include "strip.inc"
+#include "codes.inc"
 #include "matmul.inc"
+#include "pages.inc"
+#include "coded_pages.inc"
 #include "attention.inc"
 #include "cutoff.inc"
 

@@ -1,55 +1,6 @@
 // Ragged paged attention: stores the new keys and values, then reads the pages in place.
 
-// Softmax runs over blocks that start at multiples of this position, so that the result does not
-// depend on how a prompt was cut into chunks.
-constexpr int64_t kKvBlock = 256;
 constexpr int64_t kQueryRows = 48;
-
-// One KV head of one sequence.
-template <typename Element>
-struct PagedHead {
-  const AttentionArgs& args;
-  int64_t seq, head;
-
-  Element* page(int64_t position) const {
-    const int64_t number = args.page_table[seq * args.pages_per_seq + position / args.page_size];
-    return static_cast<Element*>(args.pages) +
-           (number * args.kv_heads + head) * 2 * args.page_size * args.padded_dim;
-  }
-  // The panel with the keys of the 16 tokens around `position`.
-  Element* key_panel(int64_t position) const {
-    return page(position) + position % args.page_size / kPanel * kPanel * args.padded_dim;
-  }
-  // The panel with the first 16 features of the values, from the 16 tokens around `position` on.
-  Element* value_panel(int64_t position) const {
-    return page(position) + args.page_size * args.padded_dim +
-           position % args.page_size / kPanel * kPanel * kPanel;
-  }
-  int64_t position_of(int64_t token) const {
-    return args.kv_lens[seq] - (args.query_starts[seq + 1] - token);
-  }
-};
-
-template <typename Element>
-void store_new_tokens(const PagedHead<Element>& paged) {
-  const AttentionArgs& args = paged.args;
-  for (int64_t token = args.query_starts[paged.seq]; token < args.query_starts[paged.seq + 1];
-       ++token) {
-    const int64_t position = paged.position_of(token), slot = position % kPanel;
-    const int64_t source = (token * args.kv_heads + paged.head) * args.head_dim;
-    Element* keys = paged.key_panel(position);
-    Element* values = paged.value_panel(position);
-    for (int64_t d = 0; d < args.padded_dim; ++d) {
-      const bool real = d < args.head_dim;
-      keys[panel_offset<Element>(d, slot)] = narrow<Element>(real ? args.keys[source + d] : 0);
-      Element* value =
-          values + d / kPanel * kPanel * args.page_size + panel_offset<Element>(slot, d % kPanel);
-      *value = narrow<Element>(real ? args.values[source + d] : 0);
-      // Values are multiplied a word at a time, and the other half may hold a stale NaN.
-      if (kPerWord<Element> == 2 && slot % 2 == 0) value[1] = 0;
-    }
-  }
-}
 
 // The running softmax of one query row.
 struct Softmax {
@@ -85,52 +36,10 @@ INLINE float update_softmax(const AttentionArgs& args, float* scores, int width,
   return shrink;
 }
 
-// scores[rows][kKvBlock] = queries times the keys at [start, stop).
-template <typename Element>
-void score_keys(const PagedHead<Element>& paged, const Operand<Element>* queries, int64_t rows,
-                int64_t start, int64_t stop, float* scores) {
-  const int64_t dim = paged.args.padded_dim;
-  // Past the end there may be no page; any panel will do for scores that are masked.
-  const auto panel = [&](int64_t position) { return paged.key_panel(std::min(position, stop - 1)); };
-  const Element *first = panel(start), *second = panel(start + kPanel);
-  for (int64_t position = start; position < stop; position += kStrip) {
-    const Segment<Element> keys{
-        {first, second}, dim, {panel(position + kStrip), panel(position + kStrip + kPanel)}};
-    first = keys.upcoming[0], second = keys.upcoming[1];
-    multiply_strip<Element>({queries, dim, &keys, 1, scores + position - start, kKvBlock, false},
-                            rows);
-  }
-}
-
-// sums[rows][padded_dim] += weights[rows][kKvBlock] times the values at [start, stop).
-template <typename Element>
-void add_values(const PagedHead<Element>& paged, const Operand<Element>* weights, int64_t rows,
-                int64_t start, int64_t stop, float* sums) {
-  const int64_t dim = paged.args.padded_dim, panel_size = kPanel * paged.args.page_size;
-  Segment<Element> segments[kKvBlock / kPanel];
-  const int count = ceil_div(stop - start, kPanel);
-  const Element* panels[kKvBlock / kPanel];
-  for (int s = 0; s < count; ++s) panels[s] = paged.value_panel(start + s * kPanel);
-  for (int64_t feature = 0; feature < dim; feature += kStrip) {
-    const int64_t offset = feature / kPanel * panel_size;
-    for (int s = 0; s < count; ++s) {
-      const int64_t tokens = std::min<int64_t>(kPanel, stop - start - s * kPanel);
-      // Three pages on, or else at the start of the next strip of features.
-      const int ahead = s + 3;
-      const Element* panel = panels[s] + offset;
-      const Element* upcoming = panels[ahead % count] + offset + (ahead >= count) * 2 * panel_size;
-      segments[s] = {{panel, panel + panel_size},
-                     round_up(tokens, kPerWord<Element>),
-                     {upcoming, upcoming + panel_size}};
-    }
-    multiply_strip<Element>({weights, kKvBlock, segments, count, sums + feature, dim, true}, rows);
-  }
-}
-
 // Attends for `tokens` consecutive tokens and the query heads of one KV head: a row for each pair.
-template <typename Element>
-void attend_tile(const PagedHead<Element>& paged, int64_t first_token, int64_t tokens) {
-  using Left = Operand<Element>;
+template <typename Head>
+void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
+  using Left = typename Head::Left;
   const AttentionArgs& args = paged.args;
   const int64_t rows = tokens * args.group, dim = args.padded_dim;
   const auto offset_of = [&](int64_t row) {
@@ -158,17 +67,18 @@ void attend_tile(const PagedHead<Element>& paged, int64_t first_token, int64_t t
   while (start < end) {
     const int64_t stop = std::min(end, (start / kKvBlock + 1) * kKvBlock);
     const int width = round_up(stop - start, kPanel);
-    score_keys(paged, queries, rows, start, stop, scores);
+    paged.score_keys(queries, rows, start, stop, scores);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t visible_end = first_position + row / args.group + 1 - start;
       const int64_t visible_begin = std::max<int64_t>(0, visible_end - args.window);
       float* row_scores = scores + row * kKvBlock;
       const float shrink =
           update_softmax(args, row_scores, width, visible_begin, visible_end, softmax[row]);
+      paged.scale_weights(row_scores, start, stop);
       if (kNarrows) narrow_all(row_scores, width, weights + row * kKvBlock);
       for (int64_t d = 0; d < dim; ++d) sums[row * dim + d] *= shrink;
     }
-    add_values(paged, weights, rows, start, stop, sums);
+    paged.add_values(weights, rows, start, stop, sums);
     start = stop;
   }
 
@@ -179,10 +89,15 @@ void attend_tile(const PagedHead<Element>& paged, int64_t first_token, int64_t t
   }
 }
 
-template <typename Element>
-void attention(const AttentionArgs& args) {
-  parallel_for(args.seqs * args.kv_heads, [&](int64_t task) {
-    store_new_tokens<Element>({args, task / args.kv_heads, task % args.kv_heads});
+template <typename Head>
+void store_and_attend(const AttentionArgs& args) {
+  parallel_for(args.keys ? args.seqs * args.kv_heads : 0, [&](int64_t task) {
+    const Head paged{{args, task / args.kv_heads, task % args.kv_heads}};
+    const int32_t* starts = args.query_starts + paged.seq;
+    for (int64_t token = starts[0]; token < starts[1]; ++token) {
+      const int64_t source = (token * args.kv_heads + paged.head) * args.head_dim;
+      paged.store_token(paged.position_of(token), args.keys + source, args.values + source);
+    }
   });
 
   struct Tile {
@@ -201,6 +116,12 @@ void attention(const AttentionArgs& args) {
   }
   parallel_for(tiles.size(), [&](int64_t task) {
     const Tile& tile = tiles[task];
-    attend_tile<Element>({args, tile.seq, tile.head}, tile.first_token, tile.tokens);
+    attend_tile(Head{{args, tile.seq, tile.head}}, tile.first_token, tile.tokens);
   });
+}
+
+template <typename Element>
+void attention(const AttentionArgs& args) {
+  if (args.codes == Codes::kNone) return store_and_attend<PlainHead<Element>>(args);
+  store_and_attend<CodedHead<Element>>(args);
 }

@@ -38,12 +38,22 @@ const std::vector<const InstructionSet*>& instruction_sets() {
   return sets;
 }
 
-// Panels travel as float32, or as uint32 words that hold two bfloat16 each.
-const Kernels* find_kernels(std::string_view name, ffi::DataType panel_type) {
+const Kernels* find_kernels(std::string_view name, std::string_view dtype) {
   for (const InstructionSet* set : instruction_sets()) {
-    if (name == set->name) return panel_type == ffi::F32 ? &set->float32 : &set->bfloat16;
+    if (name == set->name) return dtype == "float32" ? &set->float32 : &set->bfloat16;
   }
   return nullptr;
+}
+
+// The value of an enumeration that has `name`, given the names of all but its first value.
+template <typename Enumeration>
+Enumeration named(std::string_view name, std::initializer_list<std::string_view> names) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  return static_cast<Enumeration>(found == names.end() ? 0 : 1 + found - names.begin());
+}
+
+Codes codes_named(std::string_view name) {
+  return named<Codes>(name, {"int2", "int4", "int8", "fp8", "table"});
 }
 
 // Entry `layer` of a stack, or null if there is none.
@@ -58,15 +68,23 @@ void zero_from(ffi::Result<F32>& out, int64_t first_row) {
   std::fill(out->typed_data() + first_row * row_size, out->typed_data() + size, 0.0f);
 }
 
-ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 layer, S32 live_rows, ffi::Result<F32> out,
-                  std::string_view isa) {
-  const Kernels* kernels = find_kernels(isa, stack.element_type());
-  const void* weight = layer_of(stack, *layer.typed_data());
-  if (!kernels || !weight) return ffi::Error::InvalidArgument("no such instruction set or layer");
-  const int64_t rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
-  kernels->matmul(
-      {x.typed_data(), weight, out->typed_data(), rows, x.dimensions()[1], out->dimensions()[1]});
-  zero_from(out, rows);
+ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Result<F32> out,
+                  std::string_view isa, std::string_view dtype, std::string_view codes,
+                  std::string_view zeros, int64_t group_size, ffi::Span<const float> table) {
+  const Kernels* kernels = find_kernels(isa, dtype);
+  const Coding coding{codes_named(codes), named<Zeros>(zeros, {"point", "offset"}), group_size,
+                      table.begin()};
+  const int64_t depth = x.dimensions()[1], columns = out->dimensions()[1];
+  int64_t row = 0;
+  for (size_t i = 0; i < counts.element_count(); ++i) {
+    const void* weight = layer_of(stack, *first.typed_data() + i);
+    if (!kernels || !weight) return ffi::Error::InvalidArgument("no such instruction set or entry");
+    const int64_t rows = std::clamp<int64_t>(counts.typed_data()[i], 0, x.dimensions()[0] - row);
+    kernels->matmul({x.typed_data() + row * depth, weight, out->typed_data() + row * columns, rows,
+                     depth, columns, coding});
+    row += rows;
+  }
+  zero_from(out, row);
   return ffi::Error::Success();
 }
 
@@ -88,14 +106,15 @@ bool layout_is_valid(const AttentionArgs& args, int64_t tokens, int64_t pages) {
 ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased to pool*/,
                      S32 layer, S32 window, S32 seqs, S32 query_starts, S32 kv_lens, S32 page_table,
                      ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> pool, std::string_view isa,
-                     int64_t page_size, float scale, float soft_cap) {
-  const Kernels* kernels = find_kernels(isa, pool->element_type());
+                     std::string_view dtype, std::string_view codes, int64_t page_size, float scale,
+                     float soft_cap) {
+  const Kernels* kernels = find_kernels(isa, dtype);
   void* pages = layer_of(*pool, *layer.typed_data());
   if (!kernels || !pages) return ffi::Error::InvalidArgument("no such instruction set or layer");
   const int64_t kv_heads = keys.dimensions()[1], head_dim = keys.dimensions()[2];
   const AttentionArgs args{
       .queries = queries.typed_data(),
-      .keys = keys.typed_data(),
+      .keys = keys.element_count() ? keys.typed_data() : nullptr,
       .values = values.typed_data(),
       .pages = pages,
       .query_starts = query_starts.typed_data(),
@@ -112,6 +131,7 @@ ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased
       .window = *window.typed_data(),
       .scale = scale,
       .soft_cap = soft_cap,
+      .codes = codes_named(codes),
   };
   if (!layout_is_valid(args, queries.dimensions()[0], pool->dimensions()[1])) {
     return ffi::Error::InvalidArgument("the ragged layout points outside the tokens or the pool");
@@ -123,7 +143,7 @@ ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased
 
 ffi::Error cutoff(F32 logits, F32 min_p, S32 top_k, F32 top_p, ffi::Result<F32> floors,
                   std::string_view isa) {
-  const Kernels* kernels = find_kernels(isa, ffi::F32);
+  const Kernels* kernels = find_kernels(isa, "float32");
   if (!kernels) return ffi::Error::InvalidArgument("no such instruction set");
   kernels->cutoff({logits.typed_data(), min_p.typed_data(), top_k.typed_data(), top_p.typed_data(),
                    floors->typed_data(), logits.dimensions()[0], logits.dimensions()[1]});
@@ -141,14 +161,17 @@ using jax_engine::S32;
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_matmul, jax_engine::matmul,
     ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>()
-        .Attr<std::string_view>("isa"));
+        .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
+        .Attr<std::string_view>("codes").Attr<std::string_view>("zeros")
+        .Attr<int64_t>("group_size").Attr<ffi::Span<const float>>("table"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_attention, jax_engine::attention,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>()
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
         .Ret<F32>().Ret<ffi::AnyBuffer>()
-        .Attr<std::string_view>("isa").Attr<int64_t>("page_size")
+        .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
+        .Attr<std::string_view>("codes").Attr<int64_t>("page_size")
         .Attr<float>("scale").Attr<float>("soft_cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

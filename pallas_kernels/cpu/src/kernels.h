@@ -35,18 +35,35 @@ constexpr int kStrip = 2 * kPanel;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// Quantized weights, as matmul/quantization.py describes them. Their panels are lines of 16 words:
+// first the codes, as many steps in depth to a word as fit, and then a line for each group.
+enum class Codes { kNone, kInt2, kInt4, kInt8, kFp8, kTable };
+enum class Zeros { kNone, kPoint, kOffset };
+
+constexpr int bits_of(Codes codes) {
+  return codes == Codes::kInt2 ? 2 : codes == Codes::kInt4 || codes == Codes::kTable ? 4 : 8;
+}
+
+struct Coding {
+  Codes codes;
+  Zeros zeros = Zeros::kNone;
+  int64_t group_size = 0;
+  const float* table = nullptr;  // [16]
+};
+
 struct MatmulArgs {
   const float* x;      // [rows][depth]
   const void* weight;  // [columns / 16] panels of `depth`
   float* out;          // [rows][columns]
   int64_t rows, depth, columns;
+  Coding coding;
 };
 
 // A page holds, for each KV head, its keys and then its values. Keys are one panel of depth
 // `padded_dim` for every 16 tokens; values are one panel of depth `page_size` for every 16 features.
 struct AttentionArgs {
   const float* queries;         // [tokens][kv_heads * group][head_dim]
-  const float* keys;            // [tokens][kv_heads][head_dim]
+  const float* keys;            // [tokens][kv_heads][head_dim], or null if already stored
   const float* values;          // [tokens][kv_heads][head_dim]
   void* pages;                  // [pages][kv_heads][2][page_size * padded_dim]
   const int32_t* query_starts;  // [seqs + 1]
@@ -55,6 +72,7 @@ struct AttentionArgs {
   float* out;                   // [tokens][kv_heads * group][head_dim]
   int64_t seqs, kv_heads, group, head_dim, padded_dim, page_size, pages_per_seq, window;
   float scale, soft_cap;  // A soft cap of 0 means none.
+  Codes codes;            // Of the pages: none, int8 or fp8.
 };
 
 struct CutoffArgs {

@@ -1,0 +1,59 @@
+"""A model's files, as the options say to read them."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jax_engine.console import someone_is_watching
+from jax_engine.generating.defaults import GenerationDefaults
+from jax_engine.loaders.checkpoint import Checkpoint
+from jax_engine.loaders.json_files import read_json
+from jax_engine.loaders.model import Description, overridden
+from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.models_flax.config import Config
+from jax_engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ModelSource:
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self._options, asked = options, options.use_tqdm_on_load
+        self.shows_progress = someone_is_watching() if asked is None else asked
+        self.files = ModelFiles(
+            model, options.revision, options.hf_token, options.download_dir, self.shows_progress
+        )
+        config = overridden(self.files.config(), options.hf_overrides or {})
+        self.description = Description(config, options.quantization)
+
+    @functools.cached_property
+    def tokenizer_files(self) -> ModelFiles:
+        files, options = self.files, self._options
+        name = options.tokenizer or files.name
+        revision = options.tokenizer_revision or (files.revision if name == files.name else None)
+        own = dataclasses.replace(files, name=name, revision=revision)
+        return files if own == files else own
+
+    def open_checkpoint(self) -> Checkpoint:
+        """Downloads the weights, if they are not here."""
+        options = self._options
+        return self.description.open(self.files, options.load_format, options.pt_load_map_location)
+
+    def generation_defaults(
+        self, tokenizer: "PreTrainedTokenizerBase | None"
+    ) -> GenerationDefaults:
+        options, config = self._options, self.description.config
+        path = self.files.folder / "generation_config.json"
+        own = chosen = read_json(path) if path.exists() else {}
+        if options.generation_config == "vllm":
+            chosen = {}
+        elif options.generation_config != "auto":
+            chosen = read_json(Path(options.generation_config).expanduser() / path.name)
+        # The model ends its texts with its own tokens, wherever the sampling defaults come from.
+        text_config = Config(config).section("text_config")
+        eos_values = [each.get("eos_token_id") for each in (config, text_config, own)]
+        eos_values.append(None if tokenizer is None else tokenizer.eos_token_id)
+        override = options.override_generation_config or {}
+        return GenerationDefaults.merge(chosen, override, eos_values, is_models_own=chosen is own)

@@ -1,0 +1,97 @@
+"""Makes one device's block of one entry of a recipe, on the host."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jax_engine.loaders.checkpoint import Contents
+from jax_engine.models_flax.recipes import MatrixRecipe, OrderRecipe, Recipe
+from jax_engine.pallas_kernels.matmul.interface import PIECE_MULTIPLE
+from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+
+# A matrix is read and packed about this many weights at a time, which bounds the memory it takes.
+PIECE_WEIGHTS = 2**21
+
+
+def pieces_of(outputs: int, inputs: int) -> Iterator[slice]:
+    step = max(1, PIECE_WEIGHTS // (inputs * PIECE_MULTIPLE)) * PIECE_MULTIPLE
+    return (slice(start, min(start + step, outputs)) for start in range(0, outputs, step))
+
+
+def fill_tasks(
+    recipe: Recipe, contents: Contents, entry: int, device: int, block: np.ndarray
+) -> Iterator[Callable[[], int]]:
+    """Tasks that fill `block`, in any order. Each returns how many bytes it wrote."""
+
+    def write(start: int, make: Callable[[], np.ndarray]) -> int:
+        part = make()
+        block[start : start + len(part)] = part
+        return block[start : start + len(part)].nbytes
+
+    if isinstance(recipe, MatrixRecipe):
+        for rows in pieces_of(recipe.outputs, recipe.inputs):
+            start = recipe.kernel.packed_format(rows.start, recipe.inputs).shape[0]
+            make = functools.partial(_packed_rows, recipe, contents, entry, device, rows)
+            yield functools.partial(write, start, make)
+    elif isinstance(recipe, OrderRecipe):
+        yield lambda: write(0, lambda: _order(recipe, contents, entry, device))
+    else:
+        yield lambda: write(0, lambda: _vector(recipe, contents, entry, device))
+
+
+def _vector(recipe: Recipe, contents: Contents, entry: int, device: int) -> np.ndarray:
+    parts = []
+    for source in recipe.sources:
+        [axis], tensor = source.axes, contents.vectors.get(source.names[entry])
+        whole = np.broadcast_to(0 if tensor is None else tensor[()].ravel(), axis.size)
+        share = axis.share(device)
+        own = whole[share.start : share.stop].astype(np.float32)
+        parts.append(_padded(own, axis.local_size))
+    return np.concatenate(parts)
+
+
+def _order(recipe: OrderRecipe, contents: Contents, entry: int, device: int) -> np.ndarray:
+    [source], given = recipe.sources, recipe.activations
+    places = np.empty(given.size, np.int32)
+    shares = given.shares or (range(given.size),)
+    for number, share in enumerate(shares):
+        places[share.start : share.stop] = number * given.local_size + np.arange(len(share))
+    order = contents.matrices[source.names[entry]].order()
+    held = source.axes[1].share(device)
+    own = (places if order is None else places[order])[held.start : held.stop]
+    nowhere = len(shares) * given.local_size
+    return np.pad(own, (0, source.axes[1].local_size - len(own)), constant_values=nowhere)
+
+
+def _packed_rows(
+    recipe: MatrixRecipe, contents: Contents, entry: int, device: int, rows: slice
+) -> np.ndarray:
+    """`rows` counts through the device's padded shares of all the sources."""
+    parts: list[tuple[np.ndarray, ...]] = []
+    layout, inputs, first = recipe.kernel.quantization, recipe.inputs, 0
+    widths = [inputs] if layout is None else [inputs, layout.num_groups(inputs)]
+    dtypes = [recipe.kernel.dtype.name] if layout is None else ["uint8", "uint32"]
+    for source in recipe.sources:
+        size = source.axes[0].local_size
+        start, stop = (min(max(edge - first, 0), size) for edge in (rows.start, rows.stop))
+        first += size
+        own, columns = source.axes[0].share(device)[start:stop], source.axes[1].share(device)
+        arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
+        if own and columns:
+            matrix = contents.matrices[source.names[entry]]
+            read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
+            arrays = (
+                read if isinstance(read, CodedMatrix) else (read.astype(dtypes[0], copy=False),)
+            )
+        if start < stop:
+            pairs = zip(arrays, widths, strict=True)
+            parts.append(tuple(_padded(array, stop - start, width) for array, width in pairs))
+    joined = parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))
+    return recipe.kernel.pack(joined[0] if layout is None else CodedMatrix(*joined))
+
+
+def _padded(array: np.ndarray, *shape: int) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])

@@ -1,0 +1,73 @@
+"""From a model's name to its spec, and then to its checkpoint."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jax_engine.errors import ModelError
+from jax_engine.loaders.checkpoint import Checkpoint, StoredCheckpoint
+from jax_engine.loaders.containers.pytorch import MapLocation
+from jax_engine.loaders.dummy import DummyCheckpoint
+from jax_engine.loaders.formats import read_scheme
+from jax_engine.loaders.formats.scheme import Scheme
+from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.naming import locate
+from jax_engine.loaders.weight_files import open_tensors
+from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.families import read_spec
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.pallas_kernels.matmul.quantization import Quantization
+
+# A converted checkpoint's config.json has its format's version under this key.
+FORMAT_KEY = "jax_engine_format"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    """What config.json and the `quantization` option say of a model. No weight is needed."""
+
+    config: dict[str, Any]
+    quantization: str | None
+
+    def __post_init__(self) -> None:
+        if (version := Config(self.config).size(FORMAT_KEY, 1)) > FORMAT_VERSION:
+            raise ModelError(
+                f"the checkpoint is in format {version}, and this release of jax-engine reads "
+                f"formats up to {FORMAT_VERSION}: upgrade it"
+            )
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        return read_spec(self.config)
+
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        return read_scheme(self.config, self.spec, self.quantization)
+
+    def layout(self, module: str) -> Quantization | None:
+        if self.scheme is not None and module not in self._layouts:
+            self._layouts[module] = self.scheme.expected_layout(module)
+        return self._layouts.get(module)
+
+    def open(self, files: ModelFiles, load_format: str, location: MapLocation) -> Checkpoint:
+        if load_format == "dummy":
+            return DummyCheckpoint(self.spec, self.layout)
+        tensors = open_tensors(files, load_format, location)
+        if self.scheme is not None:
+            self.scheme.prepare(tensors)
+        spec = locate(self.spec, tensors)
+        return StoredCheckpoint(spec, tensors, read_scheme(self.config, spec, self.quantization))
+
+    @functools.cached_property
+    def _layouts(self) -> dict[str, Quantization | None]:
+        return {}
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**config, **overrides}
+    if "text_config" in overrides:  # Its other keys would silently fall back to the defaults.
+        sections = (Config(each).section("text_config") for each in (config, overrides))
+        merged["text_config"] = {key: value for each in sections for key, value in each.items()}
+    return merged

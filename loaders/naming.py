@@ -1,0 +1,80 @@
+"""Reconciles a family's names with those that a checkpoint really uses."""
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+
+from jax_engine.loaders.tensors import Tensor, Tensors
+from jax_engine.models_flax.spec import ModelSpec
+
+
+def locate(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
+    """Finds the body and the head, which wrappers and multimodal models put under prefixes."""
+    names = spec.names
+    unused = re.compile("|".join([*names.unused, r"inv_freq$"]))
+    for name in [name for name in tensors.by_name if unused.search(name)]:
+        del tensors.by_name[name]
+
+    def prefix_of(inner: str, default: str) -> str:
+        pattern = re.compile(rf"(.*\.|){re.escape(inner)}\.")
+        found = (match[1] for name in tensors.by_name if (match := pattern.match(name)))
+        return min(found, key=len, default=default)
+
+    body = prefix_of(names.layer.format(0) + names.attention_norm, names.body)
+    names = dataclasses.replace(names, body=body, head=prefix_of(names.head, "") + names.head)
+    spec = dataclasses.replace(spec, names=names)
+    _split_experts(spec, tensors)
+    return dataclasses.replace(spec, tied_head=spec.tied_head and _tie(spec, tensors))
+
+
+def _tie(spec: ModelSpec, tensors: Tensors) -> bool:
+    """As in transformers, a stored head that differs from the embedding is used."""
+    head, embedding = f"{spec.names.head}.weight", f"{spec.names.body}{spec.names.embedding}.weight"
+    own = {name for name in tensors.by_name if name.startswith(f"{spec.names.head}.")}
+    if own != {head}:
+        return not own
+    # safetensors keeps only one of two tied names, and it may be either.
+    first, second = tensors.by_name.setdefault(embedding, tensors.find(head)), tensors.find(head)
+    if first is second or _are_equal(first, second):
+        del tensors.by_name[head]
+    return head not in tensors
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or len(first.shape) != 2:
+        return False
+    pieces = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
+    return all(first[rows].tobytes() == second[rows].tobytes() for rows in pieces)
+
+
+def _split_experts(spec: ModelSpec, tensors: Tensors) -> None:
+    """transformers 5 holds a layer's experts in two tensors [experts, outputs, inputs]."""
+    names, by_name = spec.names, tensors.by_name
+    parts = {"gate_up_proj": names.expert_gate_up, "down_proj": (names.expert_down,)}
+    for number, layer in enumerate(spec.layers):
+        if (experts := layer.shape.experts) is None:
+            continue
+        prefix = names.layer_prefix(number)
+        if (
+            f"{prefix}{names.router}.weight" not in by_name
+            and f"{prefix}mlp.gate.weight" in by_name
+        ):
+            by_name[f"{prefix}{names.router}.weight"] = by_name.pop(f"{prefix}mlp.gate.weight")
+        for fused, modules in parts.items():
+            stored = (f"{prefix}{block}experts.{fused}" for block in ("mlp.", ""))
+            if (name := next(filter(by_name.__contains__, stored), None)) is None:
+                continue
+            shape = (experts.size, spec.hidden_size)[:: 1 if len(modules) == 2 else -1]
+            whole = tensors.take(name, (experts.count, len(modules) * shape[0], shape[1]))
+            for expert in range(experts.count):
+                for place, module in enumerate(modules):
+                    read = functools.partial(_read_expert, whole, expert, place * shape[0])
+                    own = Tensor(shape, whole.dtype, whole.file, read)
+                    tensors.add(f"{prefix}{names.expert.format(expert)}{module}.weight", own)
+
+
+def _read_expert(whole: Tensor, expert: int, start: int, index: tuple[slice, ...]) -> np.ndarray:
+    rows, columns = index
+    return whole[expert : expert + 1, start + rows.start : start + rows.stop, columns][0]

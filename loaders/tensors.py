@@ -1,0 +1,69 @@
+"""A checkpoint's tensors, whatever files they are in. Each is read a piece at a time."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from jax_engine.errors import ModelError
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+SAME_REVISION = "check that config.json and the weights come from the same model"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name for it.
+    file: Path
+    read: Callable[[tuple[slice, ...]], np.ndarray]  # Takes a slice for each axis.
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
+        """`tensor[()]` is all of it."""
+        given = index if isinstance(index, tuple) else (index,)
+        slices = (*given, *[slice(None)] * (len(self.shape) - len(given)))
+        pairs = zip(slices, self.shape, strict=True)
+        return self.read(tuple(slice(*part.indices(size)[:2]) for part, size in pairs))
+
+
+@dataclass
+class Tensors:
+    """Keeps track of the tensors that have been explained, so that none is silently left out."""
+
+    by_name: dict[str, Tensor] = field(default_factory=dict)
+    explained: set[str] = field(default_factory=set)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.by_name
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if name in self:
+            raise ModelError(
+                f"tensor {name} is in both {self.by_name[name].file} and {tensor.file}: "
+                "remove the file that does not belong"
+            )
+        self.by_name[name] = tensor
+
+    def find(self, name: str) -> Tensor:
+        if name not in self:
+            raise ModelError(
+                f"the checkpoint lacks tensor {name}, which config.json calls for: {SAME_REVISION}"
+            )
+        return self.by_name[name]
+
+    def take(self, name: str, *shapes: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Tensor:
+        """Explains a tensor that has one of `shapes`, or any if none is given."""
+        tensor = self.find(name)
+        if tensor.dtype not in dtypes:
+            raise ModelError(
+                f"tensor {name} has the unsupported type {tensor.dtype}, where config.json calls "
+                f"for {' or '.join(dtypes)}: check its quantization_config"
+            )
+        if shapes and tensor.shape not in shapes:
+            raise ModelError(
+                f"tensor {name} has shape {list(tensor.shape)}, "
+                f"but config.json calls for {list(shapes[0])}: {SAME_REVISION}"
+            )
+        self.explained.add(name)
+        return tensor

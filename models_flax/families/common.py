@@ -1,0 +1,75 @@
+"""The settings that most families spell as Llama does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax_engine.errors import ModelError
+from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.mlp import ACTIVATIONS
+from jax_engine.models_flax.rope import read_rope, rope_settings
+from jax_engine.models_flax.spec import LayerShape, LayerSpec, ModelSpec
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def read_model(config: Config, layers: Sequence[LayerSpec], **differences: Any) -> ModelSpec:
+    reach = max(layer.rope.reach if layer.rope else 0 for layer in layers)
+    spec = ModelSpec(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=config.size("hidden_size"),
+        num_heads=config.size("num_attention_heads"),
+        layers=tuple(layers),
+        max_positions=max(max_positions(config), reach),
+        tied_head=config.flag("tie_word_embeddings", False),
+        checkpoint_dtype=config.text("dtype", config.text("torch_dtype", "float32")),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+    )
+    return replace(spec, **differences)
+
+
+def read_shape(config: Config, **differences: Any) -> LayerShape:
+    heads = config.size("num_attention_heads")
+    shape = LayerShape(
+        num_kv_heads=config.size("num_key_value_heads", heads),
+        head_dim=config.size("head_dim", config.size("hidden_size") // heads),
+        mlp_size=config.size("intermediate_size"),
+    )
+    return replace(shape, **differences)
+
+
+def read_layers(
+    config: Config, is_sliding: Callable[[int], bool], **shape_differences: Any
+) -> list[LayerSpec]:
+    """Layers that differ only in their window."""
+    shape = read_shape(config, **shape_differences)
+    rope = read_rope(rope_settings(config), shape.head_dim, max_positions(config))
+    return [
+        LayerSpec(shape=shape, rope=rope, window=window_of(config, kind))
+        for kind in layer_types(config, is_sliding)
+    ]
+
+
+def layer_types(config: Config, is_sliding: Callable[[int], bool]) -> list[str]:
+    """Those that config.json lists, or else those that `is_sliding` gives."""
+    count = config.size("num_hidden_layers")
+    kinds = config.items("layer_types") or [
+        SLIDING if is_sliding(i) else FULL for i in range(count)
+    ]
+    if len(kinds) != count or not {SLIDING, FULL}.issuperset(kinds):
+        raise ModelError(f"'layer_types' in config.json must list {count} of {SLIDING} and {FULL}")
+    return kinds
+
+
+def window_of(config: Config, kind: str) -> int | None:
+    return config.count("sliding_window") or None if kind == SLIDING else None
+
+
+def max_positions(config: Config) -> int:
+    return config.size("max_position_embeddings", 2048)
+
+
+def attention_biases(config: Config) -> dict[str, Any]:
+    has_bias = config.flag("attention_bias", False)
+    return {"qkv_bias": has_bias, "attention_out_bias": has_bias}

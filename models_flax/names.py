@@ -1,0 +1,36 @@
+"""What a family's checkpoints call their modules. The defaults are Llama's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    head: str = "lm_head"
+    body: str = "model."  # The loader finds the prefix that a checkpoint really has.
+
+    # Within the body.
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # A learned table, in place of RoPE.
+    final_norm: str = "norm"
+    layer: str = "layers.{}."
+
+    # Within a layer. Projections that the checkpoint fuses have one name.
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+    router: str = "mlp.gate"
+    expert: str = "mlp.experts.{}."
+    expert_gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    expert_down: str = "down_proj"
+
+    transposed: bool = False  # The layers' dense matrices are stored [inputs, outputs].
+    unused: tuple[str, ...] = ()  # Patterns of tensors that have no effect on text.
+
+    def layer_prefix(self, number: int) -> str:
+        return self.body + self.layer.format(number)

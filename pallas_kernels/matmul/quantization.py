@@ -1,0 +1,118 @@
+"""The one form of quantized weights that kernels know. Every file format is decoded into it.
+
+A weight is a code, and each group of consecutive inputs of one output shares a 32-bit word:
+
+    zeros     the group's word                                   weight
+    "none"    a float32 scale                                    scale * value(code)
+    "point"   a float32 scale whose lowest bits hold a code      scale * (code - that code)
+    "offset"  a bfloat16 scale above a bfloat16 offset           scale * value(code) + offset
+
+The value of an integer code is the code less half its range.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jax_engine.pallas_kernels.numerics import ceil_div, round_up
+
+Codes = Literal["int2", "int4", "int8", "fp8", "nf4", "fp4"]
+Zeros = Literal["none", "point", "offset"]
+
+# The values of bitsandbytes' two 4-bit types. Its FP4 is not the standard E2M1.
+_FP4 = tuple(value / 12 for value in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+TABLES: dict[str, tuple[float, ...]] = {
+    "nf4": (
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ),
+    "fp4": (*_FP4, *(-value for value in _FP4)),
+}
+
+
+class CodedMatrix(NamedTuple):
+    codes: np.ndarray  # [outputs, inputs] uint8
+    groups: np.ndarray  # [outputs, groups] uint32
+
+
+@dataclass(frozen=True)
+class Quantization:
+    codes: Codes
+    group_size: int | None = None  # A multiple of `per_word`. None makes each row one group.
+    zeros: Zeros = "none"
+    # The groups are consecutive only once the inputs are sorted, which is the caller's job.
+    sorted_inputs: bool = False
+
+    @property
+    def bits(self) -> int:
+        return int(self.codes[-1])
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    def num_groups(self, inputs: int) -> int:
+        return ceil_div(inputs, self.group_size or inputs)
+
+    def depth(self, inputs: int) -> int:
+        """`inputs`, padded to whole groups of whole words."""
+        is_grouped = self.group_size is not None and inputs > self.group_size
+        return round_up(
+            inputs, self.group_size if self.group_size and is_grouped else self.per_word
+        )
+
+    def group_words(self, scales: np.ndarray, zeros: np.ndarray | None = None) -> np.ndarray:
+        """From scales and zero points or offsets, each [outputs, groups]."""
+        if zeros is not None and self.zeros == "offset":
+            high, low = (x.astype(ml_dtypes.bfloat16).view(np.uint16) for x in (scales, zeros))
+            return high.astype(np.uint32) << 16 | low
+        words = scales.astype(np.float32).view(np.uint32)
+        if zeros is None:
+            return words
+        # A 16-bit scale has these bits to spare. A 32-bit one is rounded to free them.
+        rounded = (words + np.uint32(1 << self.bits - 1)) >> self.bits << self.bits
+        return rounded | zeros.astype(np.uint32)
+
+    def panel_shape(self, outputs: int, inputs: int, width: int) -> tuple[int, int, int]:
+        """A panel is `width` outputs wide: their words of codes, and then their groups' words."""
+        lines = self.depth(inputs) // self.per_word + self.num_groups(inputs)
+        return ceil_div(outputs, width), lines, width
+
+    def pack(self, matrix: CodedMatrix, shape: tuple[int, ...]) -> np.ndarray:
+        """Lays `matrix` out in `shape`. Any spare lines go before those of the groups."""
+        panels, lines, width = shape
+        outputs, groups = matrix.groups.shape
+        rows = np.zeros((panels * width, lines), np.uint32)
+        packed = pack_fields(matrix.codes, self.bits)
+        rows.view(np.uint8)[:outputs, : packed.shape[1]] = packed
+        rows[:outputs, lines - groups :] = matrix.groups
+        return rows.reshape(panels, width, lines).swapaxes(1, 2)
+
+
+def pack_fields(codes: np.ndarray, bits: int) -> np.ndarray:
+    """From [rows, fields] uint8 to [rows, bytes], lowest bits first. `bits` divides 8."""
+    per_byte = 8 // bits
+    packed = codes[:, ::per_byte].copy()
+    for field in range(1, per_byte):
+        later = codes[:, field::per_byte]
+        packed[:, : later.shape[1]] |= later << field * bits
+    return packed
+
+
+def unpack_fields(words: np.ndarray, bits: int) -> np.ndarray:
+    """From integers [rows, words] to [rows, fields] uint8. Each row is one stream of bits."""
+    packed = np.ascontiguousarray(words).view(np.uint8)
+    if 8 % bits:
+        stream = np.unpackbits(packed, axis=1, bitorder="little")
+        fields = stream.shape[1] // bits
+        return sum(
+            (stream[:, bit : fields * bits : bits] << bit for bit in range(bits)),
+            np.zeros((len(packed), fields), np.uint8),
+        )
+    per_byte = 8 // bits
+    codes = np.empty((len(packed), packed.shape[1] * per_byte), np.uint8)
+    for field in range(per_byte):
+        codes[:, field::per_byte] = packed >> field * bits & (1 << bits) - 1
+    return codes

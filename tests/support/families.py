@@ -1,0 +1,139 @@
+"""A tiny config for each family, and transformers' random model of it."""
+
+SIZES = {
+    "vocab_size": 130,
+    "hidden_size": 48,
+    "intermediate_size": 76,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 2,
+}
+WINDOW = {"sliding_window": 11}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+GEMMA = {**WINDOW, "head_dim": 16, "query_pre_attn_scalar": 10}
+GEMMA4 = {
+    **WINDOW,
+    "head_dim": 8,
+    "global_head_dim": 24,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 130,
+    "final_logit_softcapping": 4.0,
+}
+PAIRS = ["sliding_attention", "full_attention"]
+
+
+def longrope(pairs, original):
+    factors = {
+        "short_factor": [1 + pair / 4 for pair in range(pairs)],
+        "long_factor": [2.0 + pair for pair in range(pairs)],
+    }
+    return {
+        "rope_scaling": {"type": "longrope", **factors},
+        "original_max_position_embeddings": original,
+    }
+
+
+# Each case's model_type, and how its config.json differs from SIZES. Keys are in the old spelling.
+CASES = {
+    "llama yarn": ("llama", {"rope_scaling": YARN, "head_dim": 32}),
+    "llama yarn, every setting": (
+        "llama",
+        {
+            "head_dim": 32,
+            "rope_theta": 100.0,
+            "rope_scaling": {
+                **YARN,
+                **{"beta_fast": 3, "beta_slow": 0.5, "truncate": False},
+                **{"mscale": 2.0, "mscale_all_dim": 0.7},
+            },
+        },
+    ),
+    "mistral": ("mistral", {**WINDOW, "head_dim": 12}),
+    "mixtral": ("mixtral", {**WINDOW, "num_local_experts": 4}),
+    "qwen2": ("qwen2", {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**WINDOW, "head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3 moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3 moe, every other layer": (
+        "qwen3_moe",
+        {
+            **EXPERTS,
+            **WINDOW,
+            "use_sliding_window": True,
+            "decoder_sparse_step": 2,
+            "num_hidden_layers": 4,
+        },
+    ),
+    "gemma 2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma 3": (
+        "gemma3_text",
+        {
+            **GEMMA,
+            "sliding_window_pattern": 2,
+            "rope_theta": 900.0,
+            "rope_local_base_freq": 30.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma 4, shared keys": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "num_hidden_layers": 8,
+            "layer_types": PAIRS * 4,
+            "num_kv_shared_layers": 4,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma 4, experts": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
+            **{"moe_intermediate_size": 20, "hidden_size_per_layer_input": 0},
+            **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+            "layer_types": ["sliding_attention", *PAIRS],
+        },
+    ),
+    "gemma 4 unified": (
+        "gemma4_unified_text",
+        {
+            **WINDOW,
+            "head_dim": 8,
+            "global_head_dim": 16,
+            "num_hidden_layers": 2,
+            "layer_types": PAIRS,
+        },
+    ),
+    "phi-3": ("phi3", {**WINDOW, **longrope(4, 16)}),
+    "phi-4-mini": ("phi3", {"partial_rotary_factor": 0.75, **longrope(3, 100)}),
+    "gpt-2": ("gpt2", {"n_inner": 76}),
+}
+
+
+def config_of(case):
+    model_type, changes = CASES[case]
+    return {"model_type": model_type, **SIZES, **changes}
+
+
+def random_network(config, kind="AutoModelForCausalLM"):
+    """Every norm, bias and buffer is random too, so that none can be ignored."""
+    import copy
+
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    network = getattr(transformers, kind).from_config(settings, attn_implementation="eager")
+    is_gemma_2_or_3 = config["model_type"].startswith(("gemma2", "gemma3"))
+    for name, values in network.state_dict().items():
+        if values.is_floating_point() and values.ndim > 1:
+            values.normal_(0, values.shape[-1] ** -0.5)
+        elif values.is_floating_point():
+            values.normal_(not (is_gemma_2_or_3 or name.endswith("bias")), 0.2)
+    return network.eval()

@@ -1,0 +1,173 @@
+"""Each family against transformers, on checkpoints that transformers saves."""
+
+import json
+
+import numpy as np
+import pytest
+
+from jax_engine import LLM, ModelError
+from jax_engine.models_flax.families import read_spec
+from jax_engine.models_flax.runs import find_runs
+from tests.support import families, oracle
+from tests.support.families import CASES, config_of, random_network
+from tests.support.helpers import first_output, generate, greedy, random_prompts, refused
+from tests.support.quantized import logits_llm, logits_of
+
+[PROMPT] = random_prompts(45, vocab_size=100)
+IDS = PROMPT["prompt_token_ids"]
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "patch_size": 4,
+}
+
+
+def assert_same_logits(llm, network):
+    np.testing.assert_allclose(logits_of(llm, IDS), oracle.logits(network, IDS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("case", CASES)
+def test_matches_transformers(tmp_path, case):
+    network = random_network(config_of(case))
+    network.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert read_spec(saved) == read_spec(config_of(case)), "the two spellings differ"
+    # Four devices leave some with padding, and some heads with a copy.
+    with logits_llm(tmp_path, tensor_parallel_size=1 + list(CASES).index(case) % 4) as llm:
+        assert_same_logits(llm, network)
+        tokens = first_output(llm, PROMPT, greedy(8)).token_ids
+    assert tokens == oracle.logits(network, IDS + tokens)[len(IDS) - 1 : -1].argmax(1).tolist()
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("model_type", "case", "vision"),
+    [
+        ("gemma3", "gemma 3", {"image_size": 16}),
+        ("gemma4", "gemma 4, experts", {"num_key_value_heads": 1, "position_embedding_size": 8}),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, model_type, case, vision):
+    config = {
+        "model_type": model_type,
+        "text_config": config_of(case),
+        "vision_config": VISION | vision,
+    }
+    network = random_network(config, "AutoModelForImageTextToText")
+    network.save_pretrained(tmp_path)
+    overrides = {"text_config": {"max_position_embeddings": 99}}
+    with logits_llm(tmp_path, hf_overrides=overrides) as llm:
+        assert llm.max_model_len == 99
+        assert_same_logits(llm, network)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("case", ["mixtral", "qwen3 moe"])
+def test_experts_that_are_stored_in_one_tensor(tmp_path, case):
+    from safetensors.torch import save_file
+
+    network = random_network(config_of(case))
+    network.config.save_pretrained(tmp_path)
+    assert any(values.ndim == 3 for values in network.state_dict().values())
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    with logits_llm(tmp_path, tensor_parallel_size=2) as llm:
+        assert_same_logits(llm, network)
+
+
+@pytest.mark.oracle
+def test_longrope_follows_each_sequences_own_length(tmp_path):
+    network = random_network({**config_of("phi-3"), **families.longrope(4, 40)})
+    network.save_pretrained(tmp_path)
+    # One stays short, one crosses while it decodes, and one is long. They share their first page.
+    prompts = [{"prompt_token_ids": IDS[:length]} for length in (20, 36, 45)]
+    with logits_llm(tmp_path) as llm:
+        results = generate(llm, prompts, greedy(8, logprobs=0))
+    for result in results:
+        ids, [output] = result.prompt_token_ids, result.outputs
+        for step, token in enumerate(output.token_ids):
+            logits = oracle.logits(network, ids + output.token_ids[:step])[-1]
+            assert token == logits.argmax()
+            assert abs(output.logprobs[step][token].logprob - logits[token]) < 1e-4
+
+
+@pytest.mark.oracle
+@pytest.mark.hub
+def test_gpt2_matches_on_its_real_weights():
+    name = "openai-community/gpt2"
+    network = oracle.load(name)
+    with LLM(name, max_num_seqs=1, max_num_batched_tokens=32) as llm:
+        [result] = generate(
+            llm, "The lighthouse stood at the mouth of", greedy(32, prompt_logprobs=0)
+        )
+    ids = result.prompt_token_ids
+    ours = [
+        entry[token].logprob
+        for token, entry in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    error = abs(ours - oracle.prompt_logprobs(network, ids)).max()
+    print(f"\nGPT-2: largest error {error:.1e}")
+    assert error < 2e-3
+    assert result.outputs[0].token_ids == oracle.greedy_tokens(network, ids, 32)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in CASES.values()}))
+def test_keys_that_a_config_leaves_out_default_as_in_transformers(model_type):
+    from transformers import AutoConfig
+
+    sparse = {"model_type": model_type}
+    if not model_type.startswith(("gemma", "gpt2")):
+        sparse |= {key: families.SIZES[key] for key in ("vocab_size", "intermediate_size")}
+        sparse |= {"hidden_size": 64, "num_attention_heads": 32, "num_hidden_layers": 2}
+    assert read_spec(sparse) == read_spec(
+        json.loads(AutoConfig.for_model(**sparse).to_json_string(False))
+    )
+
+
+def test_yarn_extends_the_context():
+    config = {**config_of("llama yarn"), "max_position_embeddings": 32}
+    assert read_spec(config).max_positions == 128
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "cause"),
+    [
+        ("gpt-2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma 3", {"layer_types": ["linear_attention"] * 3}, "'layer_types'.*must list 3"),
+        ("gemma 4, experts", {"num_kv_shared_layers": 1}, "no layer to borrow"),
+        ("mixtral", {"num_experts_per_tok": 5}, "chooses 5 of 4 experts"),
+        ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ("mistral", {"num_hidden_layers": 10**9}, "above the limit of 1024"),
+        ("phi-3", families.longrope(3, 16), "'short_factor'.*list of 4 positive numbers"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured(case, changes, cause):
+    with refused(cause, ModelError):
+        read_spec(config_of(case) | changes)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "bodies"),
+    [
+        ("a" * 80, 1),
+        ("aaaaab" * 10, 2),
+        ("aaaab" * 3 + "ccccd" * 4, 4),
+        ("abb" * 5 + "a", 3),
+        ("abc", 3),
+    ],
+)
+def test_a_repeating_pattern_is_one_loop(kinds, bodies):
+    runs, visited = find_runs(kinds), []
+    for run in runs:
+        assert all(len({kinds[number] for number in stack}) == 1 for stack in run.stacks)
+        for repeat in range(run.repeats):
+            visited += [
+                n for stack in run.stacks for n in np.split(np.array(stack), run.repeats)[repeat]
+            ]
+    assert visited == list(range(len(kinds)))
+    assert sum(len(run.stacks) for run in runs) == bodies
