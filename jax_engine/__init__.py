@@ -10,6 +10,7 @@ from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
+    from jax_engine.converting import convert
     from jax_engine.llm import LLM
 
 __version__ = "0.1.0"
@@ -27,13 +28,15 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "convert",
 ]
+# These bring in JAX, which takes seconds that `--help` should not.
+_LAZY = {"LLM": "llm", "convert": "converting"}
 
 
 def __getattr__(name: str) -> object:
-    # LLM brings in JAX, which takes seconds that `--help` should not.
-    if name == "LLM":
-        return importlib.import_module("jax_engine.llm").LLM
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"jax_engine.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'jax_engine' has no attribute {name!r}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jax_engine
-from jax_engine.serving import flags, text_commands
+from jax_engine.serving import convert_command, flags, text_commands
 from jax_engine.serving.bench import command as bench
 
 _COMMANDS = {
@@ -17,6 +17,11 @@ _COMMANDS = {
         text_commands.generate,
     ),
     "chat": ("Talk with a model", text_commands.add_chat_arguments, text_commands.chat),
+    "convert": (
+        "Write a model as an Orbax checkpoint",
+        convert_command.add_arguments,
+        convert_command.run,
+    ),
     "bench": ("Measure throughput or latency", bench.add_arguments, bench.run),
 }
 
