@@ -12,6 +12,7 @@ from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 if TYPE_CHECKING:
     from jax_engine.converting import convert
     from jax_engine.llm import LLM
+    from jax_engine.planning.report import plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,9 +30,10 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "convert",
+    "plan",
 ]
 # These bring in JAX, which takes seconds that `--help` should not.
-_LAZY = {"LLM": "llm", "convert": "converting"}
+_LAZY = {"LLM": "llm", "convert": "converting", "plan": "planning.report"}
 
 
 def __getattr__(name: str) -> object:

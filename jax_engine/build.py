@@ -1,15 +1,17 @@
 """Connects the parts of an engine, as a chain of values."""
 
+import traceback
 from dataclasses import dataclass
 
 import jax
 
 from jax_engine.console import notice, progress_bar
 from jax_engine.device.blueprint import Blueprint, draw_up
-from jax_engine.device.runner import DeviceRunner
+from jax_engine.device.exhaustion import Stages
+from jax_engine.device.runner import DeviceRunner, free
 from jax_engine.engine import Engine
 from jax_engine.generating.factory import GenerationFactory
-from jax_engine.loaders.checkpoint import find_contents
+from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
 from jax_engine.loaders.tokenizer import load_tokenizer
 from jax_engine.options import EngineOptions
@@ -29,14 +31,13 @@ class Built:
 def build(model: str, options: EngineOptions) -> Built:
     """Whatever is cheap to refuse comes before the weights are downloaded."""
     source = ModelSource(model, options)
-    draw_up(source.description.spec, source.description.layout, options, jax.devices())
+    draw_up(source.description, options, jax.devices())
     tokenizer = None if options.skip_tokenizer_init else load_tokenizer(source.tokenizer_files)
     defaults = source.generation_defaults(tokenizer)
 
-    # The tensors have the last word on names, and on which modules are quantized.
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
-    blueprint = draw_up(spec, checkpoint.layout, options, jax.devices())
+    blueprint = draw_up(source.description, options, jax.devices(), checkpoint)
     limits, programs = blueprint.limits, blueprint.programs
     contents = find_contents(programs.model, checkpoint)
     if options.max_model_len is None and limits.max_model_len < spec.max_positions:
@@ -51,15 +52,30 @@ def build(model: str, options: EngineOptions) -> Built:
         seed=options.seed,
     )
 
-    total = blueprint.memory.weight_bytes * len(programs.mesh.local_devices)
-    with (
-        reading_threads() as threads,
-        progress_bar(
-            "Loading", total, show=source.shows_progress, unit="B", unit_scale=True
-        ) as bar,
-    ):
-        placer = Placer(contents, programs.mesh, threads, bar.update)
-        weights = jax.tree.map(placer.place, programs.model)
-    runner = DeviceRunner(programs, weights, show_progress=source.shows_progress)
+    runner = _load(blueprint, contents, show_progress=source.shows_progress)
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching)
     return Built(blueprint, factory, runner, Engine(scheduler, runner, spec.num_layers))
+
+
+def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> DeviceRunner:
+    """If this fails, nothing stays allocated."""
+    programs, memory, stages = blueprint.programs, blueprint.memory, Stages(blueprint)
+    recipes, structure = jax.tree.flatten(programs.model)
+    total = (memory.weight_bytes + memory.offloaded_bytes) * len(programs.mesh.local_devices)
+    arrays: list[jax.Array] = []
+    try:
+        with (
+            reading_threads() as threads,
+            progress_bar("Loading", total, show=show_progress, unit="B", unit_scale=True) as bar,
+        ):
+            placer, resident = Placer(contents, programs.mesh, threads, bar.update), 0
+            for recipe in recipes:
+                with stages.weights(recipe, resident):
+                    arrays.append(placer.place(recipe))
+                resident += 0 if recipe.on_host else recipe.device_bytes
+        model = jax.tree.unflatten(structure, arrays)
+        return DeviceRunner(blueprint, model, show_progress=show_progress)
+    except BaseException as error:
+        free(arrays)
+        traceback.clear_frames(error.__traceback__)
+        raise

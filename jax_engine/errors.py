@@ -1,5 +1,10 @@
 """The errors that the engine raises. Each message is one line that names the cause."""
 
+import errno
+import re
+
+_ALLOCATION_FAILURE = re.compile(r"^RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory")
+
 
 class JaxEngineError(Exception):
     """The base of them all."""
@@ -15,6 +20,17 @@ class ModelError(InvalidInputError):
 
 class OutOfMemoryError(JaxEngineError, MemoryError):
     """What was asked for does not fit in the device's memory."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether XLA, NumPy, torch or the system failed to allocate. XLA has no type for it."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | ValueError)
+        and not isinstance(error, JaxEngineError)
+        and _ALLOCATION_FAILURE.search(str(error)) is not None
+    )
 
 
 def first_line(error: BaseException) -> str:

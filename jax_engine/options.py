@@ -16,11 +16,9 @@ from jax_engine.errors import InvalidInputError
 # vLLM's options that are accepted only at values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "convert": ("auto", "none"),
-    "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": (None,),
     "enable_lora": (False, None),
-    "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
     "pooler_config": (None,),
     "runner": ("auto", "generate"),
@@ -61,6 +59,10 @@ def _dtype(name: str, value: Any) -> str:
     spelling = getattr(value, "__name__", str(value)).removeprefix("torch.")
     choices = checks.one_of("auto", "bfloat16", "float16", "float32")
     return choices(name, _DTYPE_ALIASES.get(spelling, spelling))
+
+
+def _kv_cache_dtype(name: str, value: Any) -> str:
+    return checks.one_of("auto", "fp8", "fp8_e4m3", "int8")(name, value).removesuffix("_e4m3")
 
 
 def _quantization(name: str, value: Any) -> str:
@@ -134,6 +136,10 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None = _option(None, _COUNT, "The KV pool's size on each device")
     gpu_memory_utilization: float = _option(
         0.9, checks.number(0, 1, open_below=True), "The share of a device's memory to stay within"
+    )
+    kv_cache_dtype: str = _option("auto", _kv_cache_dtype, "auto (as dtype), fp8 or int8")
+    cpu_offload_gb: float = _option(
+        0, checks.number(0, 2**20), "GiB of each device's weights to keep in the host's memory"
     )
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
     tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")

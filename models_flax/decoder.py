@@ -107,7 +107,10 @@ class Decoder(nnx.Module):
             for stack in self.runs[run]:
                 length = len(stack.numbers) // self.repeats[run]
                 body = functools.partial(run_layer, stack, repeat * length)
-                state = jax.lax.fori_loop(np.int32(0), np.int32(length), body, state)
+                # XLA would fuse a lone layer with its neighbours, and so round it differently when
+                # offload splits a stack. A bound that it cannot foresee keeps the loop.
+                bound = np.int32(length) if length > 1 else jnp.minimum(layout.num_seqs, 1)
+                state = jax.lax.fori_loop(np.int32(0), bound, body, state)
             return state
 
         state = Activations(x, pools, count(jnp.zeros_like(tokens), x))

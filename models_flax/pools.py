@@ -13,11 +13,6 @@ class PoolSpec:
     kv_heads: int  # On each device.
     formats: tuple[jax.ShapeDtypeStruct, ...]  # Of one head of one page.
 
-    @property
-    def page_bytes(self) -> int:
-        head_bytes = sum(page.size * page.dtype.itemsize for page in self.formats)
-        return len(self.layers) * self.kv_heads * head_bytes
-
 
 def find_pools(parts: Parts) -> list[PoolSpec]:
     members: dict[tuple[int, int], list[int]] = {}
@@ -30,3 +25,12 @@ def find_pools(parts: Parts) -> list[PoolSpec]:
         formats = parts.attention_for(shape).page_formats()
         pools.append(PoolSpec(tuple(numbers), parts.heads(shape)[1].local_size, formats))
     return pools
+
+
+def page_bytes_of(parts: Parts) -> int:
+    """What one page takes of a device, in all the layers."""
+    return sum(
+        len(pool.layers) * pool.kv_heads * page.size * page.dtype.itemsize
+        for pool in find_pools(parts)
+        for page in pool.formats
+    )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jax_engine
-from jax_engine.serving import convert_command, flags, text_commands
+from jax_engine.serving import convert_command, flags, plan_command, text_commands
 from jax_engine.serving.bench import command as bench
 
 _COMMANDS = {
@@ -17,6 +17,11 @@ _COMMANDS = {
         text_commands.generate,
     ),
     "chat": ("Talk with a model", text_commands.add_chat_arguments, text_commands.chat),
+    "plan": (
+        "Tell whether a model fits, and how fast it could be",
+        plan_command.add_arguments,
+        plan_command.run,
+    ),
     "convert": (
         "Write a model as an Orbax checkpoint",
         convert_command.add_arguments,
@@ -46,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words) if chosen is None else flags.parse(chosen, words[1:])
 
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except jax_engine.JaxEngineError as error:
         print(f"jax-engine: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, jax_engine.InvalidInputError) else 1
@@ -58,4 +63,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):  # As after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0

@@ -147,9 +147,9 @@ def test_what_needs_a_tokenizer_is_refused_without_one(tiny_model):
     ("options", "cause"),
     [
         ({"max_model_length": 5}, "no option max_model_length; did you mean max_model_len"),
-        ({"quantization": "awq"}, "quantization='awq' is not supported"),
-        ({"cpu_offload_gb": 1}, "cpu_offload_gb=1 is not supported"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype='fp8' is not supported"),
+        ({"quantization": "awq"}, "quantization='awq' needs a checkpoint"),
+        ({"cpu_offload_gb": -1}, "cpu_offload_gb must be a number"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype must be one of"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2 is not supported"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"block_size": 0}, "block_size must be at least 1"),
@@ -171,8 +171,8 @@ def test_a_bad_option(tiny_model, options, cause):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"kv_cache_memory_bytes": 100}, "raise kv_cache_memory_bytes to 36864"),
-        ({"kv_cache_memory_bytes": 80_000, "max_model_len": 100}, "lower max_model_len to 32"),
+        ({"kv_cache_memory_bytes": 100}, "KV pool of 36.00 KiB.*kv_cache_memory_bytes=589824"),
+        ({"kv_cache_memory_bytes": 80_000, "max_model_len": 100}, "max_model_len=32"),
         ({"gpu_memory_utilization": 1e-9}, r"the weights \(.*iB\).*gpu_memory_utilization"),
     ],
     ids=str,

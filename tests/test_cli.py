@@ -52,7 +52,7 @@ def test_chat_keeps_the_history(llm, run):
         (["z" * 300], "max_model_len is 256"),
         (["a", "--top-p", "7"], "top_p must be"),
         (["a", "--top-k", "many"], "--top-k"),
-        (["a", "--cpu-offload-gb", "4"], "cpu_offload_gb=4 is not supported"),
+        (["a", "--pipeline-parallel-size", "4"], "pipeline_parallel_size=4 is not supported"),
         (["a", "--max-model-length", "4"], "did you mean max_model_len"),
         (["a", "--hf-overrides", "{"], "hf_overrides must be a dictionary"),
     ],

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jax_engine.pallas_kernels.cpu import library
+from jax_engine.planning.proof import analyze
 from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blueprint_for
 
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
@@ -22,6 +23,36 @@ def test_a_decode_step_copies_neither_the_pool_nor_a_layer(monkeypatch, kernels,
     assert blueprint.parts.attention.name.startswith(kernels)
     for kind in ("trunk", "sample"):
         assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting(kind, 2)).compile())
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "xla"])
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8", "int8"])
+def test_nor_does_it_with_8_bit_pages_and_4_bit_weights(monkeypatch, kernels, kv_cache_dtype):
+    if kernels == "xla":
+        monkeypatch.setattr(library, "instruction_sets", tuple)
+    options = {**OPTIONS, "kv_cache_dtype": kv_cache_dtype, "quantization": "int4"}
+    blueprint = blueprint_for(LLAMA_8B, jax.devices(), **options)
+    programs = blueprint.programs
+    assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting("trunk", 2)).compile())
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({}, {}),
+        ({"vocab_size": 1000}, {"cpu_offload_gb": 1, "attention_backend": "xla"}),
+        (
+            {"vocab_size": 1000, "architectures": ["MixtralForCausalLM"]},
+            {"tensor_parallel_size": 2},
+        ),
+        ({}, {"max_num_seqs": 512, "max_logprobs": -1}),
+    ],
+    ids=str,
+)
+def test_the_plan_covers_what_the_cpu_compiler_needs(changes, options):
+    blueprint = blueprint_for(LLAMA_8B | changes, jax.devices(), **OPTIONS, **options)
+    needed = analyze(blueprint).temporary_bytes
+    assert needed <= blueprint.memory.temporary_bytes < 3 * needed
 
 
 @pytest.mark.parametrize("family", ["LlamaForCausalLM", "Gemma3ForCausalLM", "Gemma4ForCausalLM"])

@@ -32,8 +32,9 @@ def read(path, offset, shape, dtype, index):
 safetensors._read = read
 
 options = EngineOptions(tensor_parallel_size=2, kv_cache_memory_bytes=2**20)
-checkpoint = ModelSource(folder, options).open_checkpoint()
-programs = draw_up(checkpoint.spec, checkpoint.layout, options, jax.devices()).programs
+source = ModelSource(folder, options)
+checkpoint = source.open_checkpoint()
+programs = draw_up(source.description, options, jax.devices(), checkpoint).programs
 placer = Placer(find_contents(programs.model, checkpoint), programs.mesh, reading_threads(), int)
 arrays = jax.tree.leaves(jax.tree.map(placer.place, programs.model))
 assert all(len(array.addressable_shards) == 1 for array in arrays)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import pytest
 
+from jax_engine import EngineOptions
 from jax_engine.device import backend
 from tests.support import attention_cases, cutoff_cases
 
@@ -14,7 +15,10 @@ def test_attention(name):
     case = attention_cases.CASES[name]
     arguments = case.kernel_arguments()
     chosen = backend.choose_attention(
-        "auto", arguments["dtype"], case.page_size, jax.default_backend()
+        EngineOptions(kv_cache_dtype=case.codes or "auto"),
+        arguments["dtype"],
+        case.page_size,
+        jax.default_backend(),
     )
     attention_cases.check(dataclasses.replace(chosen, **arguments), case)
 

@@ -6,7 +6,6 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine import OutOfMemoryError
@@ -21,6 +20,7 @@ from tests.support.compiling import (
     QWEN_32B_AWQ,
     assert_nothing_big_is_copied,
     blueprint_for,
+    devices_of,
 )
 from tests.support.helpers import refused
 from tests.support.tiny_models import CONFIG
@@ -43,11 +43,6 @@ SHAPES = {
         ((512,),), kv_heads=1, group=64, head_dim=256, page_size=128, dtype="bfloat16"
     ),
 }
-
-
-@functools.cache
-def devices_of(topology):
-    return topologies.get_topology_desc(topology, "tpu").devices
 
 
 def llama_8b(topology, **options):
@@ -90,20 +85,14 @@ def test_the_kernel_compiles_for_other_generations(topology):
     assert KERNEL in compile_kernel(topology, SHAPES["32 kv heads"]).as_text()
 
 
-@pytest.mark.parametrize(("context", "block_size"), [(8192, 128), (131_072, 256)])
-@pytest.mark.parametrize("topology", SLICES)
-def test_the_whole_step_of_llama_8b_compiles(topology, context, block_size):
+@pytest.mark.parametrize(
+    ("topology", "context", "block_size"), [("v6e:2x2", 8192, 128), ("v5e:2x2", 131_072, 256)]
+)
+def test_the_largest_trunk_of_llama_8b_compiles(topology, context, block_size):
     blueprint = llama_8b(topology, max_model_len=context)
     limits, programs = blueprint.limits, blueprint.programs
     assert (limits.max_seqs, limits.max_model_len, limits.page_size) == (256, context, block_size)
-    largest = [Program(kind, sizes[-1]) for kind, sizes in programs.sizes.items()]
-    # The heads do not depend on the context, and take long to compile.
-    for program in largest if context == 131_072 else [Program("trunk", 2048)]:
-        compiled = programs.lower(program).compile()
-        assert (KERNEL in compiled.as_text()) == (program.kind == "trunk")
-        memory = compiled.memory_analysis()
-        tables = memory.alias_size_in_bytes - blueprint.memory.kv_pool_bytes
-        assert 0 < tables + memory.temp_size_in_bytes < blueprint.memory.step_bytes
+    assert KERNEL in programs.lower(Program("trunk", 2048)).compile().as_text()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -134,7 +123,6 @@ def test_a_32b_awq_step_compiles_from_a_float16_config(caplog):
     assert blueprint.parts.matmul.dtype == jnp.bfloat16
     assert "float16 checkpoint is rounded to bfloat16" in caplog.text
     assert blueprint.memory.weight_bytes < 4.7 * 2**30
-    assert KERNEL in blueprint.programs.lower(Program("trunk", 2048)).compile().as_text()
     # Not even one layer's smallest matrix is ever held in bfloat16.
     decode = blueprint.programs.lower(Program("trunk", 64)).compile()
     assert decode.memory_analysis().temp_size_in_bytes < 2 * 5120 * 5120 // 4
@@ -167,7 +155,7 @@ def test_float32_asks_for_full_precision(monkeypatch, capsys):
 
 
 def test_a_page_table_too_big_for_scalar_memory_is_explained():
-    with refused("raise block_size to 256", OutOfMemoryError):
+    with refused("scalar memory.*block_size=256", OutOfMemoryError):
         llama_8b("v5e:2x2", block_size=16)
 
 

@@ -85,10 +85,14 @@ def choose_matmul(dtype: np.dtype, platform: str) -> MatmulKernel:
     return CpuMatmul(dtype=dtype, instruction_set=library.instruction_sets()[0])
 
 
-def choose_attention(asked: str, dtype: np.dtype, page_size: int, platform: str) -> AttentionKernel:
+def choose_attention(
+    options: EngineOptions, dtype: np.dtype, page_size: int, platform: str
+) -> AttentionKernel:
     """Each layer then sets its own head size and scale."""
+    asked = options.attention_backend
+    codes = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     name = asked if asked != "auto" else platform if platform in ("cpu", "tpu") else "xla"
-    if obstacle := _attention_obstacle(name, dtype, page_size, platform):
+    if obstacle := _attention_obstacle(name, dtype, codes, page_size, platform):
         if asked != "auto":
             raise InvalidInputError(f"attention_backend={asked!r} cannot be used: {obstacle}")
         _notice_slower_path(obstacle)
@@ -98,7 +102,7 @@ def choose_attention(asked: str, dtype: np.dtype, page_size: int, platform: str)
         kernel = functools.partial(cpu.CpuAttention, instruction_set=library.instruction_sets()[0])
     elif name != "xla":
         kernel = functools.partial(tpu.TpuAttention, interpret=name == "tpu_interpret")
-    return kernel(dtype=dtype, page_size=page_size, head_dim=0, scale=1)
+    return kernel(dtype=dtype, page_size=page_size, head_dim=0, scale=1, codes=codes)
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:
@@ -117,12 +121,16 @@ def choose_sampler(options: EngineOptions, vocab_size: int, platform: str) -> Sa
     )
 
 
-def _attention_obstacle(name: str, dtype: np.dtype, page_size: int, platform: str) -> str | None:
+def _attention_obstacle(
+    name: str, dtype: np.dtype, codes: str | None, page_size: int, platform: str
+) -> str | None:
     if name == "xla":
         return None
     if platform != ("tpu" if name == "tpu" else "cpu"):
         return f"the devices are of type {platform}"
     multiple = cpu.PAGE_MULTIPLE if name == "cpu" else tpu.PAGE_MULTIPLE
+    if name == "tpu" and codes is not None:
+        multiple = tpu.CODED_PAGE_MULTIPLES[codes]
     if page_size % multiple:
         return f"block_size {page_size} is no multiple of {multiple}"
     return _cpu_obstacle(dtype) if name == "cpu" else None

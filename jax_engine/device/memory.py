@@ -1,111 +1,119 @@
-"""Sizes the KV pool from shapes alone, before anything is allocated."""
+"""The memory plan, which sizes the KV pool from shapes alone, before anything is allocated."""
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import jax
 
-from jax_engine.device.programs import SCORE_ROWS
-from jax_engine.errors import OutOfMemoryError
+from jax_engine.device.backend import choose_sampler
+from jax_engine.device.chips import GIB
+from jax_engine.device.hardware import Hardware
+from jax_engine.device.state import table_bytes
+from jax_engine.device.temporaries import temporary_bytes
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.parts import Parts
-from jax_engine.models_flax.pools import find_pools
+from jax_engine.models_flax.pools import page_bytes_of
 from jax_engine.options import EngineOptions
 from jax_engine.scheduling.scheduler import Limits
-
-_GIB = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     """What the engine takes of each device."""
 
-    weight_bytes: int
+    weight_bytes: int  # Those that stay on the device.
+    offloaded_bytes: int
     kv_pool_bytes: int
-    step_bytes: int  # An estimate: the sampler's tables, and the temporaries of the largest step.
+    step_bytes: int  # The sampler's tables, and the temporaries.
+    temporary_bytes: int  # Of the largest program. An estimate.
     kv_pool_tokens: int
+    full_length_requests: int
+    device_bytes: int = field(compare=False)
+    held_bytes: int = field(compare=False)  # Before the engine started.
+    headroom_bytes: int = field(compare=False)  # What nothing takes.
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.kv_pool_bytes + self.step_bytes
 
     def __str__(self) -> str:
-        tokens = f"{self.kv_pool_tokens:,} tokens"
-        return "\n".join(
-            [
-                "Memory on each device",
-                f"  weights          {_size(self.weight_bytes):>12}",
-                f"  KV pool          {_size(self.kv_pool_bytes):>12}  {tokens}",
-                f"  step (estimate)  {_size(self.step_bytes):>12}",
-            ]
+        capacity = (
+            f"{self.kv_pool_tokens:,} tokens, {self.full_length_requests:,} full-length requests"
         )
+        rows = [
+            ("weights", self.weight_bytes, ""),
+            ("KV pool", self.kv_pool_bytes, capacity),
+            ("sampler tables", self.step_bytes - self.temporary_bytes, ""),
+            ("step temporaries", self.temporary_bytes, "an estimate"),
+            ("held already", self.held_bytes, ""),
+            ("headroom", self.headroom_bytes, ""),
+            ("device", self.device_bytes, ""),
+            ("offloaded weights", self.offloaded_bytes, "on the host"),
+        ]
+        lines = (f"  {name:<18}{size(count):>12}  {note}".rstrip() for name, count, note in rows)
+        return "\n".join(["Memory on each device", *lines])
 
 
 def plan_memory(
-    parts: Parts, model: Decoder, wanted: Limits, options: EngineOptions, device: jax.Device
-) -> MemoryPlan:
-    """`wanted` has the pages for every sequence at full length, which is all that can be used."""
-    page_bytes = sum(pool.page_bytes for pool in find_pools(parts))
-    weights = sum(recipe.device_bytes for recipe in jax.tree.leaves(model))
-    step = _estimate_step_bytes(parts, wanted)
+    parts: Parts, model: Decoder, wanted: Limits, options: EngineOptions, hardware: Hardware
+) -> tuple[MemoryPlan, str | None]:
+    """The plan, and why it does not fit, if it does not.
+
+    `wanted` has the pages for every sequence at full length, which is all that can be used.
+    """
+    page_bytes = page_bytes_of(parts)
+    recipes = jax.tree.leaves(model)
+    weights = sum(recipe.device_bytes for recipe in recipes if not recipe.on_host)
+    offloaded = sum(recipe.device_bytes for recipe in recipes if recipe.on_host)
+    is_cpu = hardware.platform == "cpu"
+    sampler = choose_sampler(options, parts.spec.vocab_size, hardware.platform)
+    temporaries = temporary_bytes(parts, model, wanted, sampler, is_cpu=is_cpu)
+    step = table_bytes(parts, wanted) + temporaries
+
+    sharers = parts.devices if is_cpu else 1
+    total, held = hardware.memory_bytes // sharers, hardware.held_bytes // sharers
+    fixed = weights + step + (offloaded if is_cpu else 0)
     # An unset max_model_len can be lowered to what fits; one that is set must fit.
     least = wanted.pages_for(options.max_model_len or 2) * page_bytes
-
-    if options.kv_cache_memory_bytes is not None:
-        pool, cure = options.kv_cache_memory_bytes, f"raise kv_cache_memory_bytes to {least}"
+    if options.kv_cache_memory_bytes is None:
+        budget = int(options.gpu_memory_utilization * total) - held
+        limit = f"that gpu_memory_utilization={options.gpu_memory_utilization} leaves"
+        pool = max(0, min(budget - fixed, wanted.num_pages * page_bytes))
+        if is_cpu:  # Other programs need the host's memory too.
+            pool = min(pool, max(GIB, (weights + offloaded) // 4, least))
     else:
-        budget = _budget(device, options)
-        if budget < weights + step:
-            raise OutOfMemoryError(
-                f"the weights ({_size(weights)}) and a step ({_size(step)}) do not fit in the "
-                f"{_size(budget)} that gpu_memory_utilization={options.gpu_memory_utilization} "
-                f"leaves on {device}: raise it or tensor_parallel_size, or lower max_num_seqs"
-            )
-        pool = min(budget - weights - step, wanted.num_pages * page_bytes)
-        if device.platform == "cpu":  # Other programs need the host's memory too.
-            pool = min(pool, max(_GIB, weights // 4, least))
-        cure = "raise gpu_memory_utilization or tensor_parallel_size"
-
+        budget, limit, pool = total - held, "that are free", options.kv_cache_memory_bytes
     pages = pool // page_bytes
     tokens = pages * wanted.page_size
-    if pool < least:
-        lower = f", or lower max_model_len to {tokens}" if tokens > 1 else ""
-        raise OutOfMemoryError(
-            f"one sequence needs a KV pool of {_size(least)}, and there is {_size(pool)}: "
-            f"{cure}{lower}"
-        )
-    return MemoryPlan(
+    plan = MemoryPlan(
         weight_bytes=weights,
+        offloaded_bytes=offloaded,
         kv_pool_bytes=pages * page_bytes,
         step_bytes=step,
+        temporary_bytes=temporaries,
         kv_pool_tokens=tokens,
+        full_length_requests=pages and pages // min(pages, wanted.pages_for(wanted.max_model_len)),
+        device_bytes=total,
+        held_bytes=held,
+        headroom_bytes=total - held - fixed - pages * page_bytes,
     )
 
-
-def _estimate_step_bytes(parts: Parts, limits: Limits) -> int:
-    spec, shape = parts.spec, parts.spec.layers[-1].shape
-    heads = sum(axis.local_size for axis in parts.heads(shape))
-    mlp = shape.mlp_size + (shape.experts.chosen * shape.experts.size if shape.experts else 0)
-    per_token = 5 * spec.hidden_size + 3 * mlp // parts.devices + 4 * heads * shape.head_dim
-    logit_rows = 2 * limits.max_seqs + 6 * max(limits.max_seqs, SCORE_ROWS)
-    return 4 * (limits.max_tokens * per_token + logit_rows * spec.vocab_size)
-
-
-def _budget(device: jax.Device, options: EngineOptions) -> int:
-    share = options.gpu_memory_utilization
-    if device.platform == "cpu":  # Virtual devices divide one memory.
-        return int(share * _host_memory()) // options.tensor_parallel_size
-    stats = device.memory_stats()
-    return int(share * stats["bytes_limit"]) - stats["bytes_in_use"]
+    problem = None
+    if fixed + plan.kv_pool_bytes > budget:
+        asked = f"the weights ({size(fixed - step)})"
+        asked += f", the KV pool ({size(plan.kv_pool_bytes)})" if pages else ""
+        problem = f"{asked} and a step ({size(step)}) do not fit in the {size(budget)} {limit}"
+    elif pool < least:
+        problem = f"one sequence needs a KV pool of {size(least)}, and there is {size(pool)}"
+    elif hardware.host_bytes is not None and offloaded > hardware.host_bytes:
+        problem = (
+            f"the offloaded weights ({size(offloaded)}) do not fit in the "
+            f"{size(hardware.host_bytes)} that the host has for each device"
+        )
+    return plan, problem
 
 
-def _host_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # No cgroup, or a limit of "max".
-        return total
-
-
-def _size(count: int) -> str:
-    for unit, name in ((_GIB, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if count >= unit:
+def size(count: int) -> str:
+    for unit, name in ((GIB, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if abs(count) >= unit:
             return f"{count / unit:.2f} {name}"
     return f"{count} bytes"

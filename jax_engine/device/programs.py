@@ -1,7 +1,8 @@
 """The table of compiled programs. A shape that is not planned here fails, and never compiles."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -112,7 +113,14 @@ class Programs:
 class ProgramTable:
     """Compiles each program when it is first needed."""
 
-    def __init__(self, programs: Programs, *, show_progress: bool) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        guard: Callable[[str], AbstractContextManager[None]],  # Takes a program's name.
+        *,
+        show_progress: bool,
+    ) -> None:
+        self._guard = guard
         self._programs = programs
         self._show_progress = show_progress
         self._compiled: dict[Program, jax.stages.Compiled] = {}
@@ -131,5 +139,6 @@ class ProgramTable:
         style = {"unit": "program", "leave": count > 1}
         with progress_bar("Compiling", count, show=self._show_progress, **style) as bar:
             for program in programs:
-                self._compiled[program] = self._programs.lower(program).compile()
+                with self._guard(f"the {program.kind} program of size {program.size}"):
+                    self._compiled[program] = self._programs.lower(program).compile()
                 bar.update()

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.device.batch import uses_slot_tables
-from jax_engine.device.programs import SLOT_ENTRIES, Program, Programs, ProgramTable, weights_for
+from jax_engine.device.blueprint import Blueprint
+from jax_engine.device.exhaustion import Stages
+from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState
 from jax_engine.models_flax.decoder import Decoder
@@ -16,20 +18,22 @@ from jax_engine.scheduling.runner_interface import StepResult, TokenMask, TokenS
 
 
 class DeviceRunner:
-    def __init__(self, programs: Programs, model: Decoder, *, show_progress: bool) -> None:
-        self.programs = programs
-        self.table = ProgramTable(programs, show_progress=show_progress)
+    def __init__(self, blueprint: Blueprint, model: Decoder, *, show_progress: bool) -> None:
+        self.programs = programs = blueprint.programs
+        self.stages = Stages(blueprint)
+        self.table = ProgramTable(programs, self.stages.compiling, show_progress=show_progress)
         self.weights = {kind: jax.tree.leaves(weights_for(kind, model)) for kind in programs.sizes}
         self.state: DeviceState | None = self._zero_state()
         self._empty_masks: dict[int, jax.Array] = {}
 
     def start(self, plan: Plan) -> "DeviceStep":
         vocab_size = self.programs.model.spec.vocab_size
-        for request in plan.admitted:
-            if uses_slot_tables(request.params):
-                for entries in slot_entries(request, SLOT_ENTRIES, vocab_size):
-                    self.run(Program("load_slot", SLOT_ENTRIES), entries)
-        return DeviceStep(self, plan)
+        with self.stages.step():
+            for request in plan.admitted:
+                if uses_slot_tables(request.params):
+                    for entries in slot_entries(request, SLOT_ENTRIES, vocab_size):
+                        self.run(Program("load_slot", SLOT_ENTRIES), entries)
+            return DeviceStep(self, plan)
 
     def run(self, program: Program, *inputs: Any) -> Any:
         compiled = self.table[program]
@@ -55,19 +59,30 @@ class DeviceRunner:
         return sent
 
     def reset(self) -> None:
+        """Frees the state. The next step starts from zeros."""
+        free(self.state)
         self.state = None
 
     def close(self) -> None:
-        """Frees the arrays now, even if a traceback still refers to the runner."""
-        for array in jax.tree.leaves((self.weights, self.state, self._empty_masks)):
-            array.delete()
+        free((self.weights, self.state, self._empty_masks))
 
     def _zero_state(self) -> DeviceState:
         abstract = self.programs.state
-        return jax.jit(
-            lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract),
-            out_shardings=jax.tree.map(lambda array: array.sharding, abstract),
-        )()
+        with self.stages.pool():
+            return jax.block_until_ready(zeros_like(abstract))
+
+
+def zeros_like(abstract: DeviceState) -> DeviceState:
+    return jax.jit(
+        lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract),
+        out_shardings=jax.tree.map(lambda array: array.sharding, abstract),
+    )()
+
+
+def free(arrays: Any) -> None:
+    """At once, even if a traceback still refers to them."""
+    for array in jax.tree.leaves(arrays):
+        array.delete()
 
 
 class DeviceStep:
@@ -88,6 +103,10 @@ class DeviceStep:
         self._scores: TokenScores[jax.Array] | None = None
 
     def sample(self, masks: dict[int, TokenMask]) -> None:
+        with self._runner.stages.step():
+            self._sample(masks)
+
+    def _sample(self, masks: dict[int, TokenMask]) -> None:
         runner = self._runner
         if sampling := self.plan.sampling:
             program = runner.programs.fitting("sample", len(sampling))
@@ -99,7 +118,8 @@ class DeviceStep:
             array.copy_to_host_async()
 
     def read(self) -> StepResult:
-        faults, tokens, scores, pieces = jax.tree.map(np.asarray, self._results())
+        with self._runner.stages.step():  # The device reports a failure when its result is read.
+            faults, tokens, scores, pieces = jax.tree.map(np.asarray, self._results())
         prompt_scores = (
             jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
         )

@@ -10,6 +10,7 @@ from jax_engine.models_flax.parts import Parts
 from jax_engine.models_flax.pools import PoolSpec, find_pools
 from jax_engine.models_flax.sharding import MESH_AXIS
 from jax_engine.pallas_kernels.attention.interface import Pool
+from jax_engine.pallas_kernels.numerics import round_up
 from jax_engine.scheduling.scheduler import Limits
 
 
@@ -20,6 +21,13 @@ class DeviceState(NamedTuple):
     # The slot tables, which are valid only for requests that use them.
     seen: jax.Array  # [slots, vocab]: twice the count in the output, plus 1 if in the prompt
     bias: jax.Array  # [slots, vocab]: -inf outside allowed_token_ids
+
+
+def table_bytes(parts: Parts, limits: Limits) -> int:
+    """Of all but the pools, and of a step's masks. A TPU pads each to tiles of 8 by 128."""
+    tokens, seqs = round_up(limits.max_tokens, 8), round_up(limits.max_seqs, 8)
+    hidden, vocab = round_up(parts.spec.hidden_size, 128), round_up(parts.spec.vocab_size, 128)
+    return 4 * tokens * hidden + seqs * (8 * vocab + vocab // 4)
 
 
 def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:

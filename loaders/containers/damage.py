@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jax_engine.errors import JaxEngineError, ModelError, first_line
+from jax_engine.errors import JaxEngineError, ModelError, first_line, is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -12,9 +12,9 @@ def reading(path: Path) -> Iterator[None]:
     """The libraries raise many types for a damaged file, plain `Exception` among them."""
     try:
         yield
-    except (JaxEngineError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, JaxEngineError) or is_out_of_memory(error):
+            raise
         raise ModelError(_diagnose(path, error)) from error
 
 

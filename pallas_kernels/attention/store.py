@@ -21,8 +21,8 @@ def entry_dtype(kernel: AttentionKernel) -> np.dtype:
 
 
 def scale_formats(kernel: AttentionKernel) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """The pool's second array, if it has one: the keys' scales, and the values'."""
-    scales = jax.ShapeDtypeStruct((2, kernel.page_size), jnp.float32)
+    """The pool's second array, if it has one: the bits of the keys' and values' float32 scales."""
+    scales = jax.ShapeDtypeStruct((2, kernel.page_size), jnp.uint32)
     return (scales,) if kernel.codes == "int8" else ()
 
 
@@ -39,16 +39,21 @@ def store_tokens(
     # The heads are indexed and not sliced: with a slice, the TPU compiler copies the whole pool.
     heads = jnp.arange(kv_heads, dtype=jnp.int32)
 
-    halves = []
-    for which, half in enumerate(new):
-        if kernel.codes == "int8":
-            top = abs(half).max(axis=-1)
-            scale = jnp.where(top == 0, 1, top / 127) + (half - half).sum(axis=-1)  # Keeps a NaN.
-            scales = [scales[0].at[layer, pages, heads, which, slots].set(scale, mode="drop")]
-            half = jnp.round(half / scale[..., None])
-        elif kernel.codes == "fp8":
-            half = jnp.clip(half, -_FP8_MAX, _FP8_MAX) + (half - half)
-        halves.append(pad_axis(half, 2, width // 2))
-    rows = jnp.concatenate(halves, axis=-1).astype(entry_dtype(kernel))
+    halves = jnp.stack(new, axis=2)  # [tokens, kv_heads, 2, head_dim]
+    poison = halves - halves  # NaN where an infinity would otherwise become a code.
+    if kernel.codes == "int8":
+        top = abs(halves).max(axis=-1, keepdims=True)
+        scale = jnp.where(top == 0, 1, top / 127) + poison.sum(axis=-1, keepdims=True)
+        halves = jnp.round(halves / scale)
+        # Whole rows are updated, because to set single numbers a TPU would copy the array.
+        is_own = (slots[..., None, None] == jnp.arange(page_size)[None, None, None]).astype(
+            "uint32"
+        )
+        cleared = scales[0].at[layer, pages, heads].multiply(1 - is_own, mode="drop")
+        scales = [cleared.at[layer, pages, heads].add(is_own * scale.view("uint32"), mode="drop")]
+    elif kernel.codes == "fp8":
+        halves = jnp.clip(halves, -_FP8_MAX, _FP8_MAX) + poison
+    keys, values = (pad_axis(halves[:, :, which], 2, width // 2) for which in (0, 1))
+    rows = jnp.concatenate([keys, values], axis=-1).astype(entry_dtype(kernel))
     rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
     return entries.at[layer, pages, heads, slots].set(rows, mode="drop"), *scales

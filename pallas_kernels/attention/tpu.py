@@ -114,7 +114,7 @@ class TpuAttention(AttentionKernel):
             (blocks.heads, blocks.rows, width), lambda heads, block, _: (heads, block, 0)
         )
         block_size = blocks.pages * self.page_size
-        scales = pltpu.VMEM((2, blocks.heads, 2, block_size), jnp.float32)
+        scales = pltpu.VMEM((2, blocks.heads, 2, block_size), jnp.uint32)
         scratch = tpu_kernel.Scratch(
             kv=pltpu.VMEM((2, blocks.heads, block_size, pool[0].shape[-1]), pool[0].dtype),
             scales=scales if len(pool) > 1 else None,

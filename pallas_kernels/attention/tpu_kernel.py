@@ -195,7 +195,8 @@ def _add_block(
 
         scores = scale * product(queries[head], keys, 1)
         if scratch.scales is not None:
-            scores *= scratch.scales[buffer, head, 0:1]
+            scales = jax.lax.bitcast_convert_type(scratch.scales[buffer, head], jnp.float32)
+            scores *= scales[:1]
         if soft_cap is not None:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
         scores = jnp.where(is_visible, scores, -jnp.inf)
@@ -205,6 +206,6 @@ def _add_block(
         scratch.top[head] = top
         scratch.total[head] = shrink * scratch.total[head] + weights.sum(axis=1, keepdims=True)
         if scratch.scales is not None:
-            weights = jnp.where(is_visible, weights * scratch.scales[buffer, head, 1:2], 0)
+            weights = jnp.where(is_visible, weights * scales[1:], 0)
         added = product(weights.astype(values.dtype), values, 0)
         scratch.weighted[head] = shrink * scratch.weighted[head] + added

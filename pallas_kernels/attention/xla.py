@@ -111,7 +111,9 @@ class XlaAttention(AttentionKernel):
             entries = jax.lax.bitcast_convert_type(entries, entry_dtype(self))
             keys, values = jnp.split(entries, 2, axis=-1)
             if scales:
-                by_token = jnp.einsum("tphws->wthps", scales[0]).reshape(2, *keys.shape[:-1], 1)
+                by_token = jnp.einsum("tphws->wthps", scales[0].view(jnp.float32)).reshape(
+                    2, *keys.shape[:-1], 1
+                )
                 key_scales, value_scales = jnp.where(is_used[None, :, None, :, None], by_token, 0)
                 keys, values = keys * key_scales, values * value_scales
             keys, values = keys.astype(self.dtype), values.astype(self.dtype)

@@ -1,8 +1,12 @@
 """Compiles the engine's programs from a config alone."""
 
+import functools
+from unittest import mock
+
 import jax
 
 from jax_engine import EngineOptions
+from jax_engine.device import hardware
 from jax_engine.device.blueprint import draw_up
 from jax_engine.loaders.model import Description
 
@@ -27,6 +31,13 @@ LLAMA_8B = {
     },
     "torch_dtype": "bfloat16",
 }
+LLAMA_70B = {
+    **LLAMA_8B,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 # The sizes and settings that Qwen publishes for Qwen2.5-32B-Instruct-AWQ.
 QWEN_32B_AWQ = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -43,10 +54,17 @@ QWEN_32B_AWQ = {
 }
 
 
+@functools.cache
+def devices_of(topology):
+    from jax.experimental import topologies
+
+    return topologies.get_topology_desc(topology, "tpu").devices
+
+
 def blueprint_for(config, devices, **options):
     chosen = EngineOptions(**options)
-    model = Description(config, chosen.quantization)
-    return draw_up(model.spec, model.layout, chosen, devices)
+    with mock.patch.object(hardware, "host_memory", return_value=2**40):  # Nothing is loaded.
+        return draw_up(Description(config, chosen.quantization), chosen, devices)
 
 
 def assert_nothing_big_is_copied(blueprint, compiled):

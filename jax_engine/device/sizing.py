@@ -1,0 +1,116 @@
+"""Settles an engine's kernels and sizes. It needs neither weights nor devices."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+import jax
+
+from jax_engine.device import backend
+from jax_engine.device.chips import GIB
+from jax_engine.device.hardware import Hardware
+from jax_engine.device.memory import MemoryPlan, plan_memory
+from jax_engine.errors import InvalidInputError
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.parts import Layouts, Parts
+from jax_engine.models_flax.pools import page_bytes_of
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.options import EngineOptions
+from jax_engine.pallas_kernels.attention import tpu
+from jax_engine.pallas_kernels.numerics import ceil_div
+from jax_engine.scheduling.scheduler import Limits
+
+# The page table is sent with every step, so the default page size keeps it below this.
+_PAGE_TABLE_BYTES = 512 * 2**10
+
+
+@dataclass(frozen=True)
+class Sizing:
+    parts: Parts
+    model: Decoder  # Of recipes.
+    limits: Limits
+    memory: MemoryPlan
+    problem: str | None  # Why it does not fit.
+
+    @property
+    def page_bytes(self) -> int:
+        return page_bytes_of(self.parts)
+
+
+def size_up(
+    spec: ModelSpec, layouts: Layouts, options: EngineOptions, hardware: Hardware
+) -> Sizing:
+    platform = hardware.platform
+    wanted = _wanted_limits(spec, options, backend.defaults_for(platform))
+    dtype = backend.choose_dtype(options.dtype, spec, platform)
+    parts = Parts(
+        spec=spec,
+        devices=options.tensor_parallel_size,
+        matmul=backend.choose_matmul(dtype, platform),
+        attention=backend.choose_attention(options, dtype, wanted.page_size, platform),
+        layouts=layouts,
+    )
+    model = Decoder(parts)
+    if options.cpu_offload_gb:
+        # Whole layers go, in order, until the amount is reached.
+        before = itertools.accumulate(layer_bytes(model)[:-1], initial=0)
+        count = sum(total < options.cpu_offload_gb * GIB for total in before)
+        parts = dataclasses.replace(parts, offloaded_layers=count)
+        model = Decoder(parts)
+
+    memory, problem = plan_memory(parts, model, wanted, options, hardware)
+    limits = dataclasses.replace(
+        wanted,
+        max_model_len=min(wanted.max_model_len, memory.kv_pool_tokens),
+        num_pages=memory.kv_pool_tokens // wanted.page_size,
+    )
+    if parts.attention.name == "tpu" and problem is None:
+        problem = _page_table_problem(limits)
+    return Sizing(parts, model, limits, memory, problem)
+
+
+def layer_bytes(model: Decoder) -> list[int]:
+    """What each layer's weights take of a device."""
+    sizes: dict[int, int] = {}
+    for stack in model.stacks:
+        total = sum(recipe.device_bytes for recipe in jax.tree.leaves(stack))
+        sizes |= dict.fromkeys(stack.numbers, total // len(stack.numbers))
+    return [sizes[number] for number in sorted(sizes)]
+
+
+def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.Defaults) -> Limits:
+    length = options.max_model_len or spec.max_positions
+    if length > spec.max_positions:
+        raise InvalidInputError(
+            f"max_model_len is {length}, but the model's max_position_embeddings is "
+            f"{spec.max_positions}; hf_overrides can raise that"
+        )
+    seqs = options.max_num_seqs or defaults.max_seqs
+    tokens = options.max_num_batched_tokens or max(defaults.max_tokens, seqs)
+    seqs = min(seqs, tokens)
+    page_size = options.block_size or _page_size(defaults.min_page_size, seqs, length)
+    return Limits(
+        max_seqs=seqs,
+        max_tokens=tokens,
+        max_model_len=length,
+        page_size=page_size,
+        num_pages=seqs * ceil_div(length, page_size),
+        rope_switch=spec.rope_switch,
+    )
+
+
+def _page_size(smallest: int, seqs: int, length: int) -> int:
+    size = smallest
+    while size < length and 4 * seqs * ceil_div(length, size) > _PAGE_TABLE_BYTES:
+        size *= 2
+    return size
+
+
+def _page_table_problem(limits: Limits) -> str | None:
+    size = 4 * limits.max_seqs * limits.pages_for(limits.max_model_len)
+    if size <= tpu.MAX_PAGE_TABLE_BYTES:
+        return None
+    return (
+        f"the page table takes {size} bytes, and a TPU's scalar memory has room for "
+        f"{tpu.MAX_PAGE_TABLE_BYTES}"
+    )

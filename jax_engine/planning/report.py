@@ -1,0 +1,146 @@
+"""`plan`, and what it returns."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from jax_engine import checks
+from jax_engine.device import advice
+from jax_engine.device.memory import MemoryPlan, size
+from jax_engine.device.sizing import Sizing, size_up
+from jax_engine.errors import InvalidInputError
+from jax_engine.loaders.model import Description
+from jax_engine.options import EngineOptions
+from jax_engine.planning import speed
+from jax_engine.planning.proof import Compiled, compile_for
+from jax_engine.planning.speed import SpeedLimits
+from jax_engine.planning.targets import LOCAL, Target, find_target, gpu_memory_fraction
+from jax_engine.source import ModelSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanReport:
+    target: str
+    tensor_parallel_size: int
+    dtype: str
+    fits: bool
+    problem: str | None
+    changes: list[dict[str, Any]]  # Each set of options is enough to make it fit.
+    max_model_len: int
+    memory: MemoryPlan
+    speed_limits: SpeedLimits
+    compiled: Compiled | None
+    notes: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.target}: {self.tensor_parallel_size} device(s), {self.dtype}", ""]
+        lines += [str(self.memory), "", *self._speed_lines(), ""]
+        if self.compiled is not None and self.compiled.refusal is None:
+            compiled = self.compiled
+            lines += [
+                "The TPU compiler's account",
+                f"  in all            {size(compiled.total_bytes):>12}"
+                f"  planned {size(self.memory.total_bytes)}",
+                f"  step temporaries  {size(compiled.temporary_bytes):>12}",
+                f"  offloaded weights {size(compiled.offloaded_bytes):>12}",
+                "",
+            ]
+        lines += self.notes
+        if self.fits:
+            return "\n".join([*lines, f"It fits, with max_model_len {self.max_model_len:,}."])
+        lines.append(f"It does not fit: {self.problem}.")
+        lines.append("Any of these makes it fit:" if self.changes else "No option makes it fit.")
+        for change in self.changes:
+            flags = (f"--{name.replace('_', '-')} {value}" for name, value in change.items())
+            lines.append("  " + " ".join(flags))
+        return "\n".join(lines)
+
+    def _speed_lines(self) -> list[str]:
+        limits = self.speed_limits
+        source = "measured here" if limits.is_measured else "the maker's figure"
+        return [
+            "Upper limits on tokens per second (not predictions)",
+            f"  one request       {limits.one_request:>12,.0f}"
+            f"  by bandwidth: {limits.bandwidth / 1e9:,.0f} GB/s a device, {source}",
+            f"  any batch         {limits.any_batch:>12,.0f}"
+            f"  by compute: {limits.flops / 1e12:,.3g} TFLOP/s a device, {source}",
+        ]
+
+
+def plan(
+    model: str | os.PathLike[str], target: str = LOCAL, *, compile: bool = False, **options: Any
+) -> PlanReport:
+    """Whether `LLM(model, **options)` fits `target`. Of the model, only config.json is needed.
+
+    `tensor_parallel_size` defaults to all the devices of a named target.
+    """
+    chosen = EngineOptions.from_keywords(**options)
+    found = find_target(checks.text("target", target), chosen.tensor_parallel_size)
+    if "tensor_parallel_size" not in options and found.name != LOCAL:
+        chosen = dataclasses.replace(chosen, tensor_parallel_size=found.hardware.devices)
+    if chosen.tensor_parallel_size > found.hardware.devices:
+        raise InvalidInputError(
+            f"tensor_parallel_size is {chosen.tensor_parallel_size}, "
+            f"but {found.name} has {found.hardware.devices} device(s)"
+        )
+    if checks.flag("compile", compile) and found.topology is None:
+        raise InvalidInputError(f"compile needs a TPU target such as v6e-4, not {found.name!r}")
+
+    description = ModelSource(checks.path("model", model), chosen).description
+    sizing = size_up(description.spec, description.layout, chosen, found.hardware)
+    problem, changes, compiled = sizing.problem, [], None
+    if problem is not None:
+        changes = advice.find_changes(description.config, chosen, found.hardware)
+        changes += _larger_target(description, chosen, found)
+    elif compile and found.topology is not None:
+        compiled = compile_for(found.topology, description.config, chosen)
+        problem = compiled.refusal and f"the compiler says: {compiled.refusal}"
+    return PlanReport(
+        target=found.name,
+        tensor_parallel_size=chosen.tensor_parallel_size,
+        dtype=sizing.parts.matmul.dtype.name,
+        fits=problem is None,
+        problem=problem,
+        changes=changes,
+        max_model_len=sizing.limits.max_model_len,
+        memory=sizing.memory,
+        speed_limits=_speed_limits(sizing, found),
+        compiled=compiled,
+        notes=_notes(sizing, chosen, found),
+    )
+
+
+def _larger_target(
+    model: Description, options: EngineOptions, target: Target
+) -> list[advice.Change]:
+    for name in target.larger:
+        hardware = find_target(name, 1).hardware
+        changed = dataclasses.replace(options, tensor_parallel_size=hardware.devices)
+        if advice.is_useful(size_up(model.spec, model.layout, changed, hardware), changed):
+            return [{"target": name, "tensor_parallel_size": hardware.devices}]
+    return []
+
+
+def _speed_limits(sizing: Sizing, target: Target) -> SpeedLimits:
+    if target.chip is not None:
+        return speed.find_limits(
+            sizing, target.chip.bandwidth, target.chip.flops, is_measured=False
+        )
+    bandwidth, flops = speed.measure_device(sizing.parts.matmul)
+    sharers = sizing.parts.devices if target.hardware.platform == "cpu" else 1
+    return speed.find_limits(sizing, bandwidth / sharers, flops / sharers, is_measured=True)
+
+
+def _notes(sizing: Sizing, options: EngineOptions, target: Target) -> list[str]:
+    notes, longest = [], sizing.parts.spec.max_positions
+    if target.hardware.platform == "gpu":
+        notes.append(
+            f"JAX takes {gpu_memory_fraction():.0%} of a card's memory; "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION changes that."
+        )
+    if sizing.memory.offloaded_bytes:
+        notes.append("Offloaded weights cross the host's link in each step, which is far slower.")
+    if not (sizing.problem or options.max_model_len) and sizing.limits.max_model_len < longest:
+        notes.append(f"max_model_len is lowered from {longest:,} to what the KV pool holds.")
+    return notes
