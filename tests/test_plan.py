@@ -60,7 +60,7 @@ def test_only_the_chosen_experts_limit_the_speed(folder_of):
         (LLAMA_70B, "h100", {"kv_cache_memory_bytes": 2**33}, {"quantization", "cpu_offload_gb"}),
         (QWEN_32B_AWQ, "v5e-1", {}, {"cpu_offload_gb", "target"}),
     ],
-    ids=lambda value: "" if "vocab_size" in value else str(value),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_advised_change_makes_it_fit(folder_of, config, target, options, expected):
     folder = folder_of(config)

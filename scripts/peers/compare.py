@@ -13,6 +13,7 @@ from typing import Any
 from engines import CORES, LlamaCpp, Worker
 
 from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.weight_files import open_tensors
 from jax_engine.serving.bench.workloads import WORKLOADS, Job
 
 OURS = "jax-engine"
@@ -108,7 +109,7 @@ def print_report(times: Times, facts: dict[str, Any], give_up: float) -> None:
 def main() -> None:
     arguments = parse_arguments()
     files = ModelFiles(arguments.model, show_progress=True)
-    files.weight_files()
+    open_tensors(files, "safetensors", "cpu")  # Downloads them.
     model, envs = files.folder.resolve(), arguments.envs
     with (envs / "compare.log").open("w") as log:
         llama = envs / "llama.cpp", envs / "transformers", model, log
