@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 from jax_engine.errors import InvalidInputError, JaxEngineError, ModelError, OutOfMemoryError
 from jax_engine.options import EngineOptions
-from jax_engine.outputs import CompletionOutput, Logprob, RequestOutput
+from jax_engine.outputs import (
+    CompletionOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
+from jax_engine.pooling_params import PoolerConfig, PoolingParams
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 
@@ -24,6 +31,10 @@ __all__ = [
     "Logprob",
     "ModelError",
     "OutOfMemoryError",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

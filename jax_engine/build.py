@@ -13,8 +13,8 @@ from jax_engine.engine import Engine
 from jax_engine.generating.factory import GenerationFactory
 from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
-from jax_engine.loaders.tokenizer import load_tokenizer
 from jax_engine.options import EngineOptions
+from jax_engine.pooling.factory import PoolingFactory
 from jax_engine.scheduling.scheduler import Scheduler
 from jax_engine.source import ModelSource
 from jax_engine.text.prompts import PromptEncoder
@@ -23,7 +23,8 @@ from jax_engine.text.prompts import PromptEncoder
 @dataclass(frozen=True)
 class Built:
     blueprint: Blueprint
-    factory: GenerationFactory
+    prompts: PromptEncoder
+    factory: GenerationFactory | PoolingFactory
     runner: DeviceRunner
     engine: Engine
 
@@ -32,29 +33,31 @@ def build(model: str, options: EngineOptions) -> Built:
     """Whatever is cheap to refuse comes before the weights are downloaded."""
     source = ModelSource(model, options)
     draw_up(source.description, options, jax.devices())
-    tokenizer = None if options.skip_tokenizer_init else load_tokenizer(source.tokenizer_files)
-    defaults = source.generation_defaults(tokenizer)
+    defaults = source.generation_defaults()
 
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
     blueprint = draw_up(source.description, options, jax.devices(), checkpoint)
     limits, programs = blueprint.limits, blueprint.programs
     contents = find_contents(programs.model, checkpoint)
-    if options.max_model_len is None and limits.max_model_len < spec.max_positions:
+    if options.max_model_len is None and limits.max_model_len < spec.usual_length:
         notice(
-            f"max_model_len is lowered from {spec.max_positions} to {limits.max_model_len}, which "
+            f"max_model_len is lowered from {spec.usual_length} to {limits.max_model_len}, which "
             "is what the KV pool holds; kv_cache_memory_bytes sets its size"
         )
-    factory = GenerationFactory(
-        PromptEncoder(tokenizer, spec.vocab_size, limits.max_model_len),
-        defaults,
-        max_logprobs=programs.functions.sampler.max_logprobs,
-        seed=options.seed,
-    )
+    prompts = PromptEncoder(source.tokenizer, spec.vocab_size, limits.max_model_len)
+    factory: GenerationFactory | PoolingFactory
+    if spec.pooler is None:
+        most_logprobs = programs.functions.sampler.max_logprobs
+        factory = GenerationFactory(
+            prompts, defaults, max_logprobs=most_logprobs, seed=options.seed
+        )
+    else:
+        factory = PoolingFactory(prompts, spec.pooler, options.pooling, spec.hidden_size)
 
     runner = _load(blueprint, contents, show_progress=source.shows_progress)
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching)
-    return Built(blueprint, factory, runner, Engine(scheduler, runner, spec.num_layers))
+    return Built(blueprint, prompts, factory, runner, Engine(scheduler, runner, spec.num_layers))
 
 
 def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> DeviceRunner:

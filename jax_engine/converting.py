@@ -50,9 +50,12 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
     layouts = {name: layout for name, (_, layout) in modules.items() if layout}
     if scheme is not None and layouts:
         config["quantization_config"] = converted.describe(scheme.method, layouts)
-    dtype = None
+    dtypes = {}
     if chosen.dtype != "auto":
-        dtype, config["dtype"], config["torch_dtype"] = jnp.dtype(chosen.dtype), *[chosen.dtype] * 2
+        config["dtype"] = config["torch_dtype"] = chosen.dtype
+        pooler = checkpoint.spec.pooler
+        in_float32 = {projection.name for projection in pooler.projections} if pooler else set()
+        dtypes = dict.fromkeys(modules.keys() - in_float32, jnp.dtype(chosen.dtype))
 
     with (
         conversion.new_folder(target) as folder,
@@ -63,7 +66,7 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
         conversion.copy_files(source.files.folder, ["generation_config.json"], folder)
         if not chosen.skip_tokenizer_init:
             conversion.copy_files(source.tokenizer_files.folder, TOKENIZER_FILES, folder)
-        conversion.write_weights(folder, modules, contents, dtype, threads, bar.update)
+        conversion.write_weights(folder, modules, contents, dtypes, threads, bar.update)
     return target
 
 

@@ -6,17 +6,15 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_engine.engine import Engine
 from jax_engine.errors import JaxEngineError
-from jax_engine.generating.completion import Completion
-from jax_engine.generating.generation import Generation
-from jax_engine.outputs import RequestOutput
+from jax_engine.scheduling.jobs import Job, Part
 
 
 class Progress(NamedTuple):
-    outputs: list[RequestOutput]
+    outputs: list[Any]
     new_tokens: int
 
 
@@ -25,7 +23,7 @@ class Driver:
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()
-        self._abandoned: deque[Generation] = deque()
+        self._abandoned: deque[Job[Any]] = deque()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[Engine]:
@@ -44,32 +42,30 @@ class Driver:
         with self._next_in_line, self._lock:
             self._engine = None
 
-    def run(
-        self, generations: Sequence[Generation], *, stream: bool
-    ) -> Generator[Progress, None, None]:
+    def run(self, jobs: Sequence[Job[Any]], *, stream: bool) -> Generator[Progress, None, None]:
         """Yields after each step: the new parts if `stream`, or else the finished requests."""
-        open_samples = {generation: len(generation.completions) for generation in generations}
-        news: dict[Generation, dict[Completion, None]] = {}
+        open_samples = {job: len(job.completions) for job in jobs}
+        news: dict[Job[Any], dict[Part, None]] = {}
 
-        def listener(generation: Generation, completion: Completion) -> None:
-            news.setdefault(generation, {})[completion] = None
+        def listener(job: Job[Any], completion: Part) -> None:
+            news.setdefault(job, {})[completion] = None
 
         def collect() -> Progress:
             outputs, new_tokens = [], sum(map(len, news.values()))
-            for generation, changed in news.items():
-                open_samples[generation] -= sum(each.finish_reason is not None for each in changed)
-                if finished := not open_samples[generation]:
-                    del open_samples[generation]
+            for job, changed in news.items():
+                open_samples[job] -= sum(each.finish_reason is not None for each in changed)
+                if finished := not open_samples[job]:
+                    del open_samples[job]
                 if stream or finished:
-                    shown = changed if stream else generation.completions
-                    outputs.append(generation.take_output(shown, finished=finished))
+                    shown = changed if stream else job.completions
+                    outputs.append(job.take_output(shown, finished=finished))
             news.clear()
             return Progress(outputs, new_tokens)
 
         try:
             with self.turn() as engine:
-                for generation in generations:
-                    engine.add(generation, listener)
+                for job in jobs:
+                    engine.add(job, listener)
             while open_samples:
                 with self.turn() as engine:
                     if not news:  # Another caller's step may have served this one too.

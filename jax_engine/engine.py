@@ -1,24 +1,23 @@
-"""The loop that joins the scheduler, the runner and the generations."""
+"""The loop that joins the scheduler, the runner and the jobs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_engine.console import logger
 from jax_engine.errors import first_line
-from jax_engine.generating.completion import Completion
-from jax_engine.generating.generation import Generation
 from jax_engine.scheduling import runner_interface as device
+from jax_engine.scheduling.jobs import Job, Part
 from jax_engine.scheduling.request import Plan, Request
 from jax_engine.scheduling.runner_interface import Runner, Step, TokenMask
 from jax_engine.scheduling.scheduler import Scheduler
 
 # Hears of each completion that has gained a token or has ended.
-Listener = Callable[[Generation, Completion], None]
+Listener = Callable[[Job[Any], Part], None]
 
 
 class _Owner(NamedTuple):
-    generation: Generation
-    completion: Completion
+    job: Job[Any]
+    completion: Part
     listener: Listener
 
 
@@ -32,13 +31,13 @@ class Engine:
         self._owners: dict[Request, _Owner] = {}
         self._unread: Step | None = None
 
-    def add(self, generation: Generation, listener: Listener) -> None:
-        for completion in generation.completions:
-            self._owners[completion.request] = _Owner(generation, completion, listener)
+    def add(self, job: Job[Any], listener: Listener) -> None:
+        for completion in job.completions:
+            self._owners[completion.request] = _Owner(job, completion, listener)
             self.scheduler.add(completion.request)
 
-    def abort(self, generation: Generation) -> None:
-        for completion in generation.completions:
+    def abort(self, job: Job[Any]) -> None:
+        for completion in job.completions:
             if self._owners.pop(completion.request, None):
                 self.scheduler.finish(completion.request)
 
@@ -62,10 +61,8 @@ class Engine:
     def _masks(self, plan: Plan) -> dict[int, TokenMask]:
         masks = {}
         for row, chunk in enumerate(plan.sampling):
-            if (owner := self._owners.get(chunk.request)) is not None:
-                constraints = owner.completion.constraints
-                if constraints is not None and (mask := constraints.mask(owner.completion.tokens)):
-                    masks[row] = mask
+            if (owner := self._owners.get(chunk.request)) and (mask := owner.completion.mask()):
+                masks[row] = mask
         return masks
 
     def _deliver(self, step: Step) -> None:
@@ -76,16 +73,14 @@ class Engine:
             scored = range(scored.stop, scored.stop + len(chunk.scored))
             if (owner := self._owners.get(chunk.request)) is None:
                 continue  # It ended while this step was in flight.
-            generation, completion, _ = owner
-            token = result.tokens[row] if chunk.samples else None
+            job, completion, _ = owner
+            token = result.tokens[row] if chunk.samples and result.tokens else None
             if fault != device.NO_FAULT or (token is not None and token < 0):
                 self._fail(owner, fault, token)
                 continue
             self.scheduler.complete(chunk, token)
-            if scored and result.prompt_logprobs is not None:
-                generation.add_prompt_scores(result.prompt_logprobs, scored)
-            if token is not None:
-                generation.add_token(completion, token, result.logprobs, row)
+            job.receive(completion, result, row if chunk.samples else None, scored)
+            if chunk.samples:
                 self._report(owner)
 
     def _fail(self, owner: _Owner, fault: int, token: int | None) -> None:
@@ -93,7 +88,7 @@ class Engine:
         cause = "its sampling parameters leave no token to choose"
         if tainted:
             cause = f"the model produced NaN or infinity {self._locate(fault)}"
-        logger.warning("jax-engine: request %s failed: %s", owner.generation.request_id, cause)
+        logger.warning("jax-engine: request %s failed: %s", owner.job.request_id, cause)
         owner.completion.fail(cause)
         self._report(owner, tainted=tainted)
 
@@ -108,11 +103,11 @@ class Engine:
         return "in " + places.get(fault, f"layer {fault - 1}")
 
     def _report(self, owner: _Owner, *, tainted: bool = False) -> None:
-        generation, completion, listener = owner
+        job, completion, listener = owner
         if completion.finish_reason is not None:
             del self._owners[completion.request]
             self.scheduler.finish(completion.request, tainted=tainted)
-        listener(generation, completion)
+        listener(job, completion)
 
     def _start_afresh(self, cause: str) -> None:
         """After a step that broke off anywhere, neither the books nor the pool can be trusted."""
@@ -120,6 +115,6 @@ class Engine:
         self.scheduler = Scheduler(old.limits, prefix_caching=old.prefix_caching)
         self.runner.reset()
         owners, self._owners, self._unread = self._owners, {}, None
-        for generation, completion, listener in owners.values():
+        for job, completion, listener in owners.values():
             completion.fail(cause)
-            listener(generation, completion)
+            listener(job, completion)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jax_engine import checks
 from jax_engine.build import build
@@ -14,15 +14,21 @@ from jax_engine.console import progress_bar
 from jax_engine.device.memory import MemoryPlan
 from jax_engine.driver import Driver
 from jax_engine.errors import InvalidInputError
+from jax_engine.generating.factory import GenerationFactory
 from jax_engine.generating.generation import Generation
 from jax_engine.options import EngineOptions
-from jax_engine.outputs import RequestOutput
+from jax_engine.outputs import PoolingRequestOutput, RequestOutput
+from jax_engine.pooling import calls as pooling
+from jax_engine.pooling.factory import PoolingFactory
 from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduling.jobs import Job
 from jax_engine.text.prompt_types import Conversation, EncodedPrompt, Prompt
+from jax_engine.text.prompts import check_each, one_for_each
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Output = TypeVar("Output")
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -48,7 +54,7 @@ class LLM:
         self._options = EngineOptions.from_keywords(**options)
         built = build(checks.path("model", model), self._options)
         self._blueprint = built.blueprint
-        self._factory = built.factory
+        self._prompts, self._requests = built.prompts, built.factory
         self._runner = built.runner
         self._driver = Driver(built.engine)
 
@@ -108,6 +114,92 @@ class LLM:
         steps = self._driver.run(self._prepare(items, encode, sampling_params), stream=True)
         return (output for progress in steps for output in progress.outputs)
 
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """A vector for each prompt, in `outputs.embedding`."""
+        return self.encode(
+            prompts,
+            pooling_params,
+            pooling_task="embed",
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            use_tqdm=use_tqdm,
+        )
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Each label's probability for each prompt, in `outputs.probs`."""
+        return self.encode(
+            prompts,
+            pooling_params,
+            pooling_task="classify",
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            use_tqdm=use_tqdm,
+        )
+
+    def reward(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """A classifier's raw score, or a row for each token or step, in `outputs.data`."""
+        jobs = pooling.reward_jobs(
+            self._pooling, _as_list(prompts), pooling_params, truncate_prompt_tokens
+        )
+        return self._finish(jobs, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """How well each document answers the one query, or its own, in `outputs.score`."""
+        return pooling.score(
+            self._pooling,
+            _as_list(queries),
+            _as_list(documents),
+            pooling_params,
+            truncate_prompt_tokens,
+            chat_template,
+            functools.partial(self._finish, use_tqdm=use_tqdm),
+        )
+
+    def encode(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: pooling.Params = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Any of `supported_tasks`, in `outputs.data`. By default it is the model's own."""
+        factory = self._pooling
+        task = factory.default_task if pooling_task is None else pooling_task
+        jobs = pooling.prepare(
+            factory, task, _as_list(prompts), pooling_params, truncate_prompt_tokens
+        )
+        return self._finish(jobs, use_tqdm)
+
     def warmup(self) -> None:
         """Compiles every program now, so that no request waits for the compiler."""
         if not self._options.enforce_eager:
@@ -121,11 +213,15 @@ class LLM:
         return True
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._factory.encoder.require_tokenizer("get_tokenizer")
+        return self._prompts.require_tokenizer("get_tokenizer")
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the generation config's values."""
         return self._factory.defaults.sampling_params()
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self._requests.tasks if isinstance(self._requests, PoolingFactory) else ("generate",)
 
     @property
     def max_model_len(self) -> int:
@@ -165,42 +261,57 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _factory(self) -> GenerationFactory:
+        if isinstance(self._requests, PoolingFactory):
+            raise InvalidInputError(
+                f"this model pools and cannot generate: use {pooling.methods_of(self._requests)}"
+            )
+        return self._requests
+
+    @property
+    def _pooling(self) -> PoolingFactory:
+        if isinstance(self._requests, GenerationFactory):
+            raise InvalidInputError(
+                "this model generates and has no pooler: load it with runner='pooling' to embed"
+            )
+        return self._requests
+
     def _prepare(
         self, items: list[Any], encode: Callable[[Any], EncodedPrompt], params: Params
     ) -> list[Generation]:
         if params is None:
             params = self.get_default_sampling_params()
-        each = params if isinstance(params, list | tuple) else [params] * len(items)
-        if len(each) != len(items):
-            raise InvalidInputError(
-                f"there are {len(items)} prompts but {len(each)} sampling_params"
-            )
-        checked = []
-        for index, (item, item_params) in enumerate(zip(items, each, strict=True)):
-            try:
-                prompt = encode(item)
-                checked.append((prompt, *self._factory.check(item_params, prompt)))
-            except InvalidInputError as error:
-                raise InvalidInputError(f"prompt {index}: {error}") from error.__cause__
+
+        def check(item: Any, own: object) -> tuple[Any, ...]:
+            prompt = encode(item)
+            return prompt, *self._factory.check(own, prompt)
+
+        checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
         return [self._factory.create(*arguments) for arguments in checked]
 
-    def _finish(self, generations: list[Generation], use_tqdm: bool) -> list[RequestOutput]:
-        results: dict[str, RequestOutput] = {}
+    def _finish(self, jobs: Sequence[Job[Output]], use_tqdm: bool) -> list[Output]:
+        results: dict[str, Output] = {}
+        generates = isinstance(self._requests, GenerationFactory)
         tokens, start = 0, time.perf_counter()
         with (
-            contextlib.closing(self._driver.run(generations, stream=False)) as steps,
+            contextlib.closing(self._driver.run(jobs, stream=False)) as steps,
             progress_bar(
-                "Generating", len(generations), show=use_tqdm, unit="prompt", miniters=0
+                "Generating" if generates else "Pooling",
+                len(jobs),
+                show=use_tqdm,
+                unit="prompt",
+                miniters=0,
             ) as bar,
         ):
             for progress in steps:
                 results.update((output.request_id, output) for output in progress.outputs)
                 tokens += progress.new_tokens
-                bar.set_postfix_str(
-                    f"{tokens / (time.perf_counter() - start):.1f} tokens/s", refresh=False
-                )
+                if generates:
+                    rate = tokens / (time.perf_counter() - start)
+                    bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
                 bar.update(len(progress.outputs))
-        return [results[generation.request_id] for generation in generations]
+        return [results[job.request_id] for job in jobs]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from jax_engine import checks
 from jax_engine.checks import Check, optional
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError
+from jax_engine.pooling_params import PoolerConfig, check_pooler_config
 
 # vLLM's options that are accepted only at values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -20,8 +21,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": (None,),
     "enable_lora": (False, None),
     "pipeline_parallel_size": (1,),
-    "pooler_config": (None,),
-    "runner": ("auto", "generate"),
     "speculative_config": (None,),
     "tokenizer_mode": ("auto", "hf"),
 }
@@ -125,6 +124,14 @@ class EngineOptions:
     hf_overrides: dict[str, Any] | None = _option(
         None, checks.mapping, "Values that replace those of config.json"
     )
+    runner: str = _option(
+        "auto",
+        checks.one_of("auto", "generate", "pooling"),
+        "auto (as the checkpoint is), generate, or pooling to embed with a generative model",
+    )
+    pooler_config: dict[str, Any] | PoolerConfig | None = _option(
+        None, check_pooler_config, "How a pooling model's outputs are made"
+    )
     dtype: str = _option("auto", _dtype, "auto (the checkpoint's), bfloat16, float16 or float32")
     seed: int | None = _option(
         0, optional(checks.integer()), "Seeds the requests that have no seed of their own"
@@ -174,6 +181,12 @@ class EngineOptions:
         for option in fields(self):
             value = option.metadata["check"](option.name, getattr(self, option.name))
             object.__setattr__(self, option.name, value)
+
+    @property
+    def pooling(self) -> PoolerConfig:
+        return (
+            self.pooler_config if isinstance(self.pooler_config, PoolerConfig) else PoolerConfig()
+        )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

@@ -1,6 +1,10 @@
 """What a request returns. The shapes are vLLM's."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass
@@ -33,3 +37,30 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    data: "np.ndarray"  # float32: [width] for a whole text, or [tokens, width].
+
+    @property
+    def embedding(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def probs(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def score(self) -> float:
+        return self.data.item()
+
+
+@dataclass(eq=False, kw_only=True)
+class PoolingRequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    outputs: PoolingOutput
+    finished: bool
+    error: str | None  # If the request failed, the cause. Its data is then NaN.

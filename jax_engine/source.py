@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jax_engine.console import someone_is_watching
+from jax_engine.errors import InvalidInputError, ModelError
 from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.loaders.checkpoint import Checkpoint
 from jax_engine.loaders.json_files import read_json
 from jax_engine.loaders.model import Description, overridden
 from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.sentence_transformers import read_embedder
+from jax_engine.loaders.tokenizer import load_tokenizer
 from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.families.poolers import EMBEDDER_KEY
 from jax_engine.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -26,7 +30,18 @@ class ModelSource:
             model, options.revision, options.hf_token, options.download_dir, self.shows_progress
         )
         config = overridden(self.files.config(), options.hf_overrides or {})
+        if options.runner != "generate" and (embedder := read_embedder(self.files.folder)):
+            config = {EMBEDDER_KEY: embedder, **config}
+        if options.runner == "pooling":
+            config = {EMBEDDER_KEY: {}, **config}
         self.description = Description(config, options.quantization)
+        generates = self.description.spec.pooler is None
+        if options.runner == "generate" and not generates:
+            raise InvalidInputError(
+                "runner='generate' needs a generative model, and this one pools"
+            )
+        if options.pooler_config is not None and generates:
+            raise InvalidInputError("pooler_config needs a pooling model, or runner='pooling'")
 
     @functools.cached_property
     def tokenizer_files(self) -> ModelFiles:
@@ -36,15 +51,27 @@ class ModelSource:
         own = dataclasses.replace(files, name=name, revision=revision)
         return files if own == files else own
 
+    @functools.cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return None if self._options.skip_tokenizer_init else load_tokenizer(self.tokenizer_files)
+
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights, if they are not here."""
         options = self._options
-        return self.description.open(self.files, options.load_format, options.pt_load_map_location)
+        location = options.pt_load_map_location
+        return self.description.open(self.files, options.load_format, location, self._token_id)
 
-    def generation_defaults(
-        self, tokenizer: "PreTrainedTokenizerBase | None"
-    ) -> GenerationDefaults:
-        options, config = self._options, self.description.config
+    def _token_id(self, token: str) -> int:
+        if self.tokenizer is None:
+            raise InvalidInputError(
+                "classifier_from_token needs a tokenizer: unset skip_tokenizer_init"
+            )
+        if token not in (vocabulary := self.tokenizer.get_vocab()):
+            raise ModelError(f"{token!r} in 'classifier_from_token' is not a token of this model")
+        return vocabulary[token]
+
+    def generation_defaults(self) -> GenerationDefaults:
+        options, config, tokenizer = self._options, self.description.config, self.tokenizer
         path = self.files.folder / "generation_config.json"
         own = chosen = read_json(path) if path.exists() else {}
         if options.generation_config == "vllm":

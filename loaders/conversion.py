@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def write_weights(
     folder: Path,
     modules: Modules,
     contents: Contents,
-    dtype: np.dtype | None,  # For dense matrices. None leaves them as they are.
+    dtypes: Mapping[str, np.dtype],  # For dense matrices. The others stay as they are.
     threads: Executor,
     advance: Callable[[int], object],
 ) -> None:
@@ -106,7 +106,7 @@ def write_weights(
     with context, _plain_path_to(folder) as link:
         path = link / WEIGHTS_FOLDER
         for number, (name, (source, layout)) in enumerate(modules.items(), 1):
-            tensors = _encode(contents.matrices[name], source, layout, dtype, threads)
+            tensors = _encode(contents.matrices[name], source, layout, dtypes.get(name), threads)
             batch |= {f"{name}.{part}": values for part, values in tensors.items()}
             if number == len(modules) or sum(each.nbytes for each in batch.values()) > BATCH_BYTES:
                 orbax.partial.save(path, batch)

@@ -8,13 +8,23 @@ from jax_engine.errors import ModelError
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := _parse(path), dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    content = _parse(path)
+    if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
+        raise ModelError(f"{path} must hold a list of JSON objects")
+    return content
+
+
+def _parse(path: Path) -> Any:
     try:
         # Given bytes, the parser also takes a byte-order mark and UTF-16, as Windows editors save.
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return content

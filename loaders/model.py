@@ -1,7 +1,7 @@
 """From a model's name to its spec, and then to its checkpoint."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax_engine.loaders.formats import read_scheme
 from jax_engine.loaders.formats.scheme import Scheme
 from jax_engine.loaders.model_files import ModelFiles
 from jax_engine.loaders.naming import locate
+from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.weight_files import open_tensors
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.families import read_spec
@@ -51,13 +52,22 @@ class Description:
             self._layouts[module] = self.scheme.expected_layout(module)
         return self._layouts.get(module)
 
-    def open(self, files: ModelFiles, load_format: str, location: MapLocation) -> Checkpoint:
+    def open(
+        self,
+        files: ModelFiles,
+        load_format: str,
+        location: MapLocation,
+        token_id: Callable[[str], int],
+    ) -> Checkpoint:
         if load_format == "dummy":
             return DummyCheckpoint(self.spec, self.layout)
         tensors = open_tensors(files, load_format, location)
         if self.scheme is not None:
             self.scheme.prepare(tensors)
         spec = locate(self.spec, tensors)
+        if spec.pooler is not None:
+            add_dense_modules(spec.pooler, tensors, files, location)
+            spec = locate_pooler(spec, tensors, token_id)
         return StoredCheckpoint(spec, tensors, read_scheme(self.config, spec, self.quantization))
 
     @functools.cached_property

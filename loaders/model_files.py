@@ -15,6 +15,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 from tqdm.auto import tqdm
 
 from jax_engine.errors import ModelError, first_line
+from jax_engine.loaders import sentence_transformers
 from jax_engine.loaders.json_files import read_json
 
 _QUIET_SECONDS = 0.5
@@ -26,6 +27,7 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*",
     "chat_template.*",
     "merges.txt",
+    "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "tokenizer*",
     "vocab.*",
@@ -36,6 +38,7 @@ _SMALL_FILES = [
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
     *QUANTIZER_FILES,
+    *sentence_transformers.FILES,
     *TOKENIZER_FILES,
 ]
 

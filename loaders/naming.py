@@ -16,17 +16,22 @@ def locate(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
     unused = re.compile("|".join([*names.unused, r"inv_freq$"]))
     for name in [name for name in tensors.by_name if unused.search(name)]:
         del tensors.by_name[name]
+    for name in [name for name in tensors.by_name if name.endswith((".gamma", ".beta"))]:
+        module, _, old = name.rpartition(".")  # TensorFlow's names, in the first BERT checkpoints.
+        tensors.add(f"{module}.{'weight' if old == 'gamma' else 'bias'}", tensors.by_name.pop(name))
 
-    def prefix_of(inner: str, default: str) -> str:
-        pattern = re.compile(rf"(.*\.|){re.escape(inner)}\.")
-        found = (match[1] for name in tensors.by_name if (match := pattern.match(name)))
-        return min(found, key=len, default=default)
-
-    body = prefix_of(names.layer.format(0) + names.attention_norm, names.body)
-    names = dataclasses.replace(names, body=body, head=prefix_of(names.head, "") + names.head)
+    body = prefix_of(tensors, names.layer.format(0) + names.attention_norm, names.body)
+    head = prefix_of(tensors, names.head, "") + names.head
+    names = dataclasses.replace(names, body=body, head=head)
     spec = dataclasses.replace(spec, names=names)
     _split_experts(spec, tensors)
     return dataclasses.replace(spec, tied_head=spec.tied_head and _tie(spec, tensors))
+
+
+def prefix_of(tensors: Tensors, module: str, default: str) -> str:
+    pattern = re.compile(rf"(.*\.|){re.escape(module)}\.")
+    found = (match[1] for name in tensors.by_name if (match := pattern.match(name)))
+    return min(found, key=len, default=default)
 
 
 def _tie(spec: ModelSpec, tensors: Tensors) -> bool:

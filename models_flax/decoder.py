@@ -1,4 +1,4 @@
-"""The decoder. It is built with a `Recipe` in place of each array, and the loader fills them in."""
+"""The model, a decoder or an encoder. It is built with a `Recipe` in place of each array."""
 
 import functools
 from collections.abc import Hashable
@@ -10,7 +10,9 @@ import numpy as np
 from flax import nnx
 
 from jax_engine.models_flax.blocks import Norm, TokenTable
+from jax_engine.models_flax.embedding import Embedding
 from jax_engine.models_flax.gemma4_blocks import LayerInputs
+from jax_engine.models_flax.heads import Head, OutputHead, PoolerHead
 from jax_engine.models_flax.parts import Parts, Scope
 from jax_engine.models_flax.pools import find_pools
 from jax_engine.models_flax.runs import find_runs
@@ -26,34 +28,27 @@ class Activations(NamedTuple):
     finite_stages: jax.Array
 
 
-class OutputHead(nnx.Module):
-    def __init__(self, table: TokenTable, cap: float | None) -> None:
-        self.table, self.cap = table, cap
+class Tokens(NamedTuple):
+    """Each is [tokens]."""
 
-    def __call__(
-        self,
-        hidden: jax.Array,  # [rows, hidden]
-        live_rows: jax.Array,  # []
-    ) -> jax.Array:  # [rows, vocab]
-        logits, cap = self.table.logits(hidden, live_rows), self.cap
-        # The added term is NaN for an infinite logit, which the cap would hide.
-        return logits if cap is None else cap * jnp.tanh(logits / cap) + (logits - logits)
+    ids: jax.Array
+    types: jax.Array  # 1 in the second text of a pair.
+    is_long: jax.Array  # Whether the token's sequence is past the spec's rope_switch.
 
 
 class Decoder(nnx.Module):
     def __init__(self, parts: Parts) -> None:
         self.spec = spec = parts.spec
         names, body = spec.names, Scope(parts, (spec.names.body,))
-
-        def table(name: str, rows: int = spec.vocab_size) -> TokenTable:
-            return TokenTable(parts, name, rows, spec.hidden_size)
-
-        self.embedding = table(names.body + names.embedding)
-        learned = names.positions and table(names.body + names.positions, spec.max_positions)
-        self.positions = nnx.data(learned or None)
+        self.embedding = Embedding(parts)
         self.layer_inputs = nnx.data(LayerInputs(body) if spec.layer_input_size else None)
         self.norm = Norm(body, names.final_norm)
-        self.head = nnx.data(None if spec.tied_head else table(names.head))
+        self.pooler = nnx.data(spec.pooler and PoolerHead(parts, spec.pooler))
+        has_table = not (spec.tied_head or spec.pooler)
+        table = (
+            TokenTable(parts, names.head, spec.vocab_size, spec.hidden_size) if has_table else None
+        )
+        self.head = nnx.data(table)
 
         pools = find_pools(parts)
         runs = find_runs([_kind_of(parts, number) for number in range(spec.num_layers)])
@@ -66,8 +61,11 @@ class Decoder(nnx.Module):
         )
 
     @property
-    def output_head(self) -> OutputHead:
-        return OutputHead(self.embedding if self.head is None else self.head, self.spec.logit_cap)
+    def output_head(self) -> Head:
+        if isinstance(self.pooler, PoolerHead):
+            return self.pooler
+        table = self.embedding.tokens if self.head is None else self.head
+        return OutputHead(table, self.spec.logit_cap)
 
     @property
     def stacks(self) -> list[LayerStack]:
@@ -75,22 +73,21 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        tokens: jax.Array,  # [tokens]
+        tokens: Tokens,
         pools: tuple[Pool, ...],
         layout: RaggedLayout,
-        is_long: jax.Array,  # [tokens]: whether the token's sequence is past the spec's rope_switch
         *,
         trace_nans: bool,
     ) -> Activations:
-        x = self.embedding.embed(tokens) * self.spec.embedding_scale
-        if self.positions is not None:
-            x += self.positions.embed(layout.positions)
+        x = self.embedding(tokens.ids, tokens.types, layout)
+        if self.spec.is_encoder:
+            x = self.norm(x, 0)
         ropes = dict.fromkeys(layer.rope for layer in self.spec.layers if layer.rope)
         rows = Rows.of_one(0, layout.num_tokens)
         step = Step(
             layout,
-            {rope: rope.at(layout.positions, is_long) for rope in ropes},
-            None if self.layer_inputs is None else self.layer_inputs(tokens, x, rows),
+            {rope: rope.at(layout.positions, tokens.is_long) for rope in ropes},
+            None if self.layer_inputs is None else self.layer_inputs(tokens.ids, x, rows),
         )
 
         def count(stages: jax.Array, x: jax.Array) -> jax.Array:
@@ -113,11 +110,11 @@ class Decoder(nnx.Module):
                 state = jax.lax.fori_loop(np.int32(0), bound, body, state)
             return state
 
-        state = Activations(x, pools, count(jnp.zeros_like(tokens), x))
+        state = Activations(x, pools, count(jnp.zeros_like(tokens.ids), x))
         for run, repeats in enumerate(self.repeats):
             body = functools.partial(run_pattern, run)
             state = jax.lax.fori_loop(np.int32(0), np.int32(repeats), body, state)
-        return state._replace(hidden=self.norm(state.hidden, 0))
+        return state if self.spec.is_encoder else state._replace(hidden=self.norm(state.hidden, 0))
 
 
 def _kind_of(parts: Parts, number: int) -> Hashable:

@@ -25,6 +25,7 @@ class Layer(nnx.Module):
         def optional_norm(name: str | None) -> Norm | None:
             return nnx.data(None if name is None else Norm(scope, name))
 
+        self.norms_after = spec.is_encoder
         self.attention_norm = Norm(scope, names.attention_norm)
         kv_prefixes = tuple(names.layer_prefix(spec.kv_owner(number)) for number in numbers)
         self.attention = Attention(scope, shape, kv_prefixes)
@@ -52,6 +53,12 @@ class Layer(nnx.Module):
     ) -> tuple[jax.Array, Pool]:
         def normed(norm: Norm | None, values: jax.Array) -> jax.Array:
             return values if norm is None else norm(values, context.entry)
+
+        if self.norms_after:
+            assert isinstance(self.mlp, Mlp)
+            attended, pool = self.attention(x, pool, context)
+            x = normed(self.attention_norm, x + attended)
+            return normed(self.mlp_norm, x + self.mlp(x, context.rows)), pool
 
         attended, pool = self.attention(normed(self.attention_norm, x), pool, context)
         x += normed(self.attention_out_norm, attended)

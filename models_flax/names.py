@@ -11,7 +11,8 @@ class Names:
     # Within the body.
     embedding: str = "embed_tokens"
     positions: str | None = None  # A learned table, in place of RoPE.
-    final_norm: str = "norm"
+    token_types: str | None = None
+    final_norm: str = "norm"  # An encoder has it before its layers.
     layer: str = "layers.{}."
 
     # Within a layer. Projections that the checkpoint fuses have one name.

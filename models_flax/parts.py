@@ -39,8 +39,13 @@ class Parts:
 
     def attention_for(self, shape: LayerShape) -> AttentionKernel:
         scale = self.spec.attention_scale or shape.head_dim**-0.5
-        cap = self.spec.attention_cap
-        return replace(self.attention, head_dim=shape.head_dim, scale=scale, soft_cap=cap)
+        return replace(
+            self.attention,
+            head_dim=shape.head_dim,
+            scale=scale,
+            soft_cap=self.spec.attention_cap,
+            causal=not self.spec.is_encoder,
+        )
 
 
 @dataclass(frozen=True)

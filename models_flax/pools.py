@@ -17,7 +17,7 @@ class PoolSpec:
 def find_pools(parts: Parts) -> list[PoolSpec]:
     members: dict[tuple[int, int], list[int]] = {}
     for number, layer in enumerate(parts.spec.layers):
-        if layer.kv_lender is None:
+        if parts.spec.kv_owner(number) == number:
             members.setdefault((layer.shape.num_kv_heads, layer.shape.head_dim), []).append(number)
     pools = []
     for numbers in members.values():

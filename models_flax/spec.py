@@ -1,10 +1,12 @@
 """What the decoder needs to know about a model."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.rope import RopeSpec
+
+POOLING_TYPES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,33 @@ class LayerSpec:
     kv_lender: int | None = None  # The earlier layer whose keys and values it borrows.
 
 
+class Projection(NamedTuple):
+    name: str
+    outputs: int
+    bias: bool = True
+    activation: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolerSpec:
+    """Hidden states are pooled, projected and then activated."""
+
+    task: Literal["embed", "classify"]
+    pooling: str  # One of POOLING_TYPES; or ALL or STEP, which keep tokens apart.
+    projections: tuple[Projection, ...]
+    activation: Literal["normalize", "sigmoid", "softmax"]
+    activates: bool  # By default.
+    step_tag_id: int | None = None
+    label_tokens: tuple[str, ...] = ()  # The head's rows for these stand in for a classifier.
+    # Texts are prepared as sentence-transformers does it.
+    prefix: str = ""
+    lower_case: bool = False
+
+    @property
+    def sequence_pooling(self) -> str | None:
+        return self.pooling if self.pooling in POOLING_TYPES else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
@@ -45,6 +74,13 @@ class ModelSpec:
     tied_head: bool
     checkpoint_dtype: str
     names: Names = field(default_factory=Names)
+    pooler: PoolerSpec | None = None  # None generates.
+    default_length: int | None = None  # If the model is meant for fewer than max_positions.
+
+    # An encoder attends both ways, and has its norms after the residual sums.
+    is_encoder: bool = False
+    token_types: int = 0
+    position_pad: int | None = None  # RoBERTa's positions count on from its padding id.
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     norm_eps: float
@@ -69,8 +105,14 @@ class ModelSpec:
 
     def kv_owner(self, number: int) -> int:
         """The layer that stores the keys and values that layer `number` attends to."""
+        if self.is_encoder:  # No later step needs them, so each layer overwrites the last one's.
+            return 0
         lender = self.layers[number].kv_lender
         return number if lender is None else lender
+
+    @property
+    def usual_length(self) -> int:
+        return self.default_length or self.max_positions
 
     @property
     def rope_switch(self) -> int | None:

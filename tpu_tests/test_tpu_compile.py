@@ -13,6 +13,7 @@ from jax_engine.console import notice
 from jax_engine.device.programs import Program
 from jax_engine.pallas_kernels.attention.interface import RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from jax_engine.planning.proof import analyze
 from tests.support import families
 from tests.support.attention_cases import CASES, Case
 from tests.support.compiling import (
@@ -137,6 +138,18 @@ def test_each_kind_of_block_compiles(case):
     options = {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2**26}
     programs = blueprint_for(config, devices_of("v6e:2x2"), **options).programs
     assert KERNEL in programs.lower(Program("trunk", 32)).compile().as_text()
+
+
+@pytest.mark.parametrize("topology", SLICES)
+def test_an_encoders_whole_step_compiles(topology):
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+    config = {"model_type": "bert", "vocab_size": 30_522, "num_hidden_layers": 6, **sizes}
+    config["architectures"] = ["BertForSequenceClassification"]
+    options = {"dtype": "bfloat16", "pooler_config": {"pooling_type": "MEAN"}}
+    blueprint = blueprint_for(config, devices_of(topology), **options)
+    assert blueprint.parts.attention.name == "tpu"
+    compiled = analyze(blueprint)
+    assert 0 < compiled.total_bytes <= blueprint.memory.total_bytes
 
 
 def test_float32_asks_for_full_precision(monkeypatch, capsys):

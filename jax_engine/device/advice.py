@@ -67,7 +67,7 @@ class _Search:
             percents = range(int(100 * options.gpu_memory_utilization) + 1, _MOST_UTILIZATION + 1)
             candidates["gpu_memory_utilization"] = [percent / 100 for percent in percents]
         else:
-            length = options.max_model_len or min(_USEFUL_CONTEXT, now.parts.spec.max_positions)
+            length = options.max_model_len or min(_USEFUL_CONTEXT, now.parts.spec.usual_length)
             least = limits.pages_for(length) * now.page_bytes
             room = memory.kv_pool_bytes + memory.headroom_bytes
             candidates["kv_cache_memory_bytes"] = [
@@ -102,7 +102,7 @@ class _Search:
 
 
 def is_useful(sizing: Sizing, options: EngineOptions) -> bool:
-    least = options.max_model_len or min(_USEFUL_CONTEXT, sizing.parts.spec.max_positions)
+    least = options.max_model_len or min(_USEFUL_CONTEXT, sizing.parts.spec.usual_length)
     return sizing.problem is None and sizing.limits.max_model_len >= least
 
 

@@ -51,6 +51,7 @@ class Batch(NamedTuple, Generic[Array]):
     kv_lens: Array  # [max_seqs]
     slots: Array  # [max_seqs]
     is_long: Array  # [max_seqs]
+    second_texts: Array  # [max_seqs]: the position where the tokens of type 1 begin
     tokens: Array  # [max_tokens]
     token_seqs: Array  # [max_tokens]
     positions: Array  # [max_tokens]
@@ -115,6 +116,7 @@ class BatchFormat:
         batch.kv_lens[:count] = kv_lens
         batch.slots[:count] = [chunk.slot for chunk in chunks]
         batch.is_long[:count] = [chunk.request.is_long for chunk in chunks]
+        batch.second_texts[:count] = [chunk.request.second_text or chunk.end for chunk in chunks]
         batch.token_seqs[:total] = np.repeat(np.arange(count), lengths)
         batch.positions[:total] = np.arange(total) + np.repeat(kv_lens - ends, lengths)
         tokens: list[int] = []
@@ -125,7 +127,9 @@ class BatchFormat:
             batch.page_table[seq, : len(request.pages)] = request.pages
             if chunk.scored:
                 scored += (len(tokens) + position - chunk.start for position in chunk.scored)
-                targets += (request.tokens[position + 1] for position in chunk.scored)
+                # A pooling model also scores the last position, which has no next token.
+                following = request.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
+                targets += following + [0] * (len(chunk.scored) - len(following))
             tokens += request.tokens[chunk.start : chunk.end] or [UNREAD_TOKEN]
         batch.tokens[:total] = tokens
         batch.num_scored[...] = len(scored)
@@ -140,7 +144,7 @@ class BatchFormat:
     def _shapes(self) -> list[tuple[int, ...]]:
         seqs, tokens = self.limits.max_seqs, self.limits.max_tokens
         pages = self.limits.pages_for(self.limits.max_model_len)
-        per_seq = [(seqs + 1,), *[(seqs,)] * 3]
+        per_seq = [(seqs + 1,), *[(seqs,)] * 4]
         return [*[()] * 3, *per_seq, *[(tokens,)] * 5, (len(Rows._fields), seqs), (seqs, pages)]
 
 

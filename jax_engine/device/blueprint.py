@@ -51,9 +51,14 @@ def draw_up(
         )
 
     sampler = backend.choose_sampler(options, parts.spec.vocab_size, platform)
+    pooler = parts.spec.pooler
+    pooling = options.pooling.seq_pooling_type or (pooler.sequence_pooling if pooler else None)
     programs = Programs(
         functions=StepFunctions(
-            format=BatchFormat(limits), sampler=sampler, debug_nans=options.debug_nans
+            format=BatchFormat(limits),
+            sampler=sampler,
+            pooling=pooling or "LAST",
+            debug_nans=options.debug_nans,
         ),
         mesh=mesh,
         model=sizing.model,

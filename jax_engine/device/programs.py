@@ -14,10 +14,11 @@ from jax_engine.console import progress_bar
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
-from jax_engine.models_flax.decoder import Decoder, OutputHead
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.heads import Head
 from jax_engine.pallas_kernels.numerics import ceil_div
 
-Kind = Literal["trunk", "sample", "score", "load_slot"]
+Kind = Literal["trunk", "sample", "score", "load_slot", "pool", "project"]
 SCORE_ROWS = 128
 SLOT_ENTRIES = 1024
 
@@ -27,7 +28,7 @@ class Program(NamedTuple):
     size: int
 
 
-def weights_for(kind: Kind, model: Decoder) -> Decoder | OutputHead | None:
+def weights_for(kind: Kind, model: Decoder) -> Decoder | Head | None:
     return model if kind == "trunk" else None if kind == "load_slot" else model.output_head
 
 
@@ -44,10 +45,13 @@ class Programs:
 
     @functools.cached_property
     def sizes(self) -> dict[Kind, list[int]]:
+        scored = [min(SCORE_ROWS, self.token_buckets[-1])]
+        if self.model.spec.pooler is not None:
+            return {"trunk": self.token_buckets, "pool": self.row_buckets[-1:], "project": scored}
         return {
             "trunk": self.token_buckets,
             "sample": self.row_buckets,
-            "score": [min(SCORE_ROWS, self.token_buckets[-1])],
+            "score": scored,
             "load_slot": [SLOT_ENTRIES],
         }
 
@@ -96,11 +100,11 @@ class Programs:
 
         words = array(jnp.int32, self.functions.format.num_words)
         match program.kind:
-            case "trunk":
+            case "trunk" | "pool":
                 return (words,)
             case "sample":
                 return words, array(jnp.uint32, *self.mask_shape(program.size))
-            case "score":
+            case "score" | "project":
                 return words, array(jnp.int32)
             case "load_slot":
                 scalars = map(array, (jnp.int32, jnp.bool, jnp.float32))

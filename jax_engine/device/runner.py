@@ -9,12 +9,12 @@ import numpy as np
 from jax_engine.device.batch import uses_slot_tables
 from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.exhaustion import Stages
-from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
+from jax_engine.device.programs import SLOT_ENTRIES, Kind, Program, ProgramTable, weights_for
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.scheduling.request import Plan
-from jax_engine.scheduling.runner_interface import StepResult, TokenMask, TokenScores
+from jax_engine.scheduling.runner_interface import Step, StepResult, TokenMask
 
 
 class DeviceRunner:
@@ -26,14 +26,14 @@ class DeviceRunner:
         self.state: DeviceState | None = self._zero_state()
         self._empty_masks: dict[int, jax.Array] = {}
 
-    def start(self, plan: Plan) -> "DeviceStep":
+    def start(self, plan: Plan) -> Step:
         vocab_size = self.programs.model.spec.vocab_size
         with self.stages.step():
             for request in plan.admitted:
                 if uses_slot_tables(request.params):
                     for entries in slot_entries(request, SLOT_ENTRIES, vocab_size):
                         self.run(Program("load_slot", SLOT_ENTRIES), entries)
-            return DeviceStep(self, plan)
+            return (PoolingStep if self.programs.model.spec.pooler else SamplingStep)(self, plan)
 
     def run(self, program: Program, *inputs: Any) -> Any:
         compiled = self.table[program]
@@ -86,9 +86,9 @@ def free(arrays: Any) -> None:
 
 
 class DeviceStep:
-    """A step in flight."""
+    """A step in flight: the trunk, and the head for single tokens of the prompts."""
 
-    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
+    def __init__(self, runner: DeviceRunner, plan: Plan, token_head: Kind) -> None:
         self.plan = plan
         self._runner = runner
         programs = runner.programs
@@ -96,39 +96,54 @@ class DeviceStep:
         num_tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
         self._faults = runner.run(programs.fitting("trunk", num_tokens), self._words)
 
-        scorer = programs.fitting("score", 1)
+        scorer = programs.fitting(token_head, 1)
         starts = range(0, sum(len(chunk.scored) for chunk in plan.chunks), scorer.size)
-        self._prompt_scores = [runner.run(scorer, self._words, np.int32(i)) for i in starts]
-        self._tokens: jax.Array | None = None
-        self._scores: TokenScores[jax.Array] | None = None
+        self._pieces = [runner.run(scorer, self._words, np.int32(i)) for i in starts]
+        self._results: Any = None
 
-    def sample(self, masks: dict[int, TokenMask]) -> None:
-        with self._runner.stages.step():
-            self._sample(masks)
-
-    def _sample(self, masks: dict[int, TokenMask]) -> None:
-        runner = self._runner
-        if sampling := self.plan.sampling:
-            program = runner.programs.fitting("sample", len(sampling))
-            sent = runner.send_masks(masks, program.size)
-            self._tokens, scores = runner.run(program, self._words, sent)
-            if any(chunk.request.params.logprobs is not None for chunk in sampling):
-                self._scores = scores
-        for array in jax.tree.leaves(self._results()):
+    def _finish(self, results: Any) -> None:
+        self._results = results
+        for array in jax.tree.leaves((self._faults, self._pieces, results)):
             array.copy_to_host_async()
 
-    def read(self) -> StepResult:
+    def _fetch(self) -> tuple[list[int], Any, Any]:
+        """The chunks' faults, the single tokens' results, and the rest."""
         with self._runner.stages.step():  # The device reports a failure when its result is read.
-            faults, tokens, scores, pieces = jax.tree.map(np.asarray, self._results())
-        prompt_scores = (
-            jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
-        )
-        return StepResult(
-            faults[: len(self.plan.chunks)].tolist(),
-            [] if tokens is None else tokens.tolist(),
-            scores,
-            prompt_scores,
-        )
+            arrays = self._faults, self._pieces, self._results
+            faults, pieces, results = jax.tree.map(np.asarray, arrays)
+        joined = jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
+        return faults[: len(self.plan.chunks)].tolist(), joined, results
 
-    def _results(self) -> tuple[Any, ...]:
-        return self._faults, self._tokens, self._scores, self._prompt_scores
+
+class SamplingStep(DeviceStep):
+    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
+        super().__init__(runner, plan, "score")
+
+    def sample(self, masks: dict[int, TokenMask]) -> None:
+        runner, tokens, scores = self._runner, None, None
+        with runner.stages.step():
+            if sampling := self.plan.sampling:
+                program = runner.programs.fitting("sample", len(sampling))
+                tokens, scores = runner.run(
+                    program, self._words, runner.send_masks(masks, program.size)
+                )
+            wants_scores = any(chunk.request.params.logprobs is not None for chunk in sampling)
+            self._finish((tokens, scores if wants_scores else None))
+
+    def read(self) -> StepResult:
+        faults, prompt_scores, (tokens, scores) = self._fetch()
+        return StepResult(faults, [] if tokens is None else tokens.tolist(), scores, prompt_scores)
+
+
+class PoolingStep(DeviceStep):
+    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
+        super().__init__(runner, plan, "project")
+        self._finish(runner.run(runner.programs.fitting("pool", 1), self._words))
+
+    def sample(self, masks: dict[int, TokenMask]) -> None:
+        pass
+
+    def read(self) -> StepResult:
+        faults, token_vectors, vectors = self._fetch()
+        ended = [index for index, chunk in enumerate(self.plan.chunks) if chunk.samples]
+        return StepResult(faults, [], None, None, vectors[ended], token_vectors)

@@ -79,7 +79,7 @@ def layer_bytes(model: Decoder) -> list[int]:
 
 
 def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.Defaults) -> Limits:
-    length = options.max_model_len or spec.max_positions
+    length = options.max_model_len or spec.usual_length
     if length > spec.max_positions:
         raise InvalidInputError(
             f"max_model_len is {length}, but the model's max_position_embeddings is "
@@ -87,15 +87,26 @@ def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.De
         )
     seqs = options.max_num_seqs or defaults.max_seqs
     tokens = options.max_num_batched_tokens or max(defaults.max_tokens, seqs)
+    if spec.is_encoder and tokens < length:
+        if options.max_num_batched_tokens is not None:
+            raise InvalidInputError(
+                f"an encoder takes each text in one step, so max_num_batched_tokens ({tokens}) "
+                f"must be at least max_model_len ({length})"
+            )
+        tokens = length
     seqs = min(seqs, tokens)
     page_size = options.block_size or _page_size(defaults.min_page_size, seqs, length)
+    pages = seqs * ceil_div(length, page_size)
+    if spec.is_encoder:  # It needs pages only for the two steps in flight.
+        pages = min(pages, seqs + 2 * ceil_div(tokens, page_size))
     return Limits(
         max_seqs=seqs,
         max_tokens=tokens,
         max_model_len=length,
         page_size=page_size,
-        num_pages=seqs * ceil_div(length, page_size),
+        num_pages=pages,
         rope_switch=spec.rope_switch,
+        whole_prompts=spec.is_encoder,
     )
 
 

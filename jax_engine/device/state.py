@@ -21,13 +21,17 @@ class DeviceState(NamedTuple):
     # The slot tables, which are valid only for requests that use them.
     seen: jax.Array  # [slots, vocab]: twice the count in the output, plus 1 if in the prompt
     bias: jax.Array  # [slots, vocab]: -inf outside allowed_token_ids
+    # A pooling model has this in place of those, and the unused ones have no rows.
+    pooled: jax.Array  # [slots, hidden]: what a request's chunks have pooled so far
 
 
 def table_bytes(parts: Parts, limits: Limits) -> int:
     """Of all but the pools, and of a step's masks. A TPU pads each to tiles of 8 by 128."""
     tokens, seqs = round_up(limits.max_tokens, 8), round_up(limits.max_seqs, 8)
     hidden, vocab = round_up(parts.spec.hidden_size, 128), round_up(parts.spec.vocab_size, 128)
-    return 4 * tokens * hidden + seqs * (8 * vocab + vocab // 4)
+    return 4 * tokens * hidden + seqs * (
+        4 * hidden if parts.spec.pooler else 8 * vocab + vocab // 4
+    )
 
 
 def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
@@ -42,10 +46,12 @@ def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
         )
 
     spec = parts.spec
+    sampling, pooling = (0, limits.max_seqs) if spec.pooler else (limits.max_seqs, 0)
     return DeviceState(
         pools=tuple(map(pool, find_pools(parts))),
         hidden=array((limits.max_tokens, spec.hidden_size), jnp.float32),
         last_tokens=array((limits.max_seqs,), jnp.int32),
-        seen=array((limits.max_seqs, spec.vocab_size), jnp.int32),
-        bias=array((limits.max_seqs, spec.vocab_size), jnp.float32),
+        seen=array((sampling, spec.vocab_size), jnp.int32),
+        bias=array((sampling, spec.vocab_size), jnp.float32),
+        pooled=array((pooling, spec.hidden_size), jnp.float32),
     )

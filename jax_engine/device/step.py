@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, ragged_layout, row_views
+from jax_engine.device.pooling import pool_sequences
 from jax_engine.device.sampler import Sampler
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
-from jax_engine.models_flax.decoder import Decoder, OutputHead
+from jax_engine.models_flax.decoder import Decoder, Tokens
+from jax_engine.models_flax.heads import OutputHead, PoolerHead
 from jax_engine.pallas_kernels.numerics import pad_axis
 from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, TokenScores
 
@@ -18,6 +20,7 @@ from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, Tok
 class StepFunctions:
     format: BatchFormat
     sampler: Sampler
+    pooling: str  # How a pooling model pools whole sequences.
     debug_nans: bool
 
     def trunk(
@@ -29,7 +32,8 @@ class StepFunctions:
         ids = batch.tokens[:tokens]
         ids = jnp.where(ids == UNREAD_TOKEN, state.last_tokens[batch.slots[layout.token_seqs]], ids)
         is_long = batch.is_long[layout.token_seqs] > 0
-        out = model(ids, state.pools, layout, is_long, trace_nans=self.debug_nans)
+        types = (layout.positions >= batch.second_texts[layout.token_seqs]).astype(jnp.int32)
+        out = model(Tokens(ids, types, is_long), state.pools, layout, trace_nans=self.debug_nans)
 
         is_faulty = ~jnp.isfinite(out.hidden).all(axis=-1) & (
             jnp.arange(tokens) < layout.num_tokens
@@ -73,13 +77,36 @@ class StepFunctions:
     ) -> tuple[DeviceState, TokenScores[jax.Array]]:
         """Scores `num_rows` of the step's prompt tokens, which bounds the logits held at once."""
         batch = self.format.unpack(words)
-        size = len(batch.scored_tokens) + num_rows
         tokens, targets = (
-            jax.lax.dynamic_slice_in_dim(pad_axis(array, 0, size), start, num_rows)
-            for array in (batch.scored_tokens, batch.scored_targets)
+            _rows_from(each, start, num_rows)
+            for each in (batch.scored_tokens, batch.scored_targets)
         )
         logits = head(state.hidden[tokens], batch.num_scored - start)
         return state, self.sampler.score(logits, targets)
+
+    def pool(
+        self, _size: int, head: PoolerHead, state: DeviceState, words: jax.Array
+    ) -> tuple[DeviceState, jax.Array]:
+        """Returns [max_seqs, width], which is the result for each chunk that ends its request."""
+        batch = self.format.unpack(words)
+        layout = ragged_layout(batch, len(state.hidden))
+        kept, pooled = pool_sequences(self.pooling, state.hidden, state.pooled[batch.slots], layout)
+        slots = jnp.where(jnp.arange(len(kept)) < batch.num_seqs, batch.slots, len(kept))
+        state = state._replace(pooled=state.pooled.at[slots].set(kept, mode="drop"))
+        return state, head(pooled, batch.num_seqs)
+
+    def project(
+        self,
+        num_rows: int,
+        head: PoolerHead,
+        state: DeviceState,
+        words: jax.Array,
+        start: jax.Array,
+    ) -> tuple[DeviceState, jax.Array]:
+        """The same for single tokens, `num_rows` at a time."""
+        batch = self.format.unpack(words)
+        tokens = _rows_from(batch.scored_tokens, start, num_rows)
+        return state, head(state.hidden[tokens], batch.num_scored - start)
 
     def load_slot(
         self, _size: int, _weights: None, state: DeviceState, entries: SlotEntries[jax.Array]
@@ -91,3 +118,7 @@ class StepFunctions:
         seen = load(state.seen, 0, entries.seen)
         bias = load(state.bias, entries.default_bias, entries.bias)
         return state._replace(seen=seen, bias=bias), None
+
+
+def _rows_from(array: jax.Array, start: jax.Array, count: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(pad_axis(array, 0, len(array) + count), start, count)

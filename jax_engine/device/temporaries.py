@@ -35,6 +35,8 @@ def temporary_bytes(
         sampling = 2 * rows + _SAMPLER_COPIES * min(rows, sampler.rows_at_once)
     heads = 4 * spec.vocab_size * max(sampling, _SCORER_COPIES * scored)
     heads += 16 * sampler.max_logprobs * max(rows, scored)
+    if spec.pooler is not None:
+        heads = 4 * (2 * spec.hidden_size + rows) * limits.max_tokens
     return int(max(trunk, heads)) + _widened_bytes(model) + _SMALL_ARRAYS
 
 

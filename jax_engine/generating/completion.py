@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from jax_engine.generating.constraints import Constraints
 from jax_engine.outputs import CompletionOutput, Logprob
 from jax_engine.scheduling.request import Request
+from jax_engine.scheduling.runner_interface import TokenMask
 from jax_engine.text.detokenizer import Detokenizer
 from jax_engine.text.stop_strings import StopStrings
 
@@ -55,6 +56,9 @@ class Completion:
             self._stop_reason = None if token in self.eos_ids else token
         elif request.num_prompt_tokens + len(self.tokens) >= request.max_length:
             self._end("length")
+
+    def mask(self) -> TokenMask | None:
+        return None if self.constraints is None else self.constraints.mask(self.tokens)
 
     def fail(self, cause: str) -> None:
         self._end("error")

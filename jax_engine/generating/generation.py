@@ -8,7 +8,7 @@ import numpy as np
 from jax_engine.generating.completion import Completion
 from jax_engine.outputs import Logprob, RequestOutput
 from jax_engine.sampling_params import SamplingParams
-from jax_engine.scheduling.runner_interface import TokenScores
+from jax_engine.scheduling.runner_interface import StepResult, TokenScores
 from jax_engine.text.prompt_types import EncodedPrompt
 from jax_engine.text.vocabulary import Vocabulary
 
@@ -23,22 +23,23 @@ class Generation:
 
     _prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
 
-    def add_token(
-        self, completion: Completion, token: int, scores: TokenScores[np.ndarray] | None, row: int
+    def receive(
+        self, completion: Completion, result: StepResult, row: int | None, scored: range
     ) -> None:
-        count = self.params.logprobs
-        entry = None if scores is None or count is None else self._entry(token, scores, row, count)
-        completion.add(token, entry)
-
-    def add_prompt_scores(self, scores: TokenScores[np.ndarray], rows: range) -> None:
-        for row in rows:
-            token = self.prompt.token_ids[len(self._prompt_logprobs)]
-            self._prompt_logprobs.append(
-                self._entry(token, scores, row, self.params.prompt_logprobs)
+        if result.prompt_logprobs is not None:
+            for index in scored:
+                token = self.prompt.token_ids[len(self._prompt_logprobs)]
+                self._prompt_logprobs.append(
+                    self._entry(token, result.prompt_logprobs, index, self.params.prompt_logprobs)
+                )
+        if row is not None:
+            token, scores, count = result.tokens[row], result.logprobs, self.params.logprobs
+            entry = (
+                None if scores is None or count is None else self._entry(token, scores, row, count)
             )
+            completion.add(token, entry)
 
     def take_output(self, completions: Iterable[Completion], *, finished: bool) -> RequestOutput:
-        """What the given completions have added since their last output."""
         wants_scores = self.params.prompt_logprobs is not None
         return RequestOutput(
             request_id=self.request_id,

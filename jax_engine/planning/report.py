@@ -133,7 +133,7 @@ def _speed_limits(sizing: Sizing, target: Target) -> SpeedLimits:
 
 
 def _notes(sizing: Sizing, options: EngineOptions, target: Target) -> list[str]:
-    notes, longest = [], sizing.parts.spec.max_positions
+    notes, longest = [], sizing.parts.spec.usual_length
     if target.hardware.platform == "gpu":
         notes.append(
             f"JAX takes {gpu_memory_fraction():.0%} of a card's memory; "

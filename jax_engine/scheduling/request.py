@@ -16,10 +16,13 @@ class Request:
     max_length: int
     params: SamplingParams
     noise_key: tuple[int, int]
-    # The positions that have still to report the log-probability of the next prompt token.
+    # The positions that have still to report their own result: the log-probability of the next
+    # prompt token, or a pooling model's output.
     unscored: range = range(0)
     # Names a prompt with several samples, which share its pages even without prefix caching.
     family: bytes = b""
+    pools_all_tokens: bool = False  # Then none can come from the prefix cache.
+    second_text: int | None = None  # Where in a pair the tokens of type 1 begin.
 
     num_computed: int = 0  # Counts the steps in flight too.
     is_long: bool = False  # Whether it was past the limits' rope_switch when it was admitted.
@@ -43,7 +46,7 @@ class Chunk(NamedTuple):
     slot: int
     start: int
     end: int
-    samples: bool
+    samples: bool  # It reaches the request's end, where a token is drawn or a vector is pooled.
     scored: range
 
 

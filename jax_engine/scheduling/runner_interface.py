@@ -33,6 +33,9 @@ class StepResult(NamedTuple):
     tokens: list[int]  # For each chunk that samples.
     logprobs: TokenScores[np.ndarray] | None  # For each chunk that samples, if any asked.
     prompt_logprobs: TokenScores[np.ndarray] | None  # For each scored position, chunk by chunk.
+    # A pooling model gives these in their place.
+    vectors: np.ndarray | None = None  # [chunks that sample, width]
+    token_vectors: np.ndarray | None = None  # [scored positions, width]
 
 
 class TokenMask(NamedTuple):

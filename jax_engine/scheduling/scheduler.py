@@ -21,6 +21,7 @@ class Limits:
     num_pages: int  # Enough for max_model_len.
     # LongRoPE rotates all the keys of a longer sequence differently, so it is computed afresh.
     rope_switch: int | None = None
+    whole_prompts: bool = False  # An encoder sees all of a prompt in one step.
 
     def is_long(self, tokens: int) -> bool:
         return self.rope_switch is not None and tokens > self.rope_switch
@@ -123,6 +124,8 @@ class Scheduler:
             # A preempted request is recomputed from its tokens, so it waits until they are read.
             if not budget or len(self._free_slots) <= held_slots or request.unread_steps:
                 break
+            if self.limits.whole_prompts and request.length > budget:
+                break
             if request.is_long != self.limits.is_long(request.length):
                 request.is_long, request.page_hashes = True, []
             reusable = self._reusable_hashes(request)
@@ -165,10 +168,10 @@ class Scheduler:
         request.slot = None
 
     def _shares(self, request: Request) -> bool:
-        return self.prefix_caching or bool(request.family)
+        return (self.prefix_caching and not self.limits.whole_prompts) or bool(request.family)
 
     def _reusable_hashes(self, request: Request) -> list[bytes]:
-        if not self._shares(request):
+        if request.pools_all_tokens or not self._shares(request):
             return []
         # Logits come only from tokens that are computed: the last one, and those to be scored.
         first_needed = request.unscored.start if request.unscored else len(request.tokens) - 1

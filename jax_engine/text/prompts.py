@@ -1,9 +1,9 @@
 """Checks prompts and conversations, and turns them into token ids."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine import checks
 from jax_engine.errors import InvalidInputError, first_line
@@ -11,6 +11,8 @@ from jax_engine.text.prompt_types import EncodedPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+T = TypeVar("T")
 
 # Text with fewer characters than this for each token of the limit is simply tokenized.
 _CHARACTERS_PER_TOKEN = 16
@@ -23,19 +25,12 @@ class PromptEncoder:
     max_model_len: int
 
     def encode(self, prompt: object) -> EncodedPrompt:
-        if isinstance(prompt, str):
-            return self._encode_text(prompt, add_special_tokens=True)
-        keys = set(prompt) if isinstance(prompt, Mapping) else None
-        if not isinstance(prompt, Mapping) or not keys:
-            checks.refuse("the prompt", "a string or {'prompt_token_ids': [...]}", prompt)
-        if unknown := keys - {"prompt", "prompt_token_ids"}:
-            raise InvalidInputError(f"the prompt's key {unknown.pop()!r} is not supported")
-        if "prompt_token_ids" not in keys:
-            return self._encode_text(prompt["prompt"], add_special_tokens=True)
-        ids = prompt["prompt_token_ids"]
+        text, ids = parse_prompt(prompt)
+        if ids is None:
+            return self._encode_text(text, add_special_tokens=True)
         if isinstance(ids, list):  # Before the slower look at each entry.
             self._check_length(len(ids))
-        text = checks.optional(checks.text)("prompt", prompt.get("prompt"))
+        text = checks.optional(checks.text)("prompt", text)
         return self._checked(text, checks.list_of(checks.integer())("prompt_token_ids", ids))
 
     def encode_chat(self, conversation: object, **template_options: Any) -> EncodedPrompt:
@@ -88,6 +83,37 @@ class PromptEncoder:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.require_tokenizer("a text prompt").get_vocab()))
+
+
+def parse_prompt(prompt: object) -> tuple[Any, Any]:
+    """Its text and its token ids, unchecked. Either may be None."""
+    if isinstance(prompt, str):
+        return prompt, None
+    if not isinstance(prompt, Mapping) or not prompt:
+        checks.refuse("the prompt", "a string or {'prompt_token_ids': [...]}", prompt)
+    if unknown := set(prompt) - {"prompt", "prompt_token_ids"}:
+        raise InvalidInputError(f"the prompt's key {unknown.pop()!r} is not supported")
+    if prompt.get("prompt_token_ids", ()) is None:
+        checks.refuse("prompt_token_ids", "a list", None)
+    return prompt.get("prompt"), prompt.get("prompt_token_ids")
+
+
+def one_for_each(items: list[Any], params: Any, name: str) -> Sequence[Any]:
+    each = params if isinstance(params, list | tuple) else [params] * len(items)
+    if len(each) != len(items):
+        raise InvalidInputError(f"there are {len(items)} prompts but {len(each)} {name}")
+    return each
+
+
+def check_each(check: Callable[[Any, Any], T], items: list[Any], params: Sequence[Any]) -> list[T]:
+    """An error names the prompt's index."""
+    checked = []
+    for index, pair in enumerate(zip(items, params, strict=True)):
+        try:
+            checked.append(check(*pair))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"prompt {index}: {error}") from error.__cause__
+    return checked
 
 
 def _message(name: str, value: object) -> dict[str, Any]:

@@ -1,36 +1,36 @@
 """From a config.json to a spec, for each supported family."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families import gemma, gpt2, llama, phi, qwen
+from jax_engine.models_flax.families import bert, gemma, gpt2, llama, phi, poolers, qwen
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.pallas_kernels.attention.interface import MAX_HEAD_DIM
 
-# Each architecture's reader, and the model_type that stands for it in a config that names none.
-_FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], str]] = {
-    "LlamaForCausalLM": (llama.llama, "llama"),
-    "MistralForCausalLM": (llama.mistral, "mistral"),
-    "MixtralForCausalLM": (llama.mixtral, "mixtral"),
-    "Qwen2ForCausalLM": (qwen.qwen2, "qwen2"),
-    "Qwen3ForCausalLM": (qwen.qwen3, "qwen3"),
-    "Qwen3MoeForCausalLM": (qwen.qwen3_moe, "qwen3_moe"),
-    "Gemma2ForCausalLM": (gemma.gemma2, "gemma2"),
-    "Gemma3ForCausalLM": (gemma.gemma3, "gemma3_text"),
-    "Gemma3ForConditionalGeneration": (gemma.gemma3, "gemma3"),
-    "Gemma4ForCausalLM": (gemma.gemma4, "gemma4_text"),
-    "Gemma4ForConditionalGeneration": (gemma.gemma4, "gemma4"),
-    "Gemma4UnifiedForCausalLM": (gemma.gemma4_unified, "gemma4_unified_text"),
-    "Gemma4UnifiedForConditionalGeneration": (gemma.gemma4_unified, "gemma4_unified"),
-    "Phi3ForCausalLM": (phi.phi3, "phi3"),
-    "GPT2LMHeadModel": (gpt2.gpt2, "gpt2"),
+# By the start of its architectures' names: each family's reader, and the model_types that stand
+# for it in a config that names no architecture.
+_FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
+    "Llama": (llama.llama, ("llama", "LLaMAForCausalLM")),  # The first converted checkpoints.
+    "Mistral": (llama.mistral, ("mistral",)),
+    "Mixtral": (llama.mixtral, ("mixtral",)),
+    "Qwen2": (qwen.qwen2, ("qwen2",)),
+    "Qwen3": (qwen.qwen3, ("qwen3",)),
+    "Qwen3Moe": (qwen.qwen3_moe, ("qwen3_moe",)),
+    "Gemma2": (gemma.gemma2, ("gemma2",)),
+    "Gemma3": (gemma.gemma3, ("gemma3", "gemma3_text")),
+    "Gemma4": (gemma.gemma4, ("gemma4", "gemma4_text")),
+    "Gemma4Unified": (gemma.gemma4_unified, ("gemma4_unified", "gemma4_unified_text")),
+    "Phi3": (phi.phi3, ("phi3",)),
+    "GPT2": (gpt2.gpt2, ("gpt2",)),
+    "Bert": (bert.bert, ("bert",)),
+    "Roberta": (bert.roberta, ("roberta",)),
+    "XLMRoberta": (bert.roberta, ("xlm-roberta",)),
 }
-_ALIASES = {
-    "LLaMAForCausalLM": "LlamaForCausalLM",  # The first converted Llama checkpoints.
-    **{model_type: name for name, (_, model_type) in _FAMILIES.items()},
-}
+_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", *poolers.SUFFIXES)
+_ARCHITECTURE = re.compile(f"({'|'.join(_FAMILIES)})(?:Text)?({'|'.join(_SUFFIXES)})")
 MAX_LAYERS = 1024
 
 
@@ -44,18 +44,22 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     config = Config(text_settings(values))
     names = values.get("architectures") or values.get("model_type")
     name = str(names[0] if isinstance(names, list) else names)
-    family = _FAMILIES.get(_ALIASES.get(name, name))
+    match = _ARCHITECTURE.fullmatch(name)
+    by_type = (family for family, (_, model_types) in _FAMILIES.items() if name in model_types)
+    family, suffix = match.groups() if match else (next(by_type, None), "")
     if "AutoModelForCausalLM" in config.section("auto_map") and family is None:
         raise ModelError(f"architecture {name!r} needs remote code, which jax-engine never runs")
     if family is None:
         raise ModelError(
-            f"architecture {name!r} is not supported; these are: {', '.join(_FAMILIES)}"
+            f"architecture {name!r} is not supported; the families are: {', '.join(_FAMILIES)}"
         )
     for key in ("num_hidden_layers", "n_layer"):
         if config.size(key, 1) > MAX_LAYERS:
             raise ModelError(f"{key} in config.json is above the limit of {MAX_LAYERS}")
 
-    spec = family[0](config)
+    spec = _FAMILIES[family][0](config)
+    is_bare_encoder = spec.is_encoder and suffix not in poolers.SUFFIXES
+    spec = poolers.with_pooler(spec, config, "Model" if is_bare_encoder else suffix)
     for shape in {layer.shape for layer in spec.layers}:
         if spec.num_heads % shape.num_kv_heads:
             raise ModelError(

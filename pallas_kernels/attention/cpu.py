@@ -65,6 +65,7 @@ class CpuAttention(AttentionKernel):
             isa=self.instruction_set,
             dtype=self.dtype.name,
             codes=self.codes or "",
+            causal=np.int64(self.causal),
             page_size=np.int64(self.page_size),
             scale=np.float32(self.scale),
             soft_cap=np.float32(self.soft_cap or 0),

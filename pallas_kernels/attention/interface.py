@@ -38,13 +38,14 @@ class RaggedLayout(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel(ABC):
-    """Causal attention over a pool of pages, whose inner layout is the kernel's own."""
+    """Attention over a pool of pages, whose inner layout is the kernel's own."""
 
     dtype: np.dtype
     page_size: int
     head_dim: int
     scale: float
     soft_cap: float | None = None
+    causal: bool = True  # If not, each token sees what the last of its sequence does.
     # 8-bit pages. FP8 saturates at 448; int8 has a scale for each key and value of each head.
     codes: Literal["fp8", "int8"] | None = None
 

@@ -126,7 +126,11 @@ class TpuAttention(AttentionKernel):
         checks = pltpu.InterpretParams(uninitialized_memory="nan", detect_races=True)
         return pl.pallas_call(
             functools.partial(
-                tpu_kernel.kernel, blocks=blocks, scale=self.scale, soft_cap=self.soft_cap
+                tpu_kernel.kernel,
+                blocks=blocks,
+                scale=self.scale,
+                soft_cap=self.soft_cap,
+                causal=self.causal,
             ),
             out_shape=jax.ShapeDtypeStruct(rows.shape, rows.dtype),
             grid_spec=pltpu.PrefetchScalarGridSpec(

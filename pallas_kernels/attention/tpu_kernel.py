@@ -72,6 +72,7 @@ def kernel(
     blocks: BlockShape,
     scale: float,
     soft_cap: float | None,
+    causal: bool,
 ) -> None:
     first_head, token_block = pl.program_id(0) * blocks.heads, pl.program_id(1)
     block_size = scratch.kv.shape[2]
@@ -80,6 +81,13 @@ def kernel(
     @pl.loop(scalars.first_seqs[token_block], scalars.end_seqs[token_block])
     def each_sequence(seq: jax.Array) -> None:
         span = _find_span(scalars, seq, token_block * blocks.tokens, blocks)
+        if not causal:
+            end = scalars.kv_lens[seq]
+            begin, last = (
+                jnp.maximum(end - scalars.window[0], 0),
+                jnp.full_like(span.positions, end - 1),
+            )
+            span = span._replace(begin=begin, end=end, positions=last)
         first_block, end_block = _div(span.begin, block_size), pl.cdiv(span.end, block_size)
 
         def fetch(kv_block: jax.Array, *, wait: bool) -> None:

@@ -70,6 +70,9 @@ class XlaAttention(AttentionKernel):
             def visit(index: jax.Array, out: jax.Array) -> jax.Array:
                 numbers = index * together + jnp.arange(together)
                 tiles = _find_tiles(layout, counts, numbers, tile_size)
+                if not self.causal:
+                    last = layout.kv_lens[tiles.seqs][:, None] - 1
+                    tiles = tiles._replace(positions=jnp.broadcast_to(last, tiles.tokens.shape))
                 result = self._attend_tiles(grouped, tiles, pool, layer, layout, window)
                 targets = jnp.where(tiles.is_live, tiles.tokens, num_tokens)
                 return out.at[targets].set(result, mode="drop")

@@ -11,14 +11,17 @@ import jax_engine
 from jax_engine import InvalidInputError
 from jax_engine.serving import flags
 from jax_engine.serving.bench import measure
-from jax_engine.serving.bench.workloads import GREEDY, WORKLOADS, uniform
+from jax_engine.serving.bench.workloads import GREEDY, TEXT_COUNTS, WORKLOADS, uniform
 
 _GIB = 2**30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="May be repeated; by default all"
+        "--workload",
+        action="append",
+        choices=[*WORKLOADS, *TEXT_COUNTS],
+        help="May be repeated; by default all that generate, or embed for a pooling model",
     )
     parser.add_argument("--runs", type=_count, default=3, help="Runs of each workload (3)")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table")
@@ -33,18 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if wants_latency and arguments.workload:
         raise InvalidInputError("--workload excludes --input-len, --output-len and --batch-size")
     with jax_engine.LLM(arguments.model, **flags.engine_options(arguments)) as llm:
-        llm.warmup()
-        measure.throughput(llm, {"warm-up": uniform(2, 1, 1, GREEDY)}, runs=1)
-        if wants_latency:
-            shape = (
-                arguments.batch_size or 1,
-                arguments.input_len or 128,
-                arguments.output_len or 128,
-            )
-            results = measure.latency(llm, uniform(*shape, GREEDY), arguments.runs)
-        else:
-            chosen = {name: WORKLOADS[name] for name in arguments.workload or WORKLOADS}
-            results = measure.throughput(llm, chosen, arguments.runs)
+        results = _measure(llm, arguments, bool(wants_latency))
         report = {
             "model": arguments.model,
             **dataclasses.asdict(llm.info),
@@ -54,6 +46,24 @@ def run(arguments: argparse.Namespace) -> None:
             "results": results,
         }
     print(json.dumps(report, indent=2) if arguments.json else _format(report))
+
+
+def _measure(
+    llm: "jax_engine.LLM", arguments: argparse.Namespace, wants_latency: bool
+) -> list[dict[str, object]]:
+    pools = "generate" not in llm.supported_tasks
+    offered = TEXT_COUNTS if pools else WORKLOADS
+    if (pools and wants_latency) or not set(arguments.workload or ()) <= offered.keys():
+        raise InvalidInputError(f"this model's workloads are: {', '.join(offered)}")
+    llm.warmup()
+    if pools:
+        return measure.pooling_throughput(llm, arguments.workload or ["embed"], arguments.runs)
+    measure.throughput(llm, {"warm-up": uniform(2, 1, 1, GREEDY)}, runs=1)
+    if wants_latency:
+        shape = arguments.batch_size or 1, arguments.input_len or 128, arguments.output_len or 128
+        return measure.latency(llm, uniform(*shape, GREEDY), arguments.runs)
+    chosen = {name: WORKLOADS[name] for name in arguments.workload or WORKLOADS}
+    return measure.throughput(llm, chosen, arguments.runs)
 
 
 def _count(text: str) -> int:

@@ -15,7 +15,7 @@ from jax_engine import (
     SamplingParams,
     TokensPrompt,
 )
-from jax_engine.serving.bench.workloads import Job, Workload
+from jax_engine.serving.bench.workloads import TEXT_COUNTS, Job, Workload, texts
 
 if TYPE_CHECKING:
     from jax_engine import LLM
@@ -61,6 +61,32 @@ def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[di
             }
         )
     return rows
+
+
+def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[dict[str, object]]:
+    """The time includes tokenizing."""
+    rng = random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    tokens = dict.fromkeys(times, 0)
+    for name in [*times] * runs:
+        prompts = texts(rng, TEXT_COUNTS[name])
+        start = time.perf_counter()
+        results = llm.encode(prompts, truncate_prompt_tokens=-1, use_tqdm=False)
+        times[name].append(time.perf_counter() - start)
+        tokens[name] = sum(len(result.prompt_token_ids) for result in results)
+        if error := next((result.error for result in results if result.error), None):
+            raise JaxEngineError(f"a benchmark request failed: {error}")
+    return [
+        {
+            "workload": name,
+            "requests": TEXT_COUNTS[name],
+            "tokens_in": tokens[name],
+            "seconds": statistics.median(seconds),
+            "texts_per_s": TEXT_COUNTS[name] / statistics.median(seconds),
+            "runs": seconds,
+        }
+        for name, seconds in times.items()
+    ]
 
 
 def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]]:

@@ -53,3 +53,17 @@ WORKLOADS: dict[str, Workload] = {
     "mixed": _mixed,
     "batch-sampled": uniform(32, 128, 128, _PENALIZED),
 }
+
+# For pooling models: how many texts each workload has.
+TEXT_COUNTS = {"embed": 2000, "embed-large": 20_000}
+_WORDS = (
+    "the of and to in is that it was for on are as with his they at be this from have or by one "
+    "river lighthouse keeper evening mathematics engine harbour northern quietly remembered "
+    "population 1849 temperature unbelievable photosynthesis committee , ."
+)
+
+
+def texts(rng: random.Random, count: int) -> list[str]:
+    """Of 4 to 200 words, evenly on a log scale. The lengths are the same in every run."""
+    lengths, words = random.Random(0), _WORDS.split()
+    return [" ".join(rng.choices(words, k=int(4 * 50 ** lengths.random()))) for _ in range(count)]

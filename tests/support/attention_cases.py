@@ -29,6 +29,7 @@ class Case:
     soft_cap: float | None = None
     query_scale: float = 1.0
     codes: str | None = None
+    causal: bool = True
     borrows: bool = False  # Whether the output comes from a second call, which stores nothing.
 
     def kernel_arguments(self):
@@ -39,6 +40,7 @@ class Case:
             "scale": self.head_dim**-0.5,
             "soft_cap": self.soft_cap,
             "codes": self.codes,
+            "causal": self.causal,
         }
 
 
@@ -69,6 +71,8 @@ CASES = {
     "head size 512": Case(MIXED, head_dim=512, kv_heads=1, group=2),
     "large pages": Case(((260, 5), (1, 1)), kv_heads=1, page_size=256, dtype="bfloat16"),
     "borrowed keys": Case(MIXED, borrows=True, window=20),
+    "both ways": Case(((37, 1, 16, 290, 5),), causal=False, group=1, head_dim=32),
+    "both ways in bfloat16": Case(((3, 70, 17),), causal=False, group=1, dtype="bfloat16"),
     "fp8": Case(MIXED, codes="fp8", page_size=32, head_dim=80),
     "fp8 in bfloat16": Case(
         ((130, 3), (2, 1), (1, 1)), codes="fp8", page_size=32, dtype="bfloat16"
@@ -151,6 +155,7 @@ def run(kernel, case, sequences):
 def check(kernel, case):
     sequences = make_sequences(case)
     options = {"scale": kernel.scale, "window": case.window, "soft_cap": case.soft_cap}
+    options["causal"] = case.causal
     for (queries, keys, values), out in zip(sequences, run(kernel, case, sequences), strict=True):
         expected = reference.attention(queries, keys, values, **options)
         if case.dtype == "float32":

@@ -91,7 +91,7 @@ def poison_device_memory(llm):
     """Fills the pool, the activations and the bias table with NaN."""
     llm.reset_prefix_cache()
     state = llm._runner.state
-    arrays = {name: getattr(state, name) for name in ("pools", "hidden", "bias", "seen")}
+    arrays = {name: getattr(state, name) for name in ("pools", "hidden", "bias", "seen", "pooled")}
     llm._runner.state = state._replace(
         **jax.tree.map(
             lambda a: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy(), arrays

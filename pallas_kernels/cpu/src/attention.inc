@@ -62,14 +62,16 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
     softmax[row] = {std::numeric_limits<float>::lowest(), 0};
   }
 
-  const int64_t first_position = paged.position_of(first_token), end = first_position + tokens;
+  const int64_t first_position =
+      args.causal ? paged.position_of(first_token) : args.kv_lens[paged.seq] - 1;
+  const int64_t end = first_position + (args.causal ? tokens : 1);
   int64_t start = std::max<int64_t>(0, first_position + 1 - args.window) / kPanel * kPanel;
   while (start < end) {
     const int64_t stop = std::min(end, (start / kKvBlock + 1) * kKvBlock);
     const int width = round_up(stop - start, kPanel);
     paged.score_keys(queries, rows, start, stop, scores);
     for (int64_t row = 0; row < rows; ++row) {
-      const int64_t visible_end = first_position + row / args.group + 1 - start;
+      const int64_t visible_end = (args.causal ? first_position + row / args.group + 1 : end) - start;
       const int64_t visible_begin = std::max<int64_t>(0, visible_end - args.window);
       float* row_scores = scores + row * kKvBlock;
       const float shrink =

@@ -106,8 +106,8 @@ bool layout_is_valid(const AttentionArgs& args, int64_t tokens, int64_t pages) {
 ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased to pool*/,
                      S32 layer, S32 window, S32 seqs, S32 query_starts, S32 kv_lens, S32 page_table,
                      ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> pool, std::string_view isa,
-                     std::string_view dtype, std::string_view codes, int64_t page_size, float scale,
-                     float soft_cap) {
+                     std::string_view dtype, std::string_view codes, int64_t causal,
+                     int64_t page_size, float scale, float soft_cap) {
   const Kernels* kernels = find_kernels(isa, dtype);
   void* pages = layer_of(*pool, *layer.typed_data());
   if (!kernels || !pages) return ffi::Error::InvalidArgument("no such instruction set or layer");
@@ -131,6 +131,7 @@ ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased
       .window = *window.typed_data(),
       .scale = scale,
       .soft_cap = soft_cap,
+      .causal = causal != 0,
       .codes = codes_named(codes),
   };
   if (!layout_is_valid(args, queries.dimensions()[0], pool->dimensions()[1])) {
@@ -171,7 +172,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
         .Ret<F32>().Ret<ffi::AnyBuffer>()
         .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
-        .Attr<std::string_view>("codes").Attr<int64_t>("page_size")
+        .Attr<std::string_view>("codes").Attr<int64_t>("causal").Attr<int64_t>("page_size")
         .Attr<float>("scale").Attr<float>("soft_cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

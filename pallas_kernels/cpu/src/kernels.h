@@ -72,6 +72,7 @@ struct AttentionArgs {
   float* out;                   // [tokens][kv_heads * group][head_dim]
   int64_t seqs, kv_heads, group, head_dim, padded_dim, page_size, pages_per_seq, window;
   float scale, soft_cap;  // A soft cap of 0 means none.
+  bool causal;            // If not, each token sees what the last of its sequence does.
   Codes codes;            // Of the pages: none, int8 or fp8.
 };
 

@@ -1,0 +1,1 @@
+"""Requests for embeddings, class scores and rewards: their checks and outputs. No JAX."""

@@ -1,0 +1,123 @@
+"""Turns texts, and pairs of them, into a pooling model's token ids."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax_engine import checks
+from jax_engine.errors import InvalidInputError, first_line
+from jax_engine.text.prompts import PromptEncoder, parse_prompt
+
+# Unless it is to be truncated, a text with more characters for each token is not even tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    second_text: int | None = None  # Where the tokens of type 1 begin.
+
+
+class TextEncoder:
+    """Each method takes `keep`, the request's `truncate_prompt_tokens`."""
+
+    def __init__(self, prompts: PromptEncoder, *, prefix: str, lower_case: bool) -> None:
+        self._prompts, self._prefix, self._lower_case = prompts, prefix, lower_case
+        self._truncating = threading.Lock()  # A tokenizer keeps its truncation as state.
+
+    def encode(self, prompt: object, keep: int | None) -> Tokens:
+        keep = self._resolved(keep)
+        text, ids = parse_prompt(prompt)
+        if ids is None:
+            return self._tokenize(keep, self._prefix + checks.text("the prompt", text))
+        return self._checked(
+            Tokens(checks.list_of(checks.integer())("prompt_token_ids", ids)[:keep])
+        )
+
+    def encode_pair(
+        self, query: object, document: object, keep: int | None, *, joins: bool
+    ) -> Tokens:
+        """If it `joins` them, the two are one text, as a language model reads them."""
+        texts = _text_of("the query", query), _text_of("the document", document)
+        return self._tokenize(self._resolved(keep), *(["".join(texts)] if joins else texts))
+
+    def encode_with_template(
+        self, query: object, document: object, keep: int | None, template: str
+    ) -> Tokens:
+        """Truncation shortens the document, because the template's ending asks the question."""
+        tokenizer, keep = self._prompts.require_tokenizer("score"), self._resolved(keep)
+        query, document = _text_of("the query", query), _text_of("the document", document)
+        self._check_characters(keep, query, document)
+        while True:
+            messages = [
+                {"role": "query", "content": query},
+                {"role": "document", "content": document},
+            ]
+            try:
+                text = tokenizer.apply_chat_template(
+                    messages, chat_template=template, tokenize=False
+                )
+            except Exception as error:  # A template is a program, and can raise anything.
+                raise InvalidInputError(
+                    f"the score template failed: {first_line(error)}"
+                ) from error
+            ids = self._call(text, add_special_tokens=False)["input_ids"]
+            if keep is None or len(ids) <= keep:
+                return self._checked(Tokens(ids))
+            if not document:
+                raise InvalidInputError(
+                    f"the query and the template take {len(ids)} tokens, and "
+                    f"truncate_prompt_tokens keeps {keep}"
+                )
+            own = self._call(document, add_special_tokens=False)["input_ids"]
+            shorter = str(tokenizer.decode(own[: keep - len(ids)]))
+            document = shorter if len(shorter) < len(document) else document[:-1]
+
+    def _tokenize(self, keep: int | None, *texts: str) -> Tokens:
+        self._check_characters(keep, *texts)
+        texts = tuple(text.lower() for text in texts) if self._lower_case else texts
+        # In lists, because transformers reads an empty second text as none.
+        batch = self._call(
+            *([text] for text in texts), truncation=keep is not None, max_length=keep
+        )
+        [ids], [types] = batch["input_ids"], batch.get("token_type_ids", [[]])
+        if keep is not None and len(ids) > keep:
+            raise InvalidInputError(f"truncate_prompt_tokens={keep} leaves no room for any text")
+        return self._checked(Tokens(ids, types.index(1) if 1 in types else None))
+
+    def _call(self, *texts: Any, **settings: Any) -> Any:
+        tokenizer = self._prompts.require_tokenizer("a text prompt")
+        with self._truncating:
+            return tokenizer(*texts, return_attention_mask=False, verbose=False, **settings)
+
+    def _resolved(self, keep: int | None) -> int | None:
+        most = self._prompts.max_model_len
+        if keep is not None and keep > most:
+            raise InvalidInputError(
+                f"truncate_prompt_tokens is {keep}, but max_model_len is {most}"
+            )
+        return most if keep == -1 else keep
+
+    def _check_characters(self, keep: int | None, *texts: str) -> None:
+        count = sum(map(len, texts))
+        if keep is None and count > _MOST_CHARACTERS_PER_TOKEN * self._prompts.max_model_len:
+            raise self._too_long(f"{count} characters")
+
+    def _checked(self, tokens: Tokens) -> Tokens:
+        if not tokens.ids:
+            raise InvalidInputError("the prompt is empty, and this model needs at least one token")
+        if len(tokens.ids) > self._prompts.max_model_len:
+            raise self._too_long(f"{len(tokens.ids)} tokens")
+        checks.in_vocabulary("the prompt", tokens.ids, self._prompts.vocab_size)
+        return tokens
+
+    def _too_long(self, amount: str) -> InvalidInputError:
+        return InvalidInputError(
+            f"the prompt has {amount}, but max_model_len is {self._prompts.max_model_len} tokens: "
+            "pass truncate_prompt_tokens=-1 to keep as many as fit"
+        )
+
+
+def _text_of(name: str, value: object) -> str:
+    if isinstance(value, Mapping) and set(value) == {"prompt"}:
+        value = value["prompt"]
+    return checks.text(name, value)

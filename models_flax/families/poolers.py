@@ -1,0 +1,113 @@
+"""What a model gives in place of next tokens: embeddings, class scores or rewards."""
+
+from dataclasses import replace
+
+from jax_engine.errors import ModelError
+from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.spec import POOLING_TYPES, ModelSpec, PoolerSpec, Projection
+
+# The loader puts what sentence-transformers' own files say under this key of the config.
+EMBEDDER_KEY = "jax_engine_embedder"
+SUFFIXES = (
+    *("Model", "ForMaskedLM", "ForPreTraining"),
+    *("ForSequenceClassification", "ForTokenClassification"),
+    *("ForRewardModel", "ForProcessRewardModel"),
+)
+_TORCH_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
+_QWEN_STEP_TAG = 151_651
+
+
+def with_pooler(spec: ModelSpec, config: Config, suffix: str) -> ModelSpec:
+    """`suffix` is what follows the family in the architecture's name."""
+    embedder = Config(config.section(EMBEDDER_KEY))
+    if suffix == "ForSequenceClassification" or config.values.get("classifier_from_token"):
+        pooler = _sequence_classifier(spec, config)
+    elif suffix == "ForTokenClassification":
+        name = "classifier" if spec.is_encoder else "score"
+        pooler = _classifier(config, "ALL", Projection(name, _count_labels(config)))
+    elif suffix in ("ForRewardModel", "ForProcessRewardModel"):
+        pooler = _reward_model(spec, config, is_process=suffix == "ForProcessRewardModel")
+    elif suffix in SUFFIXES or EMBEDDER_KEY in config.values:
+        pooler = _embedder(spec, embedder)
+    else:
+        return spec
+    length = min(embedder.size("max_length", spec.max_positions), spec.max_positions)
+    return replace(spec, pooler=pooler, default_length=length)
+
+
+def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
+    if obstacle := settings.text("unsupported", ""):
+        raise ModelError(f"this sentence-transformers model has {obstacle}, which is not supported")
+    projections = tuple(
+        Projection(
+            f"{dense.text('path')}.linear",
+            dense.size("out_features"),
+            dense.flag("bias", True),
+            _TORCH_ACTIVATIONS[dense.choice("activation", _TORCH_ACTIVATIONS)],
+        )
+        for dense in map(Config, settings.items("dense", dict))
+    )
+    return PoolerSpec(
+        task="embed",
+        pooling=settings.choice("pooling", POOLING_TYPES, "CLS" if spec.is_encoder else "LAST"),
+        projections=projections,
+        activation="normalize",
+        activates=settings.flag("normalize", True),
+        prefix=settings.text("prefix", ""),
+        lower_case=settings.flag("lower_case", False),
+    )
+
+
+def _sequence_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
+    hidden, labels = spec.hidden_size, _count_labels(config)
+    if spec.position_pad is not None:
+        dense = Projection("classifier.dense", hidden, activation="tanh")
+        return _classifier(config, "CLS", dense, Projection("classifier.out_proj", labels))
+    if spec.is_encoder:
+        dense = Projection("pooler.dense", hidden, activation="tanh")
+        return _classifier(config, "CLS", dense, Projection("classifier", labels))
+    tokens = tuple(config.items("classifier_from_token"))
+    methods = ["from_2_way_softmax", "no_post_processing"]
+    if tokens:
+        method = config.choice("method", methods, methods[len(tokens) != 2])
+        if method == methods[0] and len(tokens) != 2:
+            raise ModelError(
+                f"{method} needs two tokens in 'classifier_from_token', false and true"
+            )
+        labels = 1 if method == methods[0] else len(tokens)
+    pooler = _classifier(config, "LAST", Projection("score", labels, bias=False))
+    return replace(pooler, label_tokens=tokens)
+
+
+def _classifier(config: Config, pooling: str, *projections: Projection) -> PoolerSpec:
+    problem = config.text("problem_type", "")
+    is_independent = projections[-1].outputs == 1 or problem == "multi_label_classification"
+    # A cross-encoder names its own, under either of two keys.
+    older = config.text("sbert_ce_default_activation_function", "")
+    named = Config(config.section("sentence_transformers")).text("activation_fn", older)
+    kind = named.rpartition(".")[2]
+    if kind not in ("", "Identity", "Sigmoid"):
+        raise ModelError(f"the cross-encoder's activation {named!r} is not supported")
+    return PoolerSpec(
+        task="classify",
+        pooling=pooling,
+        projections=projections,
+        activation="sigmoid" if is_independent or kind == "Sigmoid" else "softmax",
+        activates=kind == "Sigmoid" if kind else problem != "regression",
+    )
+
+
+def _reward_model(spec: ModelSpec, config: Config, *, is_process: bool) -> PoolerSpec:
+    inner = Projection("score.0", spec.hidden_size, activation="relu")
+    return PoolerSpec(
+        task="classify",
+        pooling="STEP" if is_process else "ALL",
+        projections=(inner, Projection("score.2", 2 if is_process else 1)),
+        activation="softmax" if is_process else "sigmoid",
+        activates=is_process,
+        step_tag_id=_QWEN_STEP_TAG if is_process else None,
+    )
+
+
+def _count_labels(config: Config) -> int:
+    return len(config.section("id2label")) or config.size("num_labels", 2)
