@@ -1,6 +1,5 @@
 """The feed-forward blocks: one MLP, or a mixture of them."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from jax_engine.models_flax.weights import Rows
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # JAX's own uses a slower erfc.
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,

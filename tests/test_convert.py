@@ -39,6 +39,7 @@ def assert_identical_arrays(first, second, **options):
             )
 
 
+@pytest.mark.main_only
 @pytest.mark.parametrize("name", quantized.cases(*SOURCES, "torchao-old-int8-pickled"))
 def test_a_quantized_checkpoint_restores_identically_on_any_mesh(tmp_path, name, monkeypatch):
     monkeypatch.setattr(conversion, "BATCH_BYTES", 30_000)

@@ -76,7 +76,8 @@ def test_16_bit_types_halve_the_memory_and_stay_close(llm, tiny_model, dtype, bi
     with small_llm(tiny_model, dtype=dtype) as narrow:
         [result] = generate(narrow, PROMPTS[-1], PARAMS)
         assert (
-            sum(array.nbytes for array in narrow._runner.weights) == narrow.memory_plan.weight_bytes
+            sum(array.nbytes for array in narrow._runner.weights["trunk"])
+            == narrow.memory_plan.weight_bytes
         )
         assert narrow._runner.state.pool.nbytes == narrow.memory_plan.kv_pool_bytes
         assert narrow.memory_plan.weight_bytes < 0.55 * llm.memory_plan.weight_bytes
@@ -164,7 +165,7 @@ def test_memory_is_returned(tiny_model, closes):
 
 def test_the_pool_starts_as_zeros_and_is_sharded(tiny_model):
     with small_llm(tiny_model, tensor_parallel_size=4) as llm:
-        pool = llm._runner.state.pool
+        [[pool]] = llm._runner.state.pools
         assert not np.asarray(pool).any()
         assert [shard.data.nbytes for shard in pool.addressable_shards] == [
             llm.memory_plan.kv_pool_bytes

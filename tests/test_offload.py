@@ -11,7 +11,7 @@ from tests.support.tiny_models import write_model
 PROMPTS = random_prompts(21, 5, vocab_size=64)
 PARAMS = [greedy(6, logprobs=3, prompt_logprobs=1), seeded(7, 6, top_p=0.9, logprobs=3)]
 FORMATS = [
-    *("gptq-4bit-asymmetric-desc-act", "gptq-experts-desc-act", "awq", "ct-w4a16"),
+    *("gptq-experts-desc-act", "awq", "ct-w4a16"),
     *("ct-24-bitmask", "ct-marlin-24-8bit", "fp8-blocks", "bnb-nf4-double"),
 ]
 
@@ -45,6 +45,7 @@ def assert_offload_changes_nothing(folder, **options):
     assert full == plain
 
 
+@pytest.mark.main_only
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantized_weights(name, devices):

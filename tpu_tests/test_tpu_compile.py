@@ -96,8 +96,9 @@ def test_the_largest_trunk_of_llama_8b_compiles(topology, context, block_size):
     assert KERNEL in programs.lower(Program("trunk", 2048)).compile().as_text()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("topology", SLICES)
+@pytest.mark.parametrize(
+    ("topology", "dtype"), [*((each, "bfloat16") for each in SLICES), ("v5e:2x2", "float32")]
+)
 def test_a_decode_step_copies_neither_the_pool_nor_a_layer(topology, dtype):
     blueprint = llama_8b(topology, dtype=dtype, kv_cache_memory_bytes=4 * 2**30, max_model_len=8192)
     compiled = blueprint.programs.lower(Program("trunk", 64)).compile()

@@ -26,16 +26,16 @@ class SpeedLimits:
 def find_limits(
     sizing: Sizing, bandwidth: float, flops: float, *, is_measured: bool
 ) -> SpeedLimits:
-    model, read, multiplied = sizing.model, 0.0, 0.0
-    for block in (*model.stacks, model.output_head):
-        layers = len(getattr(block, "numbers", [0]))
-        experts = block.specs[0].shape.experts if hasattr(block, "specs") else None
-        for recipe in jax.tree.leaves(block):
-            if isinstance(recipe, MatrixRecipe):
-                is_expert = experts is not None and recipe.entries > layers
-                used = experts.chosen / experts.count if experts and is_expert else 1
-                read += used * recipe.device_bytes
-                multiplied += used * recipe.entries * recipe.outputs * recipe.inputs
+    # Each matrix that a token meets, with the share of its stack that the token uses.
+    shares = [(recipe, 1.0) for recipe in jax.tree.leaves(sizing.model.output_head)]
+    for stack in sizing.model.stacks:
+        experts = stack.specs[0].shape.experts
+        chosen = experts.chosen / experts.count if experts else 1
+        for recipe in jax.tree.leaves(stack):
+            shares.append((recipe, chosen if recipe.entries > len(stack.numbers) else 1))
+    matrices = [(each, share) for each, share in shares if isinstance(each, MatrixRecipe)]
+    read = sum(share * each.device_bytes for each, share in matrices)
+    multiplied = sum(share * each.entries * each.outputs * each.inputs for each, share in matrices)
     return SpeedLimits(
         one_request=bandwidth / read,
         any_batch=flops / (2 * multiplied),

@@ -32,6 +32,12 @@ OTHER_BLOCK_SHAPES = {
 }
 
 
+def staged(names):
+    """Each kernel's tables run in one stage of `scripts/test`; the engine's tests run in both."""
+    marks = {"tpu": pytest.mark.newest_only, "cpu": pytest.mark.main_only, "xla": ()}
+    return [pytest.param(name, marks=marks[name[:3]]) for name in names]
+
+
 @pytest.fixture(autouse=True)
 def no_races(capfd):
     """Older interpreters only print a race."""
@@ -44,19 +50,19 @@ def test_the_cpu_library_is_built():
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", staged(KERNELS))
 def test_matches_the_reference(kernel, case):
     attention_cases.check(KERNELS[kernel](**CASES[case].kernel_arguments()), CASES[case])
 
 
 @pytest.mark.parametrize("case", ["prefill and decode in one step", "window", "bfloat16"])
-@pytest.mark.parametrize("kernel", OTHER_BLOCK_SHAPES)
+@pytest.mark.parametrize("kernel", staged(OTHER_BLOCK_SHAPES))
 def test_block_shape_does_not_matter(kernel, case):
     attention_cases.check(OTHER_BLOCK_SHAPES[kernel](**CASES[case].kernel_arguments()), CASES[case])
 
 
 @pytest.mark.parametrize("codes", ["fp8", "int8"])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", staged(KERNELS))
 def test_an_8_bit_page_rounds_to_the_nearest_code(kernel, codes):
     # With a window of one, the output is the stored value.
     case = Case(((30,),), kv_heads=1, group=1, window=1, codes=codes, page_size=128)
@@ -77,7 +83,7 @@ def test_an_8_bit_page_rounds_to_the_nearest_code(kernel, codes):
 @pytest.mark.parametrize(
     ("poison", "codes"), [(np.nan, None), (np.inf, None), (np.inf, "fp8"), (np.nan, "int8")]
 )
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", staged(KERNELS))
 def test_a_poisoned_sequence_harms_no_other(kernel, poison, codes):
     case = Case(((5, 18, 3), (1, 1, 1)), kv_heads=1, dtype="bfloat16", codes=codes)
     attend = KERNELS[kernel](**case.kernel_arguments())
@@ -93,7 +99,7 @@ def test_a_poisoned_sequence_harms_no_other(kernel, poison, codes):
 
 @pytest.mark.parametrize("codes", [None, "int8"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kernel", CPU_KERNELS)
+@pytest.mark.parametrize("kernel", staged(CPU_KERNELS))
 def test_cpu_results_are_bit_identical_however_a_prompt_is_chunked(kernel, dtype, codes):
     whole = Case(((300,),), dtype=dtype, codes=codes)
     chunked = dataclasses.replace(whole, steps=((7,), (1,), (250,), (1,), (41,)))

@@ -39,14 +39,30 @@ struct PlainHead : SequenceHead {
   void store_token(int64_t position, const float* new_keys, const float* new_values) const {
     const int64_t slot = position % kPanel;
     Element *keys = key_panel(position), *values = value_panel(position);
-    for (int64_t d = 0; d < args.padded_dim; ++d) {
-      const bool real = d < args.head_dim;
-      keys[panel_offset<Element>(d, slot)] = narrow<Element>(real ? new_keys[d] : 0);
-      Element* value =
-          values + d / kPanel * kPanel * args.page_size + panel_offset<Element>(slot, d % kPanel);
-      *value = narrow<Element>(real ? new_values[d] : 0);
-      // Values are multiplied a word at a time, and the other half may hold a stale NaN.
-      if (kPerWord<Element> == 2 && slot % 2 == 0) value[1] = 0;
+    for (int64_t first = 0; first < args.padded_dim; first += kPanel) {
+      Element key[kPanel] = {}, value[kPanel] = {};
+      if (first + kPanel <= args.head_dim) {  // Apart, so that the compiler knows the count.
+        narrow_all(new_keys + first, kPanel, key);
+        narrow_all(new_values + first, kPanel, value);
+      } else if (first < args.head_dim) {
+        narrow_all(new_keys + first, args.head_dim - first, key);
+        narrow_all(new_values + first, args.head_dim - first, value);
+      }
+      UNROLL for (int d = 0; d < kPanel; d += kPerWord<Element>) {
+        std::memcpy(keys + first * kPanel + panel_offset<Element>(d, slot), key + d, 4);
+      }
+      Element* line =
+          values + first * args.page_size + (slot - slot % kPerWord<Element>) * kPanel;
+      if constexpr (kPerWord<Element> == 1) {
+        std::memcpy(line, value, sizeof value);
+      } else {
+        // Values are multiplied a word at a time, so an even slot clears the other half's stale NaN.
+        uint32_t words[kPanel];
+        std::memcpy(words, line, sizeof words);
+        const uint32_t kept = slot % 2 ? 0xffff : 0, shift = slot % 2 * 16;
+        for (int d = 0; d < kPanel; ++d) words[d] = (words[d] & kept) | uint32_t{value[d]} << shift;
+        std::memcpy(line, words, sizeof words);
+      }
     }
   }
 

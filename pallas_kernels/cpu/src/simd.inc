@@ -25,16 +25,26 @@ INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
+// Combines the two halves of a vector until one lane is left.
+template <typename Vector, typename Combine>
+INLINE float fold_lanes(Vector value, const Combine& combine) {
+  if constexpr (sizeof value == 2 * sizeof(float)) {
+    return combine(value[0], value[1]);
+  } else {
+    typedef float Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    Half halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return fold_lanes(combine(halves[0], halves[1]), combine);
+  }
+}
+
 INLINE float sum_lanes(Floats value) {
-  float sum = 0;
-  UNROLL for (int i = 0; i < kLanes; ++i) sum += value[i];
-  return sum;
+  return fold_lanes(value, [](auto a, auto b) __attribute__((always_inline)) { return a + b; });
 }
 
 INLINE float max_lanes(Floats value) {
-  float top = value[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) top = value[i] > top ? value[i] : top;
-  return top;
+  return fold_lanes(value,
+                    [](auto a, auto b) __attribute__((always_inline)) { return b > a ? b : a; });
 }
 
 // e^x for x <= 0, to about one unit in the last place. Minus infinity gives 0, and NaN stays NaN.
@@ -76,7 +86,17 @@ INLINE Element narrow(float value) {
 
 template <typename Element>
 INLINE void narrow_all(const float* from, int64_t count, Element* to) {
-  for (int64_t i = 0; i < count; ++i) to[i] = narrow<Element>(from[i]);
+  int64_t i = 0;
+  if constexpr (std::is_same_v<Element, bf16>) {
+    typedef bf16 Narrow __attribute__((vector_size(2 * kLanes)));
+    for (; i + kLanes <= count; i += kLanes) {
+      const Words bits = load<Words>(from + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      const Narrow narrowed =
+          __builtin_convertvector((Floats)bits != (Floats)bits ? Words{} + 0x7fc0 : rounded, Narrow);
+      std::memcpy(to + i, &narrowed, sizeof narrowed);
+    }
+  }
+  for (; i < count; ++i) to[i] = narrow<Element>(from[i]);
 }
 
 // Working memory that a thread keeps between calls, aligned to a cache line.
