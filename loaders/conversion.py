@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -103,7 +104,7 @@ def write_weights(
     context.array.saving.storage_options.chunk_byte_size = _CHUNK_BYTES
     batch = {name: np.atleast_1d(tensor[()]).copy() for name, tensor in contents.vectors.items()}
     written: set[str] = set()
-    with context, _plain_path_to(folder) as link:
+    with context, _no_orbax_logs(), _plain_path_to(folder) as link:
         path = link / WEIGHTS_FOLDER
         for number, (name, (source, layout)) in enumerate(modules.items(), 1):
             tensors = _encode(contents.matrices[name], source, layout, dtypes.get(name), threads)
@@ -118,6 +119,17 @@ def write_weights(
     found = {name for tree in folder.rglob(METADATA) for name, _ in open_orbax(tree)}
     if found != written:
         raise JaxEngineError(f"Orbax did not write tensor {min(found ^ written)}: try upgrading it")
+
+
+@contextlib.contextmanager
+def _no_orbax_logs() -> Iterator[None]:
+    """Orbax logs pages of tracebacks for an error that it then raises."""
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager

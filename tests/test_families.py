@@ -140,6 +140,7 @@ def test_yarn_extends_the_context():
         ("gemma 3", {"layer_types": ["linear_attention"] * 3}, "'layer_types'.*must list 3"),
         ("gemma 4, experts", {"num_kv_shared_layers": 1}, "no layer to borrow"),
         ("mixtral", {"num_experts_per_tok": 5}, "chooses 5 of 4 experts"),
+        ("mixtral", {"num_local_experts": 10**9}, "above the limit of 1024"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("mistral", {"num_hidden_layers": 10**9}, "above the limit of 1024"),
         ("phi-3", families.longrope(3, 16), "'short_factor'.*list of 4 positive numbers"),

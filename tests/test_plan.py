@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import jax_engine
+from jax_engine.device.chips import GPUS, chip_of
 from jax_engine.planning.targets import find_target
 from jax_engine.serving.cli import main
 from tests.support.compiling import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
@@ -149,3 +150,8 @@ def test_targets(name, devices, gib, monkeypatch):
 def test_a_question_that_cannot_be_answered(folder_of, target, options, cause):
     with refused(cause):
         jax_engine.plan(folder_of(LLAMA_8B), target, **options)
+
+
+def test_a_card_is_not_taken_for_one_with_a_shorter_name():
+    assert (chip_of("NVIDIA L4"), chip_of("NVIDIA L40S")) == (GPUS["l4"], GPUS["l40s"])
+    assert chip_of("NVIDIA L40") is None

@@ -1,5 +1,6 @@
 """What the accelerators offer, for each JAX device."""
 
+import re
 from dataclasses import dataclass
 
 GIB = 2**30
@@ -39,5 +40,6 @@ GPUS = {
 
 
 def chip_of(device_kind: str) -> Chip | None:
-    known = (chip for chip in (*TPUS.values(), *GPUS.values()) if chip.kind in device_kind)
+    chips = (*TPUS.values(), *GPUS.values())
+    known = (chip for chip in chips if re.search(rf"{chip.kind}(?![0-9])", device_kind))
     return max(known, key=lambda chip: len(chip.kind), default=None)

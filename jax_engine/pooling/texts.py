@@ -29,6 +29,8 @@ class TextEncoder:
         text, ids = parse_prompt(prompt)
         if ids is None:
             return self._tokenize(keep, self._prefix + checks.text("the prompt", text))
+        if isinstance(ids, list):  # Before the slower look at each entry.
+            self._check_length(len(ids := ids[:keep]))
         return self._checked(
             Tokens(checks.list_of(checks.integer())("prompt_token_ids", ids)[:keep])
         )
@@ -103,12 +105,15 @@ class TextEncoder:
             raise self._too_long(f"{count} characters")
 
     def _checked(self, tokens: Tokens) -> Tokens:
-        if not tokens.ids:
-            raise InvalidInputError("the prompt is empty, and this model needs at least one token")
-        if len(tokens.ids) > self._prompts.max_model_len:
-            raise self._too_long(f"{len(tokens.ids)} tokens")
+        self._check_length(len(tokens.ids))
         checks.in_vocabulary("the prompt", tokens.ids, self._prompts.vocab_size)
         return tokens
+
+    def _check_length(self, length: int) -> None:
+        if length == 0:
+            raise InvalidInputError("the prompt is empty, and this model needs at least one token")
+        if length > self._prompts.max_model_len:
+            raise self._too_long(f"{length} tokens")
 
     def _too_long(self, amount: str) -> InvalidInputError:
         return InvalidInputError(

@@ -78,6 +78,8 @@ class _DeviceMap(dict[str, str]):
         keys = (str(saved), str(saved).partition(":")[0], "")
         target = next((self[key] for key in keys if key in self), str(saved))
         _require_device(target, f"pt_load_map_location leaves tensors on {target!r}")
+        if target.startswith("xla") and not keys[0].startswith("xla"):
+            return "cpu"  # torch-xla has no storages. It rebuilds its tensors from the CPU's.
         self.stayed_on_cpu &= target.startswith("cpu")
         return target
 

@@ -31,7 +31,7 @@ _FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
 }
 _SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", *poolers.SUFFIXES)
 _ARCHITECTURE = re.compile(f"({'|'.join(_FAMILIES)})(?:Text)?({'|'.join(_SUFFIXES)})")
-MAX_LAYERS = 1024
+MAX_LAYERS = MAX_EXPERTS = 1024
 
 
 def text_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,6 +68,8 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
             )
         if shape.head_dim > MAX_HEAD_DIM:
             raise ModelError(f"head size {shape.head_dim} is above the limit of {MAX_HEAD_DIM}")
+        if shape.experts and shape.experts.count > MAX_EXPERTS:
+            raise ModelError(f"{shape.experts.count} experts are above the limit of {MAX_EXPERTS}")
         if shape.experts and shape.experts.chosen > shape.experts.count:
             raise ModelError(
                 f"config.json chooses {shape.experts.chosen} of {shape.experts.count} experts"
