@@ -79,7 +79,7 @@ def test_16_bit_types_halve_the_memory_and_stay_close(llm, tiny_model, dtype, bi
             sum(array.nbytes for array in narrow._runner.weights["trunk"])
             == narrow.memory_plan.weight_bytes
         )
-        assert narrow._runner.state.pool.nbytes == narrow.memory_plan.kv_pool_bytes
+        assert narrow._runner.state.pools[0][0].nbytes == narrow.memory_plan.kv_pool_bytes
         assert narrow.memory_plan.weight_bytes < 0.55 * llm.memory_plan.weight_bytes
     # About a dozen roundings on the way to logits of size 2.
     assert 0 < abs(prompt_logprobs_of(result) - prompt_logprobs_of(exact)).mean() < 24 * 2.0**-bits
@@ -170,7 +170,9 @@ def test_the_pool_starts_as_zeros_and_is_sharded(tiny_model):
         assert [shard.data.nbytes for shard in pool.addressable_shards] == [
             llm.memory_plan.kv_pool_bytes
         ] * 4
-        held = sum(array.addressable_shards[0].data.nbytes for array in llm._runner.weights)
+        held = sum(
+            array.addressable_shards[0].data.nbytes for array in llm._runner.weights["trunk"]
+        )
         assert held == llm.memory_plan.weight_bytes
 
 

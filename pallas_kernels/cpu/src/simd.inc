@@ -25,26 +25,16 @@ INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
-// Combines the two halves of a vector until one lane is left.
-template <typename Vector, typename Combine>
-INLINE float fold_lanes(Vector value, const Combine& combine) {
-  if constexpr (sizeof value == 2 * sizeof(float)) {
-    return combine(value[0], value[1]);
-  } else {
-    typedef float Half __attribute__((vector_size(sizeof(Vector) / 2)));
-    Half halves[2];
-    std::memcpy(halves, &value, sizeof value);
-    return fold_lanes(combine(halves[0], halves[1]), combine);
-  }
-}
-
 INLINE float sum_lanes(Floats value) {
-  return fold_lanes(value, [](auto a, auto b) __attribute__((always_inline)) { return a + b; });
+  float sum = 0;
+  UNROLL for (int i = 0; i < kLanes; ++i) sum += value[i];
+  return sum;
 }
 
 INLINE float max_lanes(Floats value) {
-  return fold_lanes(value,
-                    [](auto a, auto b) __attribute__((always_inline)) { return b > a ? b : a; });
+  float top = value[0];
+  UNROLL for (int i = 1; i < kLanes; ++i) top = value[i] > top ? value[i] : top;
+  return top;
 }
 
 // e^x for x <= 0, to about one unit in the last place. Minus infinity gives 0, and NaN stays NaN.
