@@ -59,6 +59,18 @@ def test_only_the_chosen_experts_limit_the_speed(folder_of):
         (LLAMA_8B, "v6e-1", {"gpu_memory_utilization": 0.4}, {"gpu_memory_utilization"}),
         (LLAMA_8B, "v6e-1", {"dtype": "float32"}, {"dtype"}),
         (LLAMA_70B, "h100", {"kv_cache_memory_bytes": 2**33}, {"quantization", "cpu_offload_gb"}),
+        (
+            LLAMA_8B,
+            "v5p-8",
+            {"kv_cache_memory_bytes": 2**37, "max_model_len": 9},
+            {"kv_cache_memory_bytes"},
+        ),
+        (
+            {**LLAMA_70B, "architectures": ["BertModel"]},
+            "v6e-4",
+            {"max_model_len": 2048},
+            {"quantization"},
+        ),
         (QWEN_32B_AWQ, "v5e-1", {}, {"cpu_offload_gb", "target"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -9,6 +9,7 @@ from typing import Any
 from jax_engine.device.chips import GIB
 from jax_engine.device.hardware import Hardware
 from jax_engine.device.sizing import Sizing, layer_bytes, size_up
+from jax_engine.errors import InvalidInputError
 from jax_engine.loaders.model import Description
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.numerics import ceil_div
@@ -94,7 +95,10 @@ class _Search:
 
     def _fits(self, options: EngineOptions, name: str, value: Any) -> bool:
         changed = dataclasses.replace(options, **{name: value})
-        return is_useful(self._size_up(changed), changed)
+        try:
+            return is_useful(self._size_up(changed), changed)
+        except InvalidInputError:  # The value does not suit the model, or another option.
+            return False
 
     def _size_up(self, options: EngineOptions) -> Sizing:
         model = Description(self.config, options.quantization)
