@@ -46,6 +46,7 @@ def notices(caplog):
     ],
     ids=str,
 )
+@pytest.mark.main_only
 def test_options_do_not_change_the_output(llm, tiny_model, options):
     with small_llm(tiny_model, **options) as other:
         assert_same_outputs(generate(other, PROMPTS, PARAMS), generate(llm, PROMPTS, PARAMS))

@@ -34,8 +34,8 @@ OTHER_BLOCK_SHAPES = {
 
 def staged(names):
     """Each kernel's tables run in one stage of `scripts/test`; the engine's tests run in both."""
-    marks = {"tpu": pytest.mark.newest_only, "cpu": pytest.mark.main_only, "xla": ()}
-    return [pytest.param(name, marks=marks[name[:3]]) for name in names]
+    pallas, other = pytest.mark.newest_only, pytest.mark.main_only
+    return [pytest.param(name, marks=pallas if "tpu" in name else other) for name in names]
 
 
 @pytest.fixture(autouse=True)

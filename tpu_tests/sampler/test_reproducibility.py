@@ -66,6 +66,7 @@ def test_on_4_devices_with_another_engine_seed(tiny_model, alone):
 
 
 @pytest.mark.parametrize("tokens", [16, 64, 512])
+@pytest.mark.main_only
 def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
     with small_llm(tiny_model, max_num_batched_tokens=tokens) as llm:
         poison_device_memory(llm)
@@ -86,6 +87,7 @@ def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
     ],
     ids=str,
 )
+@pytest.mark.newest_only
 def test_for_every_block_shape_over_poisoned_memory(
     llm, tiny_model, monkeypatch, kernel, block_size, blocks
 ):
