@@ -1,6 +1,7 @@
 """Explains a failed allocation: at which stage, where the memory went, and what would help."""
 
 import contextlib
+import functools
 import math
 import re
 import traceback
@@ -48,14 +49,16 @@ class Stages:
         return self._translated("allocating the KV pool", asked, self._shrinking("max_num_seqs"))
 
     def compiling(self, program: str) -> contextlib.AbstractContextManager[None]:
-        cures = self._shrinking("max_num_batched_tokens", "max_num_seqs")
-        return self._translated(
-            f"compiling {program}", self.blueprint.memory.temporary_bytes, cures
-        )
+        return self._translated(f"compiling {program}", *self._of_a_program)
 
     def step(self) -> contextlib.AbstractContextManager[None]:
+        return self._translated("running a step", *self._of_a_program)
+
+    @functools.cached_property
+    def _of_a_program(self) -> tuple[int, list[str]]:
+        """The planned bytes and the cures. They are kept, because every step asks for them."""
         cures = self._shrinking("max_num_batched_tokens", "max_num_seqs")
-        return self._translated("running a step", self.blueprint.memory.temporary_bytes, cures)
+        return self.blueprint.memory.temporary_bytes, cures
 
     @property
     def _is_cpu(self) -> bool:
