@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jax_engine.errors import InvalidInputError, JaxEngineError, ModelError, OutOfMemoryError
+from jax_engine.errors import (
+    EngineDeadError,
+    InvalidInputError,
+    JaxEngineError,
+    ModelError,
+    OutOfMemoryError,
+    PromptTooLongError,
+)
 from jax_engine.options import EngineOptions
 from jax_engine.outputs import (
     CompletionOutput,
@@ -17,24 +24,30 @@ from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
+    from jax_engine.async_llm import AsyncLLM
     from jax_engine.converting import convert
     from jax_engine.llm import LLM
+    from jax_engine.output_stream import OutputStream
     from jax_engine.planning.report import plan
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
+    "EngineDeadError",
     "EngineOptions",
     "InvalidInputError",
     "JaxEngineError",
     "Logprob",
     "ModelError",
     "OutOfMemoryError",
+    "OutputStream",
     "PoolerConfig",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptTooLongError",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -43,8 +56,14 @@ __all__ = [
     "convert",
     "plan",
 ]
-# These bring in JAX, which takes seconds that `--help` should not.
-_LAZY = {"LLM": "llm", "convert": "converting", "plan": "planning.report"}
+# Most of these bring in JAX, which takes seconds that `--help` should not.
+_LAZY = {
+    "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "OutputStream": "output_stream",
+    "convert": "converting",
+    "plan": "planning.report",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -11,6 +11,7 @@ from jax_engine.device.exhaustion import Stages
 from jax_engine.device.runner import DeviceRunner, free
 from jax_engine.engine import Engine
 from jax_engine.generating.factory import GenerationFactory
+from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
 from jax_engine.options import EngineOptions
@@ -23,6 +24,7 @@ from jax_engine.text.prompts import PromptEncoder
 @dataclass(frozen=True)
 class Built:
     blueprint: Blueprint
+    model_info: ModelInfo
     prompts: PromptEncoder
     factory: GenerationFactory | PoolingFactory
     runner: DeviceRunner
@@ -57,7 +59,8 @@ def build(model: str, options: EngineOptions) -> Built:
 
     runner = _load(blueprint, contents, show_progress=source.shows_progress)
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching)
-    return Built(blueprint, prompts, factory, runner, Engine(scheduler, runner, spec.num_layers))
+    engine = Engine(scheduler, runner, spec.num_layers)
+    return Built(blueprint, source.model_info(defaults), prompts, factory, runner, engine)
 
 
 def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> DeviceRunner:

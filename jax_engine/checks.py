@@ -39,6 +39,12 @@ def number(low: float, high: float, *, open_below: bool = False) -> Check[float]
     return check
 
 
+def token_limit(name: str, value: Any) -> int:
+    if integer(-1)(name, value) == 0:
+        refuse(name, "at least 1, or -1 for max_model_len", value)
+    return int(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         refuse(name, "True or False", value)

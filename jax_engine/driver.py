@@ -6,16 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax_engine.engine import Engine
 from jax_engine.errors import JaxEngineError
-from jax_engine.scheduling.jobs import Job, Part
-
-
-class Progress(NamedTuple):
-    outputs: list[Any]
-    new_tokens: int
+from jax_engine.scheduling.call import Call, Progress
+from jax_engine.scheduling.jobs import Job
 
 
 class Driver:
@@ -44,38 +40,21 @@ class Driver:
 
     def run(self, jobs: Sequence[Job[Any]], *, stream: bool) -> Generator[Progress, None, None]:
         """Yields after each step: the new parts if `stream`, or else the finished requests."""
-        open_samples = {job: len(job.completions) for job in jobs}
-        news: dict[Job[Any], dict[Part, None]] = {}
-
-        def listener(job: Job[Any], completion: Part) -> None:
-            news.setdefault(job, {})[completion] = None
-
-        def collect() -> Progress:
-            outputs, new_tokens = [], sum(map(len, news.values()))
-            for job, changed in news.items():
-                open_samples[job] -= sum(each.finish_reason is not None for each in changed)
-                if finished := not open_samples[job]:
-                    del open_samples[job]
-                if stream or finished:
-                    shown = changed if stream else job.completions
-                    outputs.append(job.take_output(shown, finished=finished))
-            news.clear()
-            return Progress(outputs, new_tokens)
-
+        call = Call(jobs, stream=stream)
         try:
             with self.turn() as engine:
                 for job in jobs:
-                    engine.add(job, listener)
-            while open_samples:
+                    engine.add(job, call.hear)
+            while call.open_jobs:
                 with self.turn() as engine:
-                    if not news:  # Another caller's step may have served this one too.
+                    if not call.news:  # Another caller's step may have served this one too.
                         engine.step()
-                    progress = collect()
+                    progress = call.collect()
                 yield progress
         finally:
             # The garbage collector can close a generator in the middle of a turn, so this only
             # leaves a note for the next one.
-            self._abandoned.extend(open_samples)
+            self._abandoned.extend(call.open_jobs)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class _Owner(NamedTuple):
 
 
 class Engine:
-    """Not thread-safe: `Driver` makes callers take turns."""
+    """Not thread-safe: `Driver` makes callers take turns, and `EngineThread` has it alone."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, num_layers: int) -> None:
         self.scheduler = scheduler
@@ -31,6 +31,10 @@ class Engine:
         self._owners: dict[Request, _Owner] = {}
         self._unread: Step | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._owners)
+
     def add(self, job: Job[Any], listener: Listener) -> None:
         for completion in job.completions:
             self._owners[completion.request] = _Owner(job, completion, listener)
@@ -38,8 +42,9 @@ class Engine:
 
     def abort(self, job: Job[Any]) -> None:
         for completion in job.completions:
-            if self._owners.pop(completion.request, None):
-                self.scheduler.finish(completion.request)
+            if owner := self._owners.get(completion.request):
+                completion.abort()
+                self._report(owner)
 
     def step(self) -> None:
         """Starts a step, and reads the one before it while the device is busy.

@@ -18,6 +18,14 @@ class ModelError(InvalidInputError):
     """The model cannot be found or read, or is of a kind that is not supported."""
 
 
+class PromptTooLongError(InvalidInputError):
+    """A prompt does not fit in `max_model_len`."""
+
+
+class EngineDeadError(JaxEngineError):
+    """The engine can serve no more: a step failed or hung, a host was lost, or it was closed."""
+
+
 class OutOfMemoryError(JaxEngineError, MemoryError):
     """What was asked for does not fit in the device's memory."""
 

@@ -4,59 +4,27 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
-from jax_engine import checks
-from jax_engine.build import build
 from jax_engine.console import progress_bar
-from jax_engine.device.memory import MemoryPlan
 from jax_engine.driver import Driver
-from jax_engine.errors import InvalidInputError
 from jax_engine.generating.factory import GenerationFactory
-from jax_engine.generating.generation import Generation
-from jax_engine.options import EngineOptions
+from jax_engine.loaded import LoadedModel, Params, as_list
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 from jax_engine.pooling import calls as pooling
-from jax_engine.pooling.factory import PoolingFactory
-from jax_engine.sampling_params import SamplingParams
 from jax_engine.scheduling.jobs import Job
-from jax_engine.text.prompt_types import Conversation, EncodedPrompt, Prompt
-from jax_engine.text.prompts import check_each, one_for_each
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from jax_engine.text.prompt_types import Conversation, Prompt
+from jax_engine.text.prompts import template_options
 
 Output = TypeVar("Output")
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineInfo:
-    """What the engine settled on."""
-
-    device: str
-    num_devices: int
-    dtype: str
-    attention_kernel: str
-    matmul_kernel: str
-    block_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    vocab_size: int
-
-
-class LLM:
+class LLM(LoadedModel):
     """A model, loaded from a hub name or a folder. The options are those of `EngineOptions`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._options = EngineOptions.from_keywords(**options)
-        built = build(checks.path("model", model), self._options)
-        self._blueprint = built.blueprint
-        self._prompts, self._requests = built.prompts, built.factory
-        self._runner = built.runner
-        self._driver = Driver(built.engine)
+        self._driver = Driver(self._load(model, options))
 
     def generate(
         self,
@@ -67,7 +35,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes each prompt. All are checked before any runs; results keep their order."""
         encode = self._factory.encoder.encode
-        return self._finish(self._prepare(_as_list(prompts), encode, sampling_params), use_tqdm)
+        return self._finish(self._prepare(as_list(prompts), encode, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -82,17 +50,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of many."""
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        template_options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
-        encode = functools.partial(self._factory.encoder.encode_chat, **template_options)
-        items = _as_list(messages)
+        options = template_options(
+            chat_template, add_generation_prompt, continue_final_message, tools
+        )
+        options.update(chat_template_kwargs or {})
+        encode = functools.partial(self._factory.encoder.encode_chat, **options)
+        items = as_list(messages)
         conversations = items if items and isinstance(items[0], list | tuple) else [items]
         return self._finish(self._prepare(conversations, encode, sampling_params), use_tqdm)
 
@@ -104,14 +67,7 @@ class LLM:
         Each item holds only the text, tokens and logprobs that are new. Closing or dropping the
         iterator aborts what is left.
         """
-        items, encoder = _as_list(prompts), self._factory.encoder
-        encode: Callable[[Any], EncodedPrompt] = encoder.encode
-        if items and isinstance(items[0], Mapping) and "role" in items[0]:
-            items, encode = (
-                [items],
-                functools.partial(encoder.encode_chat, add_generation_prompt=True),
-            )
-        steps = self._driver.run(self._prepare(items, encode, sampling_params), stream=True)
+        steps = self._driver.run(self._prepare_any(prompts, sampling_params), stream=True)
         return (output for progress in steps for output in progress.outputs)
 
     def embed(
@@ -158,7 +114,7 @@ class LLM:
     ) -> list[PoolingRequestOutput]:
         """A classifier's raw score, or a row for each token or step, in `outputs.data`."""
         jobs = pooling.reward_jobs(
-            self._pooling, _as_list(prompts), pooling_params, truncate_prompt_tokens
+            self._pooling, as_list(prompts), pooling_params, truncate_prompt_tokens
         )
         return self._finish(jobs, use_tqdm)
 
@@ -173,15 +129,9 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """How well each document answers the one query, or its own, in `outputs.score`."""
-        return pooling.score(
-            self._pooling,
-            _as_list(queries),
-            _as_list(documents),
-            pooling_params,
-            truncate_prompt_tokens,
-            chat_template,
-            functools.partial(self._finish, use_tqdm=use_tqdm),
-        )
+        scoring = pooling.Scoring(self._pooling, as_list(queries), as_list(documents))
+        jobs = scoring.jobs(pooling_params, truncate_prompt_tokens, chat_template)
+        return scoring.scores(self._finish(jobs, use_tqdm))
 
     def encode(
         self,
@@ -196,7 +146,7 @@ class LLM:
         factory = self._pooling
         task = factory.default_task if pooling_task is None else pooling_task
         jobs = pooling.prepare(
-            factory, task, _as_list(prompts), pooling_params, truncate_prompt_tokens
+            factory, task, as_list(prompts), pooling_params, truncate_prompt_tokens
         )
         return self._finish(jobs, use_tqdm)
 
@@ -212,44 +162,6 @@ class LLM:
             engine.scheduler.pool.forget_all()
         return True
 
-    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._prompts.require_tokenizer("get_tokenizer")
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses: the generation config's values."""
-        return self._factory.defaults.sampling_params()
-
-    @property
-    def supported_tasks(self) -> tuple[str, ...]:
-        return self._requests.tasks if isinstance(self._requests, PoolingFactory) else ("generate",)
-
-    @property
-    def max_model_len(self) -> int:
-        return self._blueprint.limits.max_model_len
-
-    @property
-    def memory_plan(self) -> MemoryPlan:
-        return self._blueprint.memory
-
-    @property
-    def info(self) -> EngineInfo:
-        parts, limits, mesh = (
-            self._blueprint.parts,
-            self._blueprint.limits,
-            self._blueprint.programs.mesh,
-        )
-        return EngineInfo(
-            device=mesh.devices.flat[0].device_kind,
-            num_devices=mesh.size,
-            dtype=parts.attention.dtype.name,
-            attention_kernel=parts.attention.name,
-            matmul_kernel=parts.matmul.name,
-            block_size=limits.page_size,
-            max_num_seqs=limits.max_seqs,
-            max_num_batched_tokens=limits.max_tokens,
-            vocab_size=parts.spec.vocab_size,
-        )
-
     def close(self) -> None:
         """Gives the device's memory back."""
         self._driver.close()
@@ -260,35 +172,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _factory(self) -> GenerationFactory:
-        if isinstance(self._requests, PoolingFactory):
-            raise InvalidInputError(
-                f"this model pools and cannot generate: use {pooling.methods_of(self._requests)}"
-            )
-        return self._requests
-
-    @property
-    def _pooling(self) -> PoolingFactory:
-        if isinstance(self._requests, GenerationFactory):
-            raise InvalidInputError(
-                "this model generates and has no pooler: load it with runner='pooling' to embed"
-            )
-        return self._requests
-
-    def _prepare(
-        self, items: list[Any], encode: Callable[[Any], EncodedPrompt], params: Params
-    ) -> list[Generation]:
-        if params is None:
-            params = self.get_default_sampling_params()
-
-        def check(item: Any, own: object) -> tuple[Any, ...]:
-            prompt = encode(item)
-            return prompt, *self._factory.check(own, prompt)
-
-        checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
-        return [self._factory.create(*arguments) for arguments in checked]
 
     def _finish(self, jobs: Sequence[Job[Output]], use_tqdm: bool) -> list[Output]:
         results: dict[str, Output] = {}
@@ -312,8 +195,3 @@ class LLM:
                     bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
                 bar.update(len(progress.outputs))
         return [results[job.request_id] for job in jobs]
-
-
-def _as_list(value: Any) -> list[Any]:
-    is_single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
-    return [value] if is_single else list(value)

@@ -23,7 +23,7 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
-    finish_reason: str | None  # "stop", "length" or "error"; None until it ends.
+    finish_reason: str | None  # "stop", "length", "abort" or "error"; None until it ends.
     stop_reason: int | str | None  # The stop string or stop token id; None for end-of-text.
     error: str | None  # The cause, when finish_reason is "error".
 

@@ -12,20 +12,12 @@ from jax_engine.errors import InvalidInputError
 
 _OF_SEQUENCES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 _OF_TOKENS = ("ALL", "STEP")
-
-
-def _limit(name: str, value: Any) -> int:
-    if integer(-1)(name, value) == 0:
-        checks.refuse(name, "at least 1, or -1 for max_model_len", value)
-    return int(value)
-
-
 _CHECKS: dict[str, Check[Any]] = {
     "use_activation": checks.flag,
     "dimensions": integer(1),
     "step_tag_id": integer(0),
     "returned_token_ids": checks.list_of(integer(0)),
-    "truncate_prompt_tokens": _limit,
+    "truncate_prompt_tokens": checks.token_limit,
     "pooling_type": one_of(*_OF_SEQUENCES, *_OF_TOKENS),
     "seq_pooling_type": one_of(*_OF_SEQUENCES),
     "tok_pooling_type": one_of(*_OF_TOKENS),

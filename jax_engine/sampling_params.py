@@ -24,6 +24,10 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+    # A thought in free text comes first. It may be left out, unless the prompt has opened it,
+    # which is said by giving only its end.
+    thinking_start: str | None = None
+    thinking_end: str | None = None
 
     def __post_init__(self) -> None:
         _apply(_STRUCTURE_CHECKS, self)
@@ -32,6 +36,8 @@ class StructuredOutputsParams:
             raise InvalidInputError(
                 "structured_outputs needs exactly one of json, regex, choice, grammar, json_object"
             )
+        if self.thinking_start is not None and self.thinking_end is None:
+            raise InvalidInputError("thinking_start needs thinking_end")
         if self.choice == []:
             raise InvalidInputError("choice must not be empty")
         whitespace_options = self.disable_any_whitespace + (self.whitespace_pattern is not None)
@@ -127,6 +133,8 @@ _STRUCTURE_CHECKS: dict[str, Check[Any]] = {
     "json_object": optional(checks.flag),
     "disable_any_whitespace": checks.flag,
     "whitespace_pattern": optional(checks.text),
+    "thinking_start": optional(checks.nonempty_text),
+    "thinking_end": optional(checks.nonempty_text),
 }
 _SAMPLING_CHECKS: dict[str, Check[Any]] = {
     "n": integer(1),

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from jax_engine.console import someone_is_watching
 from jax_engine.errors import InvalidInputError, ModelError
 from jax_engine.generating.defaults import GenerationDefaults
+from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Checkpoint
 from jax_engine.loaders.json_files import read_json
 from jax_engine.loaders.model import Description, overridden
-from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.model_files import TOKENIZER_FILES, ModelFiles
 from jax_engine.loaders.sentence_transformers import read_embedder
 from jax_engine.loaders.tokenizer import load_tokenizer
 from jax_engine.models_flax.config import Config
@@ -60,6 +61,20 @@ class ModelSource:
         options = self._options
         location = options.pt_load_map_location
         return self.description.open(self.files, options.load_format, location, self._token_id)
+
+    def model_info(self, defaults: GenerationDefaults) -> ModelInfo:
+        files = {}
+        if self.tokenizer is not None:
+            configs = self.files.folder, ("config.json", "generation_config.json")
+            for folder, patterns in (configs, (self.tokenizer_files.folder, TOKENIZER_FILES)):
+                for path in (path for each in patterns for path in sorted(folder.glob(each))):
+                    if path.is_file():
+                        files[path.relative_to(folder).as_posix()] = path.absolute()
+        return ModelInfo(
+            config=self.description.config,
+            eos_token_ids=tuple(sorted(defaults.eos_ids)),
+            tokenizer_files=files,
+        )
 
     def _token_id(self, token: str) -> int:
         if self.tokenizer is None:

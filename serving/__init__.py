@@ -1,1 +1,1 @@
-"""The command line. It uses only what `jax_engine` exports."""
+"""The command line and the server. They use only what `jax_engine` exports."""

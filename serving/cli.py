@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jax_engine
-from jax_engine.serving import convert_command, flags, plan_command, text_commands
+from jax_engine.serving import (
+    convert_command,
+    exits,
+    flags,
+    plan_command,
+    serve_command,
+    text_commands,
+)
 from jax_engine.serving.bench import command as bench
 
 _COMMANDS = {
@@ -17,6 +24,7 @@ _COMMANDS = {
         text_commands.generate,
     ),
     "chat": ("Talk with a model", text_commands.add_chat_arguments, text_commands.chat),
+    "serve": ("Serve a model over gRPC and HTTP", serve_command.add_arguments, serve_command.run),
     "plan": (
         "Tell whether a model fits, and how fast it could be",
         plan_command.add_arguments,
@@ -53,8 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments) or 0
     except jax_engine.JaxEngineError as error:
-        print(f"jax-engine: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, jax_engine.InvalidInputError) else 1
+        return exits.report(error)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_engine import EngineOptions, SamplingParams
+from jax_engine.serving.server.options import ServerOptions
 
-_ENGINE, _SAMPLING = "engine.", "sampling."
+_ENGINE, _SAMPLING, _SERVER = "engine.", "sampling.", "server."
 _SAMPLING_FLAGS = {
     "max_tokens": "The most tokens to generate; 512 by default",
     "min_tokens": "Do not stop before this many",
@@ -28,8 +29,11 @@ _FLAG = re.compile(r"--[a-z][\w-]*(?==|\Z)")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    helps = {field.name: field.metadata["help"] for field in dataclasses.fields(EngineOptions)}
-    _add_flags(parser, "engine options", EngineOptions, _ENGINE, helps)
+    _add_flags(parser, "engine options", EngineOptions, _ENGINE, _helps(EngineOptions))
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    _add_flags(parser, "server options", ServerOptions, _SERVER, _helps(ServerOptions))
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +73,14 @@ def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     return _given(arguments, _SAMPLING)
 
 
+def server_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, _SERVER)
+
+
+def _helps(definition: Any) -> dict[str, str]:
+    return {field.name: field.metadata["help"] for field in dataclasses.fields(definition)}
+
+
 def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
     items = vars(arguments).items()
     return {name.removeprefix(prefix): value for name, value in items if name.startswith(prefix)}
@@ -93,6 +105,8 @@ def _add_flags(
             settings = {"action": argparse.BooleanOptionalAction}
         elif kinds[0] is dict:
             settings = {"type": _json_or_text, "metavar": "JSON"}
+        elif kinds[0] is list:
+            settings = {"action": "extend", "nargs": "+", "metavar": "STR"}
         elif list in kinds:
             settings["action"] = "append"
         flag = "--" + name.replace("_", "-")

@@ -64,6 +64,9 @@ class Completion:
         self._end("error")
         self._error = cause
 
+    def abort(self) -> None:
+        self._end("abort")
+
     def take_output(self) -> CompletionOutput:
         """What was added since the last call."""
         wants_logprobs = self.request.params.logprobs is not None

@@ -1,5 +1,6 @@
 """Checks a request against the model, and sets up its generation."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -12,7 +13,7 @@ from jax_engine.generating.completion import Completion
 from jax_engine.generating.constraints import Constraints, tokenize_bad_words
 from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.generating.generation import Generation
-from jax_engine.sampling_params import SamplingParams
+from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.scheduling.request import Request
 from jax_engine.text.detokenizer import Detokenizer
 from jax_engine.text.grammar import GrammarCompiler
@@ -118,6 +119,18 @@ class GenerationFactory:
             completions=[completion(index) for index in range(params.n)],
             vocabulary=vocabulary,
         )
+
+    def warm_up(self) -> None:
+        """The first grammar indexes the vocabulary, and holds the GIL while it does."""
+        if self._grammars is not None:
+            with contextlib.suppress(InvalidInputError):  # Requests that need it will hear why.
+                self._grammars.compile(StructuredOutputsParams(json_object=True))
+
+    def token_bytes(self, token: int) -> bytes:
+        self.encoder.require_tokenizer("get_token_bytes")
+        checks.in_vocabulary("token_id", [token], self.encoder.vocab_size)
+        assert self._vocabulary is not None
+        return self._vocabulary.piece(token)
 
     def _logprobs_count(self, name: str, asked: int | None) -> int | None:
         if asked is None:

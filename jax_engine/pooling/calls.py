@@ -16,7 +16,6 @@ from jax_engine.pooling_params import PoolingParams
 from jax_engine.text.prompts import check_each, one_for_each
 
 Params = PoolingParams | Sequence[PoolingParams] | None
-Run = Callable[[list[PoolingJob]], list[PoolingRequestOutput]]
 
 _METHODS = {
     "embed": "embed()",
@@ -69,43 +68,48 @@ def reward_jobs(
     return prepare(factory, task, items, params, keep, use_activation=activates)
 
 
-def score(
-    factory: PoolingFactory,
-    queries: list[Any],
-    documents: list[Any],
-    params: Params,
-    keep: int | None,
-    template: str | None,
-    run: Run,
-) -> list[PoolingRequestOutput]:
-    if len(queries) not in (1, len(documents)):
-        raise InvalidInputError(
-            f"there are {len(queries)} queries for {len(documents)} documents: give 1 or as many"
-        )
-    if factory.pooler.task == "embed":
-        if template is not None or isinstance(params, list | tuple):
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    factory: PoolingFactory
+    queries: list[Any]
+    documents: list[Any]
+
+    def jobs(self, params: Params, keep: int | None, template: str | None) -> list[PoolingJob]:
+        factory, queries, documents = self.factory, self.queries, self.documents
+        if len(queries) not in (1, len(documents)):
             raise InvalidInputError(
-                "an embedding model scores by cosine, with no chat_template and one pooling_params"
+                f"there are {len(queries)} queries for {len(documents)} documents: "
+                "give 1 or as many"
             )
-        results = run(
-            prepare(factory, "embed", [*queries, *documents] if documents else [], params, keep)
-        )
-        count = len(queries)
+        if factory.pooler.task == "embed":
+            if template is not None or isinstance(params, list | tuple):
+                raise InvalidInputError(
+                    "an embedding model scores by cosine, with no chat_template and one "
+                    "pooling_params"
+                )
+            texts = [*queries, *documents] if documents else []
+            return prepare(factory, "embed", texts, params, keep)
+
+        if factory.width != 1:
+            raise InvalidInputError(
+                f"score needs a model with one label, and this one has {factory.width}: "
+                "use classify()"
+            )
+        template = checks.optional(checks.nonempty_text)("chat_template", template)
+
+        def encode(pair: tuple[Any, Any], keep: int | None) -> Tokens:
+            if template is not None:
+                return factory.texts.encode_with_template(*pair, keep, template)
+            return factory.texts.encode_pair(*pair, keep, joins=bool(factory.pooler.label_tokens))
+
+        pairs = [(queries[i % len(queries)], document) for i, document in enumerate(documents)]
+        return prepare(factory, "classify", pairs, params, keep, encode=encode)
+
+    def scores(self, results: list[PoolingRequestOutput]) -> list[PoolingRequestOutput]:
+        if self.factory.pooler.task != "embed":
+            return results
+        count = len(self.queries)
         return [_cosine(results[i % count], each) for i, each in enumerate(results[count:])]
-
-    if factory.width != 1:
-        raise InvalidInputError(
-            f"score needs a model with one label, and this one has {factory.width}: use classify()"
-        )
-    template = checks.optional(checks.nonempty_text)("chat_template", template)
-
-    def encode(pair: tuple[Any, Any], keep: int | None) -> Tokens:
-        if template is not None:
-            return factory.texts.encode_with_template(*pair, keep, template)
-        return factory.texts.encode_pair(*pair, keep, joins=bool(factory.pooler.label_tokens))
-
-    pairs = [(queries[i % len(queries)], document) for i, document in enumerate(documents)]
-    return run(prepare(factory, "classify", pairs, params, keep, encode=encode))
 
 
 def _cosine(query: PoolingRequestOutput, document: PoolingRequestOutput) -> PoolingRequestOutput:

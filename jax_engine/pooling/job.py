@@ -72,6 +72,9 @@ class PoolingJob:
     def fail(self, cause: str) -> None:
         self.finish_reason, self._error = "error", cause
 
+    def abort(self) -> None:
+        self.fail("the request was aborted")
+
     def take_output(self, _: Iterable[object], *, finished: bool) -> PoolingRequestOutput:
         if self._error is not None:
             shape = (self.width,) if self.kept is None else (1, self.width)

@@ -1,15 +1,17 @@
 """Turns texts, and pairs of them, into a pooling model's token ids."""
 
+import copy
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_engine import checks
-from jax_engine.errors import InvalidInputError, first_line
+from jax_engine.errors import InvalidInputError, PromptTooLongError, first_line
 from jax_engine.text.prompts import PromptEncoder, parse_prompt
 
 # Unless it is to be truncated, a text with more characters for each token is not even tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 256
+_SLOW_CHARACTERS = 100_000
 
 
 class Tokens(NamedTuple):
@@ -23,6 +25,9 @@ class TextEncoder:
     def __init__(self, prompts: PromptEncoder, *, prefix: str, lower_case: bool) -> None:
         self._prompts, self._prefix, self._lower_case = prompts, prefix, lower_case
         self._truncating = threading.Lock()  # A tokenizer keeps its truncation as state.
+        # Slow texts take turns at a copy of it, so that the others never wait for them.
+        self._slow_lane = threading.Lock()
+        self._slow_tokenizer: Any = None
 
     def encode(self, prompt: object, keep: int | None) -> Tokens:
         keep = self._resolved(keep)
@@ -62,7 +67,7 @@ class TextEncoder:
                 raise InvalidInputError(
                     f"the score template failed: {first_line(error)}"
                 ) from error
-            ids = self._call(text, add_special_tokens=False)["input_ids"]
+            ids, _ = self._call(text, add_special_tokens=False)
             if keep is None or len(ids) <= keep:
                 return self._checked(Tokens(ids))
             if not document:
@@ -70,26 +75,34 @@ class TextEncoder:
                     f"the query and the template take {len(ids)} tokens, and "
                     f"truncate_prompt_tokens keeps {keep}"
                 )
-            own = self._call(document, add_special_tokens=False)["input_ids"]
+            own, _ = self._call(document, add_special_tokens=False)
             shorter = str(tokenizer.decode(own[: keep - len(ids)]))
             document = shorter if len(shorter) < len(document) else document[:-1]
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._call(checks.text("the prompt", text), add_special_tokens=add_special_tokens)[0]
 
     def _tokenize(self, keep: int | None, *texts: str) -> Tokens:
         self._check_characters(keep, *texts)
         texts = tuple(text.lower() for text in texts) if self._lower_case else texts
-        # In lists, because transformers reads an empty second text as none.
-        batch = self._call(
-            *([text] for text in texts), truncation=keep is not None, max_length=keep
-        )
-        [ids], [types] = batch["input_ids"], batch.get("token_type_ids", [[]])
+        ids, types = self._call(*texts, truncation=keep is not None, max_length=keep)
         if keep is not None and len(ids) > keep:
             raise InvalidInputError(f"truncate_prompt_tokens={keep} leaves no room for any text")
         return self._checked(Tokens(ids, types.index(1) if 1 in types else None))
 
-    def _call(self, *texts: Any, **settings: Any) -> Any:
-        tokenizer = self._prompts.require_tokenizer("a text prompt")
-        with self._truncating:
-            return tokenizer(*texts, return_attention_mask=False, verbose=False, **settings)
+    def _call(self, *texts: Any, **settings: Any) -> tuple[list[int], list[int]]:
+        """The ids of a text or a pair, and their types if the tokenizer gives any."""
+        tokenizer, turn = self._prompts.require_tokenizer("a text prompt"), self._truncating
+        if sum(map(len, texts)) > _SLOW_CHARACTERS:
+            with turn:
+                if self._slow_tokenizer is None:
+                    self._slow_tokenizer = copy.deepcopy(tokenizer)
+            tokenizer, turn = self._slow_tokenizer, self._slow_lane
+        # In lists, because transformers reads an empty second text as none.
+        lists = [[text] for text in texts]
+        with turn:
+            batch = tokenizer(*lists, return_attention_mask=False, verbose=False, **settings)
+        return batch["input_ids"][0], batch.get("token_type_ids", [[]])[0]
 
     def _resolved(self, keep: int | None) -> int | None:
         most = self._prompts.max_model_len
@@ -115,8 +128,8 @@ class TextEncoder:
         if length > self._prompts.max_model_len:
             raise self._too_long(f"{length} tokens")
 
-    def _too_long(self, amount: str) -> InvalidInputError:
-        return InvalidInputError(
+    def _too_long(self, amount: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"the prompt has {amount}, but max_model_len is {self._prompts.max_model_len} tokens: "
             "pass truncate_prompt_tokens=-1 to keep as many as fit"
         )

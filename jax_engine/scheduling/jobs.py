@@ -19,6 +19,8 @@ class Part(Protocol):
 
     def fail(self, cause: str) -> None: ...
 
+    def abort(self) -> None: ...
+
 
 class Job(Protocol[Output_co]):
     request_id: str

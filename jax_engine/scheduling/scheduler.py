@@ -42,6 +42,14 @@ class Scheduler:
         # Pages that a running request is about to publish, and others had better wait for.
         self._promised: dict[bytes, Request] = {}
 
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, request: Request) -> None:
         self._waiting[request] = None
 

@@ -35,6 +35,8 @@ class GrammarCompiler:
             raise InvalidInputError(
                 f"structured_outputs is invalid: {first_line(error)}"
             ) from error
+        if params.thinking_end is not None:
+            grammar = self._after_thought(grammar, params.thinking_start, params.thinking_end)
         latest = self._latest
         if latest is None or latest[0] != grammar:
             limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -43,6 +45,26 @@ class GrammarCompiler:
                 raise InvalidInputError(f"structured_outputs is invalid: {describe_error(matcher)}")
             latest = self._latest = grammar, matcher
         return latest[1]
+
+    def _after_thought(self, grammar: str, start: str | None, end: str) -> str:
+        is_lark = not grammar.lstrip().startswith("{")
+        answer, *others = (
+            [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
+        )
+        opening, closing = self._marker(start) if start else "", self._marker(end)
+        rules = (
+            f"start: ({opening} thought /\\n{{1,2}}/?){'?' if start else ''} @answer",
+            # A lazy rule ends at the first match. A special token is no text, and needs no help.
+            f"thought{'' if closing.startswith('<') else '[lazy]'}: TEXT {closing}",
+            "TEXT: /(.|\\n)*/",
+        )
+        whole = [{"lark_grammar": "\n".join(rules)}, {**answer, "name": "answer"}, *others]
+        return json.dumps({"grammars": whole})
+
+    def _marker(self, text: str) -> str:
+        token = self._tokenizer.get_added_vocab().get(text)
+        is_special = token is not None and self._guidance_tokenizer.is_special_token(token)
+        return f"<[{token}]>" if is_special else json.dumps(text, ensure_ascii=False)
 
     @functools.cached_property
     def _guidance_tokenizer(self) -> llguidance.LLTokenizer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine import checks
-from jax_engine.errors import InvalidInputError, first_line
+from jax_engine.errors import InvalidInputError, PromptTooLongError, first_line
 from jax_engine.text.prompt_types import EncodedPrompt
 
 if TYPE_CHECKING:
@@ -24,58 +24,70 @@ class PromptEncoder:
     vocab_size: int
     max_model_len: int
 
-    def encode(self, prompt: object) -> EncodedPrompt:
+    def encode(
+        self, prompt: object, *, add_special_tokens: bool = True, keep_last: int | None = None
+    ) -> EncodedPrompt:
+        """`keep_last` is the request's `truncate_prompt_tokens`."""
+        if checks.optional(checks.token_limit)("truncate_prompt_tokens", keep_last) == -1:
+            keep_last = self.max_model_len - 1
         text, ids = parse_prompt(prompt)
         if ids is None:
-            return self._encode_text(text, add_special_tokens=True)
-        if isinstance(ids, list):  # Before the slower look at each entry.
-            self._check_length(len(ids))
-        text = checks.optional(checks.text)("prompt", text)
-        return self._checked(text, checks.list_of(checks.integer())("prompt_token_ids", ids))
+            self._check_characters(text, whole=keep_last is None)
+            ids = self.tokenize(text, add_special_tokens)
+        else:
+            if isinstance(ids, list) and keep_last is None:  # Before the slower look at each entry.
+                self._check_length(len(ids))
+            text = checks.optional(checks.text)("prompt", text)
+            ids = checks.list_of(checks.integer())("prompt_token_ids", ids)
+        if keep_last is not None and len(ids) > keep_last:
+            text, ids = None, ids[len(ids) - keep_last :]
+        self._check_length(len(ids))
+        checks.in_vocabulary("the prompt", ids, self.vocab_size)
+        return EncodedPrompt(text, ids)
 
-    def encode_chat(self, conversation: object, **template_options: Any) -> EncodedPrompt:
+    def encode_chat(self, conversation: object, /, **options: Any) -> EncodedPrompt:
+        # The template writes the beginning-of-text token itself.
+        return self.encode(self.render_chat(conversation, **options), add_special_tokens=False)
+
+    def render_chat(self, conversation: object, /, **options: Any) -> str:
         tokenizer = self.require_tokenizer("chat")
         messages = checks.list_of(_message)("messages", conversation)
         if not messages:
             raise InvalidInputError("the conversation is empty")
-        if not (template_options.get("chat_template") or tokenizer.chat_template):
+        if not (options.get("chat_template") or tokenizer.chat_template):
             raise InvalidInputError("the model has no chat template: pass one, or use generate")
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidInputError(f"the chat template failed: {first_line(error)}") from error
-        # The template writes the beginning-of-text token itself.
-        return self._encode_text(text, add_special_tokens=False)
+        return checks.text("the prompt", text)
 
     def require_tokenizer(self, purpose: str) -> "PreTrainedTokenizerBase":
         if self.tokenizer is None:
             raise InvalidInputError(f"{purpose} needs a tokenizer, and skip_tokenizer_init is set")
         return self.tokenizer
 
-    def _encode_text(self, value: object, *, add_special_tokens: bool) -> EncodedPrompt:
-        tokenizer = self.require_tokenizer("a text prompt")
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.require_tokenizer("a text prompt").encode(
+            checks.text("the prompt", text), add_special_tokens=add_special_tokens, verbose=False
+        )
+
+    def _check_characters(self, value: object, *, whole: bool) -> None:
         text = checks.text("the prompt", value)
         if not text:
             raise InvalidInputError("the prompt is empty")
         per_token = len(text) / self.max_model_len
-        if per_token > _CHARACTERS_PER_TOKEN and per_token > self._longest_token:
-            raise InvalidInputError(
+        if whole and per_token > _CHARACTERS_PER_TOKEN and per_token > self._longest_token:
+            raise PromptTooLongError(
                 f"the prompt has {len(text)} characters, more than max_model_len "
                 f"({self.max_model_len} tokens) can hold"
             )
-        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return self._checked(text, ids)
-
-    def _checked(self, text: str | None, ids: list[int]) -> EncodedPrompt:
-        self._check_length(len(ids))
-        checks.in_vocabulary("the prompt", ids, self.vocab_size)
-        return EncodedPrompt(text, ids)
 
     def _check_length(self, length: int) -> None:
         if length == 0:
             raise InvalidInputError("the prompt is empty")
         if length >= self.max_model_len:
-            raise InvalidInputError(
+            raise PromptTooLongError(
                 f"the prompt has {length} tokens, but max_model_len is {self.max_model_len} "
                 "and must leave room for one more"
             )
@@ -83,6 +95,22 @@ class PromptEncoder:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.require_tokenizer("a text prompt").get_vocab()))
+
+
+def template_options(
+    chat_template: str | None,
+    add_generation_prompt: bool | None,
+    continue_final_message: bool,
+    tools: list[dict[str, Any]] | None,
+) -> dict[str, Any]:
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
+    return {
+        "chat_template": chat_template,
+        "add_generation_prompt": add_generation_prompt,
+        "continue_final_message": continue_final_message,
+        "tools": tools,
+    }
 
 
 def parse_prompt(prompt: object) -> tuple[Any, Any]:
@@ -112,7 +140,7 @@ def check_each(check: Callable[[Any, Any], T], items: list[Any], params: Sequenc
         try:
             checked.append(check(*pair))
         except InvalidInputError as error:
-            raise InvalidInputError(f"prompt {index}: {error}") from error.__cause__
+            raise type(error)(f"prompt {index}: {error}") from error.__cause__
     return checked
 
 

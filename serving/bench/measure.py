@@ -43,24 +43,23 @@ def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[di
     for _ in range(runs):
         for name, workload in workloads.items():
             times[name].append(time_jobs(llm, workload(rng, vocab)))
-    rows: list[dict[str, object]] = []
-    for name, jobs in samples.items():
-        seconds = statistics.median(times[name])
-        tokens_in = sum(len(job.prompt) for job in jobs)
-        tokens_out = sum(job.params["max_tokens"] for job in jobs)
-        rows.append(
-            {
-                "workload": name,
-                "requests": len(jobs),
-                "tokens_in": tokens_in,
-                "tokens_out": tokens_out,
-                "seconds": seconds,
-                "output_tokens_per_s": tokens_out / seconds,
-                "total_tokens_per_s": (tokens_in + tokens_out) / seconds,
-                "runs": times[name],
-            }
-        )
-    return rows
+    return [throughput_row(name, jobs, times[name]) for name, jobs in samples.items()]
+
+
+def throughput_row(name: str, jobs: list[Job], runs: list[float]) -> dict[str, object]:
+    seconds = statistics.median(runs)
+    tokens_in = sum(len(job.prompt) for job in jobs)
+    tokens_out = sum(job.params["max_tokens"] for job in jobs)
+    return {
+        "workload": name,
+        "requests": len(jobs),
+        "tokens_in": tokens_in,
+        "tokens_out": tokens_out,
+        "seconds": seconds,
+        "output_tokens_per_s": tokens_out / seconds,
+        "total_tokens_per_s": (tokens_in + tokens_out) / seconds,
+        "runs": runs,
+    }
 
 
 def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[dict[str, object]]:
@@ -118,12 +117,16 @@ def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]
     ]
 
 
-def _arguments(llm: "LLM", jobs: list[Job]) -> tuple[list[TokensPrompt], list[SamplingParams]]:
+def require_room(jobs: list[Job], max_model_len: int) -> None:
     longest = max(len(job.prompt) + job.params["max_tokens"] for job in jobs)
-    if longest > llm.max_model_len:  # The output would be cut short, and the rate overstated.
+    if longest > max_model_len:  # The output would be cut short, and the rate overstated.
         raise InvalidInputError(
-            f"the workload needs {longest} tokens, but max_model_len is {llm.max_model_len}"
+            f"the workload needs {longest} tokens, but max_model_len is {max_model_len}"
         )
+
+
+def _arguments(llm: "LLM", jobs: list[Job]) -> tuple[list[TokensPrompt], list[SamplingParams]]:
+    require_room(jobs, llm.max_model_len)
     prompts = [TokensPrompt(prompt_token_ids=job.prompt) for job in jobs]
     return prompts, [SamplingParams(**job.params) for job in jobs]
 

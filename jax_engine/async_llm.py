@@ -1,0 +1,256 @@
+"""The interface for asyncio."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from jax_engine import checks
+from jax_engine.engine_thread import EngineThread, Subscription
+from jax_engine.errors import InvalidInputError
+from jax_engine.generating.factory import GenerationFactory
+from jax_engine.info import EngineStats
+from jax_engine.loaded import LoadedModel, Params, as_list
+from jax_engine.output_stream import Mailbox, OutputStream, extend, snapshot
+from jax_engine.outputs import PoolingRequestOutput, RequestOutput
+from jax_engine.pooling import calls as pooling
+from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduling.call import Call
+from jax_engine.scheduling.jobs import Job
+from jax_engine.text.prompt_types import Conversation, Prompt
+from jax_engine.text.prompts import template_options
+
+T = TypeVar("T")
+
+# Tokenizers and grammar builders release the GIL, so a slow one holds up only its own thread.
+_PREPARING_THREADS = 16
+_CLOSED = "this AsyncLLM is closed"
+_SECONDS_TO_STOP = 30
+
+
+class AsyncLLM(LoadedModel):
+    """`LLM` for asyncio. Making one blocks while the model loads.
+
+    If a step raises, or runs for longer than `step_timeout` seconds, the engine is dead: open and
+    later calls raise `EngineDeadError`.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, step_timeout: float | None = None, **options: Any
+    ) -> None:
+        checks.optional(checks.number(0, math.inf, open_below=True))("step_timeout", step_timeout)
+        self._thread = EngineThread(self._load(model, options), step_timeout)
+        self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "jax-engine-prepare")
+        self._aborters: dict[str, set[Callable[[], None]]] = {}
+        weakref.finalize(self, self._thread.end, _CLOSED)
+
+    async def generate(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields all of one request's output so far, each time that it has grown."""
+        with await self.submit(prompt, sampling_params, request_id) as stream:
+            if len(stream.request_ids) != 1:
+                raise InvalidInputError("generate takes one prompt; submit takes many")
+            yield snapshot(whole := await anext(stream))
+            async for more in stream:
+                extend(whole, more)
+                yield snapshot(whole)
+
+    async def submit(
+        self,
+        prompts: Prompt | Iterable[Prompt] | Conversation,
+        sampling_params: Params = None,
+        request_id: str | None = None,
+        *,
+        add_special_tokens: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        on_output: Callable[[RequestOutput], None] | None = None,
+    ) -> OutputStream[RequestOutput]:
+        """Checks all the prompts, starts them, and returns the stream of what they add.
+
+        `on_output` sees each step's output as it arrives, even if the stream is not being read.
+        """
+        prepare = functools.partial(
+            self._prepare_any,
+            prompts,
+            sampling_params,
+            add_special_tokens=add_special_tokens,
+            keep_last=truncate_prompt_tokens,
+        )
+        return await self._start(prepare, request_id, on_output)
+
+    async def render_chat(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt that `LLM.chat` would use. Submit it with `add_special_tokens=False`."""
+        options = template_options(
+            chat_template, add_generation_prompt, continue_final_message, tools
+        )
+        options.update(chat_template_kwargs or {})
+        return await self._off_the_loop(lambda: self._prompts.render_chat(messages, **options))
+
+    async def encode(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: pooling.Params = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Like the other pooling methods, it is `LLM`'s, and cancelling it aborts its requests."""
+        factory = self._pooling
+        task = factory.default_task if pooling_task is None else pooling_task
+        arguments = task, as_list(prompts), pooling_params, truncate_prompt_tokens
+        return await self._pool(lambda: pooling.prepare(factory, *arguments))
+
+    async def embed(
+        self, prompts: Prompt | Iterable[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput]:
+        return await self.encode(prompts, pooling_task="embed", **options)
+
+    async def classify(
+        self, prompts: Prompt | Iterable[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput]:
+        return await self.encode(prompts, pooling_task="classify", **options)
+
+    async def reward(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput]:
+        arguments = self._pooling, as_list(prompts), pooling_params, truncate_prompt_tokens
+        return await self._pool(lambda: pooling.reward_jobs(*arguments))
+
+    async def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        *,
+        pooling_params: pooling.Params = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+    ) -> list[PoolingRequestOutput]:
+        scoring = pooling.Scoring(self._pooling, as_list(queries), as_list(documents))
+        return scoring.scores(
+            await self._pool(
+                lambda: scoring.jobs(pooling_params, truncate_prompt_tokens, chat_template)
+            )
+        )
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends the calls that were given these ids. An id that is not open is ignored."""
+        for each in as_list(request_id):
+            for abort in list(self._aborters.get(each, ())):
+                abort()
+
+    async def warmup(self) -> None:
+        """Compiles every program, and does the one-time work of structured output."""
+        if not self._options.enforce_eager:
+            await self._off_the_loop(self._runner.table.compile_all)
+        if isinstance(self._requests, GenerationFactory):
+            await self._off_the_loop(self._requests.warm_up)
+
+    async def reset_prefix_cache(self) -> bool:
+        self._thread.reset_prefix_cache()
+        return True
+
+    async def check_health(self) -> None:
+        """Raises `EngineDeadError`, with the cause, if the engine can serve no more."""
+        self._thread.check_health()
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The text may be longer than `max_model_len`."""
+        requests = self._requests
+        encoder = requests.encoder if isinstance(requests, GenerationFactory) else requests.texts
+        return await self._off_the_loop(lambda: encoder.tokenize(text, add_special_tokens))
+
+    def get_token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        return self._factory.token_bytes(token_id)
+
+    @property
+    def stats(self) -> EngineStats:
+        return self._thread.stats()
+
+    def close(self) -> None:
+        """Fails the open calls, and gives the device's memory back when the step has ended."""
+        self._thread.end(_CLOSED)
+        self._preparers.shutdown(wait=False)
+        if self._thread.join(_SECONDS_TO_STOP):
+            self._runner.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _off_the_loop(self, work: Callable[[], T]) -> T:
+        self._thread.check_health()
+        return await asyncio.wrap_future(self._preparers.submit(work))
+
+    async def _pool(self, prepare: Callable[[], Sequence[Job[Any]]]) -> list[PoolingRequestOutput]:
+        with await self._start(prepare, None, None) as stream:
+            return await stream.finish()
+
+    async def _start(
+        self,
+        prepare: Callable[[], Sequence[Job[Any]]],
+        request_id: str | None,
+        on_output: Callable[[Any], None] | None,
+    ) -> OutputStream[Any]:
+        checks.optional(checks.text)("request_id", request_id)
+        was_aborted = asyncio.Event()
+        with self._abortable(request_id, was_aborted.set):
+            jobs = await self._off_the_loop(prepare)
+        if request_id is not None:
+            for index, job in enumerate(jobs):
+                job.request_id = f"{request_id}-{index}" if len(jobs) > 1 else request_id
+
+        mailbox, registered = Mailbox(len(jobs), on_output), contextlib.ExitStack()
+
+        def deliver(news: Any) -> None:
+            mailbox.put(news)
+            if mailbox.error or not mailbox.open_requests:
+                registered.close()
+
+        subscription = Subscription(Call(jobs, stream=True), asyncio.get_running_loop(), deliver)
+        abort = functools.partial(self._thread.abort, subscription)
+        stream = OutputStream[Any]([job.request_id for job in jobs], mailbox, abort, owner=self)
+        if jobs:
+            self._thread.start(subscription)
+            registered.enter_context(self._abortable(request_id, abort))
+        if was_aborted.is_set():
+            abort()
+        return stream
+
+    @contextlib.contextmanager
+    def _abortable(self, request_id: str | None, abort: Callable[[], None]) -> Iterator[None]:
+        if request_id is None:
+            yield
+            return
+        same_id = self._aborters.setdefault(request_id, set())
+        same_id.add(abort)
+        try:
+            yield
+        finally:
+            same_id.remove(abort)
+            if not same_id:
+                del self._aborters[request_id]

@@ -1,0 +1,150 @@
+"""Runs the engine on a thread of its own, for callers on event loops."""
+
+import functools
+import queue
+import threading
+import time
+from asyncio import AbstractEventLoop
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax_engine.console import logger
+from jax_engine.engine import Engine
+from jax_engine.errors import EngineDeadError, first_line
+from jax_engine.info import EngineStats
+from jax_engine.scheduling.call import Call
+from jax_engine.scheduling.jobs import Job, Part
+
+News = list[Any] | EngineDeadError
+
+
+@dataclass(eq=False)
+class Subscription:
+    call: Call
+    loop: AbstractEventLoop
+    deliver: Callable[[News], None]  # It is called on `loop`.
+
+
+class EngineThread:
+    """Any thread may call its public methods, and only `join` waits."""
+
+    def __init__(self, engine: Engine, step_timeout: float | None) -> None:
+        self._engine = engine
+        self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._open: set[Subscription] = set()
+        self._unscheduled = 0  # The sequences in `_orders`.
+        self._cause_of_death: str | None = None
+        self._ended = threading.Event()
+        # Only the thread itself writes these.
+        self._changed: dict[Subscription, None] = {}
+        self._step_began: float | None = None
+
+        self._thread = threading.Thread(target=self._run, name="jax-engine", daemon=True)
+        self._thread.start()
+        if step_timeout is not None:
+            threading.Thread(target=self._watch, args=[step_timeout], daemon=True).start()
+
+    def start(self, subscription: Subscription) -> None:
+        sequences = sum(subscription.call.open_jobs.values())
+        with self._lock:
+            self.check_health()
+            self._open.add(subscription)
+            self._unscheduled += sequences
+        self._orders.put(functools.partial(self._add, subscription, sequences))
+
+    def abort(self, subscription: Subscription) -> None:
+        """It takes no lock, so the garbage collector may call it at any moment."""
+        self._orders.put(functools.partial(self._abort, subscription))
+
+    def reset_prefix_cache(self) -> None:
+        self._orders.put(lambda: self._engine.scheduler.pool.forget_all())
+
+    def check_health(self) -> None:
+        if self._cause_of_death is not None:
+            raise EngineDeadError(self._cause_of_death)
+
+    def stats(self) -> EngineStats:
+        scheduler = self._engine.scheduler
+        return EngineStats(
+            running=scheduler.num_running,
+            waiting=scheduler.num_waiting + self._unscheduled,
+            used_pages=scheduler.limits.num_pages - scheduler.pool.num_available,
+            total_pages=scheduler.limits.num_pages,
+            preemptions=scheduler.num_preemptions,
+        )
+
+    def end(self, cause: str) -> None:
+        """Fails the open calls and all later ones. The first cause stands."""
+        with self._lock:
+            self._cause_of_death = self._cause_of_death or cause
+            ended, self._open = self._open, set()
+        self._ended.set()
+        self._orders.put(lambda: None)
+        self._send({each: EngineDeadError(self._cause_of_death) for each in ended})
+
+    def join(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while not self._ended.is_set():
+                if not self._engine.is_busy:
+                    self._orders.get()()
+                for _ in range(self._orders.qsize()):
+                    self._orders.get()()
+                self._publish()
+                if self._engine.is_busy and not self._ended.is_set():
+                    self._step_began = time.monotonic()
+                    self._engine.step()
+                    self._step_began = None
+                    self._publish()
+        except BaseException as error:
+            if not self._ended.is_set():
+                logger.exception("jax-engine: the engine died")
+            self.end(f"the engine died: {first_line(error)}")
+
+    def _watch(self, timeout: float) -> None:
+        while not self._ended.wait(min(timeout / 4, 1)):
+            if (began := self._step_began) is not None and time.monotonic() - began > timeout:
+                self.end(f"the engine is stuck: a step has run for over {timeout:g} seconds")
+
+    def _add(self, subscription: Subscription, sequences: int) -> None:
+        def listener(job: Job[Any], completion: Part) -> None:
+            subscription.call.hear(job, completion)
+            self._changed[subscription] = None
+
+        for job in subscription.call.open_jobs:
+            self._engine.add(job, listener)
+        with self._lock:
+            self._unscheduled -= sequences
+
+    def _abort(self, subscription: Subscription) -> None:
+        for job in subscription.call.open_jobs:
+            self._engine.abort(job)
+
+    def _publish(self) -> None:
+        changed, self._changed = self._changed, {}
+        self._send({each: each.call.collect().outputs for each in changed})
+        with self._lock:
+            self._open.difference_update(each for each in changed if not each.call.open_jobs)
+
+    def _send(self, news: dict[Subscription, News]) -> None:
+        """Wakes each loop once, however many requests it has."""
+        by_loop: dict[AbstractEventLoop, dict[Subscription, News]] = defaultdict(dict)
+        for subscription, item in news.items():
+            by_loop[subscription.loop][subscription] = item
+        for loop, own in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_deliver, own)
+            except RuntimeError:  # The loop is closed, so no one is listening.
+                for subscription in own:
+                    self.abort(subscription)
+
+
+def _deliver(news: dict[Subscription, News]) -> None:
+    for subscription, item in news.items():
+        subscription.deliver(item)

@@ -1,0 +1,38 @@
+"""What an engine tells of itself and of its model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What the engine settled on."""
+
+    device: str
+    num_devices: int
+    dtype: str
+    attention_kernel: str
+    matmul_kernel: str
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    config: dict[str, Any]  # config.json, after hf_overrides.
+    eos_token_ids: tuple[int, ...]
+    tokenizer_files: dict[str, Path]  # By name, with the configs. Empty without a tokenizer.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """The load at one moment. Each of a request's `n` samples is a sequence."""
+
+    running: int
+    waiting: int
+    used_pages: int  # Those that only the prefix cache keeps count as free.
+    total_pages: int
+    preemptions: int

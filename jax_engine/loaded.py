@@ -1,0 +1,118 @@
+"""What `LLM` and `AsyncLLM` share: the built engine, its facts, and the checks of a call."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax_engine import checks
+from jax_engine.build import build
+from jax_engine.device.memory import MemoryPlan
+from jax_engine.errors import InvalidInputError
+from jax_engine.generating.factory import GenerationFactory
+from jax_engine.generating.generation import Generation
+from jax_engine.info import EngineInfo, ModelInfo
+from jax_engine.options import EngineOptions
+from jax_engine.pooling import calls as pooling
+from jax_engine.pooling.factory import PoolingFactory
+from jax_engine.sampling_params import SamplingParams
+from jax_engine.text.prompt_types import EncodedPrompt
+from jax_engine.text.prompts import check_each, one_for_each
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from jax_engine.engine import Engine
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LoadedModel:
+    def _load(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Engine":
+        self._options = EngineOptions.from_keywords(**options)
+        built = build(checks.path("model", model), self._options)
+        self._blueprint, self._model_info = built.blueprint, built.model_info
+        self._prompts, self._requests = built.prompts, built.factory
+        self._runner = built.runner
+        return built.engine
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self._prompts.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the generation config's values."""
+        return self._factory.defaults.sampling_params()
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self._requests.tasks if isinstance(self._requests, PoolingFactory) else ("generate",)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._blueprint.limits.max_model_len
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return self._blueprint.memory
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return copy.deepcopy(self._model_info)
+
+    @property
+    def info(self) -> EngineInfo:
+        blueprint = self._blueprint
+        parts, limits, mesh = blueprint.parts, blueprint.limits, blueprint.programs.mesh
+        return EngineInfo(
+            device=mesh.devices.flat[0].device_kind,
+            num_devices=mesh.size,
+            dtype=parts.attention.dtype.name,
+            attention_kernel=parts.attention.name,
+            matmul_kernel=parts.matmul.name,
+            block_size=limits.page_size,
+            max_num_seqs=limits.max_seqs,
+            max_num_batched_tokens=limits.max_tokens,
+            vocab_size=parts.spec.vocab_size,
+        )
+
+    @property
+    def _factory(self) -> GenerationFactory:
+        if isinstance(self._requests, PoolingFactory):
+            raise InvalidInputError(
+                f"this model pools and cannot generate: use {pooling.methods_of(self._requests)}"
+            )
+        return self._requests
+
+    @property
+    def _pooling(self) -> PoolingFactory:
+        if isinstance(self._requests, GenerationFactory):
+            raise InvalidInputError(
+                "this model generates and has no pooler: load it with runner='pooling' to embed"
+            )
+        return self._requests
+
+    def _prepare(
+        self, items: list[Any], encode: Callable[[Any], EncodedPrompt], params: Params
+    ) -> list[Generation]:
+        if params is None:
+            params = self.get_default_sampling_params()
+
+        def check(item: Any, own: object) -> tuple[Any, ...]:
+            prompt = encode(item)
+            return prompt, *self._factory.check(own, prompt)
+
+        checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
+        return [self._factory.create(*arguments) for arguments in checked]
+
+    def _prepare_any(self, prompts: Any, params: Params, **encoding: Any) -> list[Generation]:
+        """Takes prompts, which `encoding` is for, or one conversation."""
+        items, encoder = as_list(prompts), self._factory.encoder
+        if items and isinstance(items[0], Mapping) and "role" in items[0]:
+            items = [encoder.render_chat(items, add_generation_prompt=True)]
+            encoding["add_special_tokens"] = False  # The template writes them itself.
+        return self._prepare(items, lambda item: encoder.encode(item, **encoding), params)
+
+
+def as_list(value: Any) -> list[Any]:
+    is_single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
+    return [value] if is_single else list(value)

@@ -1,0 +1,1 @@
+"""Conversations, reasoning and tool calls, for both protocols."""

@@ -1,0 +1,77 @@
+"""Reads the JSON object of one tool call, a character at a time."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_HEAD = re.compile(
+    rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*({_STRING})\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+class CallObject:
+    """With the name first, as models write it, the arguments are known as they come.
+
+    Any other object is judged when it ends, and it is a call if `name` is then set.
+    """
+
+    def __init__(self, names: Collection[str] | None) -> None:
+        self.name: str | None = None
+        self.is_over = False
+        self.is_in_string = False
+        self._names = names  # None takes any.
+        self._text: list[str] = []
+        self._depth = 0
+        self._is_escaped = self._is_in_arguments = self._head_was_tried = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
+
+    def push(self, character: str) -> str:
+        """Returns what it adds to the arguments."""
+        self._text.append(character)
+        added = character if self._is_in_arguments else ""
+        if self.is_in_string:
+            self.is_in_string = self._is_escaped or character != '"'
+            self._is_escaped = not self._is_escaped and character == "\\"
+        elif character == '"':
+            self.is_in_string = True
+        elif character in "{[":
+            self._depth += 1
+            if self._depth == 2 and not self._head_was_tried:
+                return self._try_head()
+        elif character in "}]":
+            self._depth -= 1
+            self._is_in_arguments &= self._depth > 1
+            self.is_over = self._depth == 0
+            if self.is_over and self.name is None:
+                return self._judge_whole()
+        return added
+
+    def _try_head(self) -> str:
+        self._head_was_tried = True
+        if (head := _HEAD.fullmatch(self.text)) and self._is_known(name := json.loads(head[1])):
+            self.name, self._is_in_arguments = name, True
+            return "{"
+        return ""
+
+    def _judge_whole(self) -> str:
+        try:
+            call = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return ""
+        arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
+        is_call = call.keys() <= {"name", "type", "id", *_ARGUMENT_KEYS}
+        if not (is_call and self._is_known(call.get("name"))):
+            return ""
+        self.name = call["name"]
+        is_encoded = isinstance(arguments, str)
+        return arguments if is_encoded else json.dumps(arguments or {}, ensure_ascii=False)
+
+    def _is_known(self, name: object) -> bool:
+        return isinstance(name, str) and bool(name) and (self._names is None or name in self._names)

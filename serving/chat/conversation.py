@@ -1,0 +1,190 @@
+"""From a chat request to a prompt and a grammar, and from the output to a reply."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax_engine import CompletionOutput, OutputStream, RequestOutput
+from jax_engine.serving.chat import tools as grammars
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS, ThoughtReader
+from jax_engine.serving.chat.tool_calls import (
+    BARE,
+    TOOL_CALL_PARSERS,
+    CallPiece,
+    CallReader,
+    CallStyle,
+)
+from jax_engine.serving.chat.tools import Tool
+from jax_engine.serving.server.failures import invalid
+from jax_engine.serving.server.ticket import Sampling, Ticket
+
+# transformers takes these itself. A client must not reach them, least of all the template.
+_NOT_TEMPLATE_VARIABLES = {
+    *("chat_template", "conversation", "messages", "tools", "tokenize", "tokenizer_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+
+
+@dataclass(kw_only=True)
+class ChatRequest:
+    messages: list[dict[str, Any]]  # As OpenAI has them, and so are the tools and the choice.
+    tools: list[Any] = field(default_factory=list)
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Reply:
+    """What a sample has added."""
+
+    content: str
+    reasoning: str
+    calls: list[CallPiece]
+    finish_reason: str | None
+
+
+@dataclass
+class ReplyReader:
+    """Reads one sample."""
+
+    thoughts: ThoughtReader | None = None
+    calls: CallReader | None = None
+    is_named_call: bool = False
+
+    def push(self, sample: CompletionOutput) -> Reply:
+        reply = Reply(sample.text, "", [], sample.finish_reason)
+        final = sample.finish_reason is not None
+        if self.thoughts is not None:
+            reply.reasoning, reply.content = self.thoughts.push(reply.content, final=final)
+        if self.calls is not None:
+            reply.content, reply.calls = self.calls.push(reply.content, final=final)
+            # OpenAI says "stop" for a call that the request asked for by name.
+            if reply.finish_reason == "stop" and self.calls.calls and not self.is_named_call:
+                reply.finish_reason = "tool_calls"
+        return reply
+
+
+async def start_chat(
+    ticket: Ticket, request: ChatRequest, sampling: Sampling, **encoding: Any
+) -> tuple[OutputStream[RequestOutput], list[ReplyReader]]:
+    """Returns a reader for each sample."""
+    tools = [Tool.read(index, tool) for index, tool in enumerate(request.tools)]
+    style, structure = _plan_calls(ticket, request, tools, sampling.get("structured_outputs"))
+    prompt = await render(ticket, request)
+
+    markers = REASONING_PARSERS.get(ticket.options.reasoning_parser or "")
+    needed = [style.opener, style.closer] if style else []
+    if markers is not None:
+        own_words = request.continue_final_message and request.messages[-1].get("content")
+        thinking = markers.after(prompt, str(own_words or ""))
+        structure = structure and {**markers.grammar_fields(thinking), **structure}
+        needed += [markers.start, markers.end]
+    fields = {"max_tokens": None, **sampling, "structured_outputs": structure}
+    added = ticket.llm.get_tokenizer().added_tokens_decoder.values() if needed else ()
+    if any(token.special and token.content in needed for token in added):
+        fields |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    stream = await ticket.generate([prompt], fields, **{"add_special_tokens": False, **encoding})
+
+    names, parallel = {tool.name for tool in tools}, request.parallel_tool_calls
+    return stream, [
+        ReplyReader(
+            thoughts=None if markers is None else ThoughtReader(markers, thinking),
+            calls=None if style is None else CallReader(style, names, parallel=parallel),
+            is_named_call=isinstance(request.tool_choice, dict),
+        )
+        for _ in range(ticket.sequences)
+    ]
+
+
+async def render(ticket: Ticket, request: ChatRequest) -> str:
+    variables = request.template_variables
+    if reserved := variables.keys() & _NOT_TEMPLATE_VARIABLES:
+        raise invalid(f"chat_template_kwargs cannot set {min(reserved)!r}", "chat_template_kwargs")
+    template = str(ticket.options.chat_template or ticket.llm.get_tokenizer().chat_template)
+    if "reasoning_effort" in variables and "reasoning_effort" not in template:
+        raise invalid("this model's chat template has no reasoning_effort", "reasoning_effort")
+    knows_developer = "developer" in template
+    return await ticket.llm.render_chat(
+        [_for_template(message, knows_developer) for message in request.messages],
+        chat_template=ticket.options.chat_template,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        tools=request.tools or None,
+        chat_template_kwargs=variables,
+    )
+
+
+def _plan_calls(
+    ticket: Ticket, request: ChatRequest, tools: list[Tool], structure: dict[str, Any] | None
+) -> tuple[CallStyle | None, dict[str, Any] | None]:
+    """The style in which to look for calls, if any, and the fields of structured_outputs."""
+    choice, parallel = request.tool_choice, request.parallel_tool_calls
+    match choice:
+        case "none":
+            return None, structure
+        case None | "auto":
+            return _plan_optional_calls(ticket, tools, structure) if tools else (None, structure)
+        case {"function": {"name": str(name)}}:
+            tools, parallel = [tool for tool in tools if tool.name == name][:1], False
+        case _ if choice != "required":
+            raise invalid("tool_choice must be none, auto, required or a function", "tool_choice")
+    if not tools:
+        raise invalid("tool_choice asks for a tool that is not in tools", "tool_choice")
+    if structure is not None and _schema_of(structure) is None:
+        raise invalid("a required tool call excludes structured_outputs", "tool_choice")
+    # A response_format is for an answer, and this reply is to have none.
+    return BARE, {"grammar": grammars.forced_calls(tools, parallel=parallel)}
+
+
+def _plan_optional_calls(
+    ticket: Ticket, tools: list[Tool], structure: dict[str, Any] | None
+) -> tuple[CallStyle, dict[str, Any] | None]:
+    if not ticket.options.enable_auto_tool_choice:
+        raise invalid(
+            'tool_choice "auto" needs a server with --enable-auto-tool-choice and '
+            "--tool-call-parser",
+            "tool_choice",
+        )
+    style = TOOL_CALL_PARSERS[str(ticket.options.tool_call_parser)]
+    answer = structure and _schema_of(structure)
+    if answer is not None or (structure is None and any(tool.is_strict for tool in tools)):
+        added = ticket.llm.get_tokenizer().get_added_vocab()
+        return style, {"grammar": grammars.optional_calls(tools, style, answer, added)}
+    return style, structure
+
+
+def _schema_of(structure: dict[str, Any]) -> dict[str, Any] | None:
+    match structure:
+        case {"json": dict(schema), **others} if not others:
+            return schema
+        case {"json_object": True, **others} if not others:
+            return {"type": "object"}
+    return None
+
+
+def _for_template(given: dict[str, Any], knows_developer: bool) -> dict[str, Any]:
+    """Clients send back the messages that they got, with their nulls and encoded arguments."""
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") == "developer" and not knows_developer:
+        message["role"] = "system"
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
+    if thought := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = thought
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(_decoded, calls)) if isinstance(calls, list) else calls
+    return message
+
+
+def _decoded(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(arguments)}}:
+            with contextlib.suppress(ValueError):  # The model wrote them, and may have failed.
+                decoded = json.loads(arguments or "{}")
+                return {**call, "function": {**call["function"], "arguments": decoded}}
+    return call

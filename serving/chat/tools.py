@@ -1,0 +1,80 @@
+"""A request's tools, and the grammars, in Lark, that hold a model to them."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from jax_engine.serving.chat.tool_calls import CallStyle
+from jax_engine.serving.server.failures import invalid
+
+_ANY_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY_TEXT = r"/(.|\n)*/"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: dict[str, Any]
+    is_strict: bool
+
+    @classmethod
+    def read(cls, index: int, given: object) -> "Tool":
+        match given:
+            case {"function": {"name": str(name), **function}, **rest} if (
+                name and rest.get("type", "function") == "function"
+            ):
+                schema = function.get("parameters") or _NO_ARGUMENTS
+                if isinstance(schema, dict):
+                    return cls(name, {**_ANY_OBJECT, **schema}, bool(function.get("strict")))
+        raise invalid(
+            f"tools[{index}] must be a function, with a name and with a JSON schema as parameters",
+            "tools",
+        )
+
+
+def forced_calls(tools: list[Tool], *, parallel: bool) -> str:
+    """A list of calls, and nothing else."""
+    more = '(", " call)*' if parallel else ""
+    return f'start: "[" call {more} "]"\n' + _call_rule(tools, "parameters", all_strict=True)
+
+
+def optional_calls(
+    tools: list[Tool],
+    style: CallStyle,
+    answer: dict[str, Any] | None,
+    added_tokens: Collection[str],
+) -> str:
+    """Calls in the model's own style, or else an answer: free text, or JSON of that schema."""
+
+    def marker(text: str) -> str:
+        return text if text in added_tokens else json.dumps(text)
+
+    rules = [_call_rule(tools, style.arguments_key, all_strict=False)]
+    if not style.opener:
+        # Free text must not begin as a call does, or it would be read as one.
+        otherwise = r"/[^{\[<,;\s](.|\n)*/" if answer is None else _json(answer)
+        return "\n".join([f'start: call ("; " call)* | {otherwise}', *rules])
+    opener = marker(style.opener)
+    rules.append(f'body: "\\n" call "\\n" {marker(style.closer)}')
+    if answer is not None:
+        start = f'start: {opener} body ("\\n" {opener} body)* | {_json(answer)}'
+        return "\n".join([start, *rules])
+    lazy = "" if style.opener in added_tokens else "[lazy]"
+    rules += [f"opening{lazy}: TEXT {opener}", f"TEXT: {_ANY_TEXT}"]
+    return "\n".join(["start: (opening body)* TEXT", *rules])
+
+
+def _call_rule(tools: list[Tool], arguments_key: str, *, all_strict: bool) -> str:
+    def call(tool: Tool) -> str:
+        head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{arguments_key}": '
+        schema = tool.schema if all_strict or tool.is_strict else _ANY_OBJECT
+        return f'{json.dumps(head, ensure_ascii=False)} {_json(schema)} "}}"'
+
+    return "call: " + " | ".join(map(call, tools))
+
+
+def _json(schema: dict[str, Any]) -> str:
+    """Each schema is a document of its own, so its references hold."""
+    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": " ?"}})

@@ -1,0 +1,76 @@
+"""Log-probabilities in OpenAI's two shapes, and in vLLM's for prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jax_engine import Logprob
+from jax_engine.serving.rest.responses import Json
+from jax_engine.serving.server.logprobs import Entry, likeliest
+
+if TYPE_CHECKING:
+    from jax_engine import AsyncLLM
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity.
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    llm: "AsyncLLM"
+    as_ids: bool
+
+    def for_chat(self, tokens: Sequence[int], entries: Sequence[Entry], count: int) -> Json:
+        def item(token: int, found: Logprob) -> Json:
+            spelling = list(self.llm.get_token_bytes(token))
+            return {"token": self._name(token, found), "logprob": _value(found), "bytes": spelling}
+
+        content = [
+            {
+                **item(token, entry[token]),
+                "top_logprobs": [item(*each) for each in likeliest(entry, count)],
+            }
+            for token, entry in zip(tokens, entries, strict=True)
+        ]
+        return {"content": content}
+
+    def for_completion(
+        self, tokens: Sequence[int], entries: Sequence[Entry | None], offset: int
+    ) -> Json:
+        """`offset` is where the first token starts, in the text of all the tokens' names."""
+        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, entry in zip(tokens, entries, strict=True):
+            name = self._name(token, entry[token] if entry else None)
+            result["tokens"].append(name)
+            result["text_offset"].append(offset)
+            offset += len(name)
+            result["token_logprobs"].append(_value(entry[token]) if entry else None)
+            result["top_logprobs"].append(entry and self._by_name(entry))
+        return result
+
+    def _by_name(self, entry: Entry) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for token, found in likeliest(entry, -1):  # Parts of characters can share a name.
+            values.setdefault(self._name(token, found), _value(found))
+        return values
+
+    def _name(self, token: int, found: Logprob | None) -> str:
+        if self.as_ids or (found is not None and found.decoded_token is None):
+            return f"token_id:{token}"
+        if found is not None:
+            return str(found.decoded_token)
+        has_tokenizer = bool(self.llm.model_info.tokenizer_files)
+        spelling = self.llm.get_token_bytes(token) if has_tokenizer else b"token_id:%d" % token
+        return spelling.decode(errors="replace")
+
+
+def for_prompt(entries: Sequence[Entry | None]) -> list[Json | None]:
+    return [
+        None
+        if entry is None
+        else {str(token): {**vars(each), "logprob": _value(each)} for token, each in entry.items()}
+        for entry in entries
+    ]
+
+
+def _value(found: Logprob) -> float:
+    return max(found.logprob, _IMPOSSIBLE)

@@ -1,0 +1,92 @@
+"""/v1/embeddings, /pooling, /classify, /score and /rerank."""
+
+import base64
+import time
+from collections.abc import Callable
+from typing import Any
+
+from starlette.responses import Response
+
+from jax_engine import PoolingOutput, PoolingRequestOutput
+from jax_engine.serving.rest import bodies
+from jax_engine.serving.rest.responses import Json, json_response
+from jax_engine.serving.server import pooling
+from jax_engine.serving.server.ticket import Ticket
+
+
+async def embed(ticket: Ticket, body: bodies.EmbeddingBody) -> Response:
+    results = await _encode(ticket, body, "embed")
+    return await _listing(
+        ticket, results, lambda out: {"object": "embedding", "embedding": _values(out, body)}
+    )
+
+
+async def encode(ticket: Ticket, body: bodies.EncodeBody) -> Response:
+    results = await _encode(ticket, body, body.task)
+    return await _listing(
+        ticket, results, lambda out: {"object": "pooling", "data": _values(out, body)}
+    )
+
+
+async def classify(ticket: Ticket, body: bodies.ClassifyBody) -> Response:
+    results = await _encode(ticket, body, "classify")
+    labels = pooling.labels_of(ticket.llm, body.pooling_params(), len(results[0].outputs.data))
+
+    def item(out: PoolingOutput) -> Json:
+        return {"label": labels[out.data.argmax()], "probs": out.probs, "num_classes": len(labels)}
+
+    return await _listing(ticket, results, item)
+
+
+async def score(ticket: Ticket, body: bodies.ScoreBody) -> Response:
+    queries, documents = (
+        [each] if isinstance(each, str) else each for each in (body.queries, body.documents)
+    )
+    results = await pooling.score(ticket, queries, documents, body.pooling_params())
+    return await _listing(ticket, results, lambda out: {"object": "score", "score": out.score})
+
+
+async def rerank(ticket: Ticket, body: bodies.RerankBody) -> Response:
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    results = await pooling.score(ticket, [body.query], texts, body.pooling_params())
+    scores = [result.outputs.score for result in results]
+    best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
+    ranked = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": texts[index]}} if body.return_documents else {})
+        for index in best
+    ]
+    return await json_response(lambda: {**_envelope(ticket, results), "results": ranked})
+
+
+async def _encode(
+    ticket: Ticket, body: bodies.ClassifyBody, task: str | None
+) -> list[PoolingRequestOutput]:
+    prompts, params = bodies.prompts_of("input", body.input), body.pooling_params()
+    return await ticket.pool(prompts, lambda: ticket.llm.encode(prompts, params, pooling_task=task))
+
+
+def _values(output: PoolingOutput, body: bodies.EmbeddingBody) -> Any:
+    if body.encoding_format == "base64":
+        return base64.b64encode(output.data.astype("<f4").tobytes()).decode()
+    return output.data.tolist()
+
+
+async def _listing(
+    ticket: Ticket, results: list[PoolingRequestOutput], item: Callable[[PoolingOutput], Json]
+) -> Response:
+    def build() -> Json:
+        data = [{"index": index, **item(each.outputs)} for index, each in enumerate(results)]
+        return {**_envelope(ticket, results), "object": "list", "data": data}
+
+    return await json_response(build)
+
+
+def _envelope(ticket: Ticket, results: list[PoolingRequestOutput]) -> Json:
+    tokens = sum(len(result.prompt_token_ids) for result in results)
+    return {
+        "id": f"pool-{ticket.id}",
+        "created": int(time.time()),
+        "model": ticket.service.names[0],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

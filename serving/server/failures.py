@@ -1,0 +1,54 @@
+"""Why a request gets no answer. Both protocols derive their codes from the HTTP status."""
+
+import logging
+from http import HTTPStatus
+
+from jax_engine import EngineDeadError, InvalidInputError, PromptTooLongError
+
+logger = logging.getLogger("jax_engine.serving")
+
+_LONGEST_MESSAGE = 600  # gRPC clients drop a status that is too long, and escapes triple it.
+
+
+class RequestError(Exception):
+    def __init__(
+        self, status: HTTPStatus, code: str | None, message: str, param: str | None = None
+    ) -> None:
+        shown = message.encode(errors="backslashreplace")[:_LONGEST_MESSAGE]
+        super().__init__(" ".join(shown.decode(errors="ignore").splitlines()))
+        self.status, self.code, self.param = status, code, param
+
+
+def invalid(message: str, param: str | None = None) -> RequestError:
+    return RequestError(HTTPStatus.BAD_REQUEST, None, message, param)
+
+
+def too_large(message: str) -> RequestError:
+    return RequestError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "request_too_large", message)
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(HTTPStatus.SERVICE_UNAVAILABLE, "unavailable", message)
+
+
+def raise_if_failed(cause: str | None) -> None:
+    """Takes the `error` of an output."""
+    if cause is not None:
+        raise RequestError(HTTPStatus.INTERNAL_SERVER_ERROR, "request_failed", cause)
+
+
+def explain(error: Exception) -> RequestError:
+    match error:
+        case RequestError():
+            return error
+        case PromptTooLongError():
+            status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+            return RequestError(status, "context_length_exceeded", str(error))
+        case InvalidInputError():
+            return invalid(str(error))
+        case EngineDeadError():
+            return unavailable(str(error))
+        case RecursionError():
+            return invalid("the request is nested too deeply")
+    logger.error("jax-engine: a request failed", exc_info=error)
+    return RequestError(HTTPStatus.INTERNAL_SERVER_ERROR, None, "internal error; see the log")

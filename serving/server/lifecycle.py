@@ -1,0 +1,122 @@
+"""A server's life: it listens, loads, serves, and then drains or dies."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jinja2
+
+from jax_engine import InvalidInputError
+from jax_engine.serving.rest import listener as rest
+from jax_engine.serving.rpc import listener as rpc
+from jax_engine.serving.server.failures import logger
+from jax_engine.serving.server.service import Service
+
+if TYPE_CHECKING:
+    from jax_engine import AsyncLLM
+
+T = TypeVar("T")
+
+_HEALTH_SECONDS = 0.05
+# For the open requests to hear why they failed, and for a probe to see it.
+_LAST_WORDS_SECONDS = 1
+
+
+class Server:
+    def __init__(self, service: Service, load: Callable[[], "AsyncLLM"]) -> None:
+        self.ports: dict[str, int] = {}
+        self._service, self._load = service, load
+        self._stopping, self._hurried = asyncio.Event(), asyncio.Event()
+
+    def stop(self) -> None:
+        """Drains. A second call cuts the drain short."""
+        (self._hurried if self._stopping.is_set() else self._stopping).set()
+
+    async def run(self) -> None:
+        """Raises if the model cannot load, or if the engine dies."""
+        service, options, health = self._service, self._service.options, rpc.Health()
+        await health.set(is_ready=False, is_alive=True)
+        listeners = {"http": rest.listen(service), "grpc": rpc.listen(service, health)}
+        if options.probe_port is not None:
+            listeners["probes"] = rpc.listen_for_probes(options.host, options.probe_port, health)
+        async with contextlib.AsyncExitStack() as stack:
+            for name, listener in listeners.items():
+                self.ports[name] = await stack.enter_async_context(listener)
+            places = (f"{k} on {rpc.address_of(options.host, v)}" for k, v in self.ports.items())
+            logger.info("jax-engine: listening for %s", ", ".join(places))
+            try:
+                await first_of(self._serve(health), self._drain(health))
+            except Exception as error:
+                service.why_not_ready = str(error)
+                await health.set(is_ready=False, is_alive=False)
+                if service.is_open:
+                    await asyncio.sleep(_LAST_WORDS_SECONDS)
+                raise
+
+    async def _serve(self, health: rpc.Health) -> None:
+        llm = await in_background(self._load)
+        await self._check_template(llm)
+        self._service.why_not_ready = "the model is warming up"
+        await llm.warmup()
+        self._service.open(llm)
+        await health.set(is_ready=True, is_alive=True)
+        logger.info("jax-engine: ready")
+        while True:
+            await asyncio.sleep(_HEALTH_SECONDS)
+            await llm.check_health()
+
+    async def _drain(self, health: rpc.Health) -> None:
+        service = self._service
+        await self._stopping.wait()
+        if not service.is_open:
+            return
+        service.why_not_ready = "the server is shutting down"
+        await health.set(is_ready=False, is_alive=True)
+        logger.info("jax-engine: draining %d open requests", len(service.tickets))
+        timeout = asyncio.sleep(service.options.drain_timeout)
+        await first_of(service.is_idle.wait(), self._hurried.wait(), timeout)
+        for ticket in service.tickets:
+            ticket.interrupt("the server shut down before the request was done")
+        await first_of(service.is_idle.wait(), asyncio.sleep(_LAST_WORDS_SECONDS))
+
+    async def _check_template(self, llm: "AsyncLLM") -> None:
+        if (template := self._service.options.chat_template) is None:
+            return
+        try:
+            await llm.render_chat([{"role": "user", "content": "Hello"}], chat_template=template)
+        except InvalidInputError as error:  # A sound template may refuse this conversation.
+            if isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+                raise InvalidInputError(
+                    f"--chat-template is wrong at line {error.__cause__.lineno}: "
+                    f"{error.__cause__.message}"
+                ) from None
+
+
+async def first_of(*rivals: Coroutine[Any, Any, object]) -> None:
+    """Runs them until one ends, cancels the others, and raises what that one raised."""
+    tasks = [asyncio.create_task(each) for each in rivals]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    for task in done:
+        task.result()
+
+
+async def in_background(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but nothing waits for the thread once this is cancelled."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,0 +1,109 @@
+"""The server's options: one definition, from which the flags are derived."""
+
+import math
+import os
+import ssl
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from jax_engine import InvalidInputError
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS
+from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS
+
+KEY_VARIABLES = ("JAX_ENGINE_API_KEY", "VLLM_API_KEY")
+
+
+def _option(default: Any, help: str, *, low: float = 0, high: float = math.inf) -> Any:
+    help += "" if default is None or default is False else f" ({default})"
+    return field(default=default, metadata={"help": help, "range": (low, high)})
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ServerOptions:
+    host: str = _option("127.0.0.1", "The address to listen on")
+    port: int = _option(8000, "The HTTP port; 0 picks a free one", high=65535)
+    grpc_port: int = _option(50051, "The gRPC port; 0 picks a free one", high=65535)
+    probe_port: int | None = _option(
+        None, "A further port with only gRPC health, and never TLS", high=65535
+    )
+    api_key: list[str] | None = _option(None, f"Accepted bearer tokens; or set {KEY_VARIABLES[0]}")
+    ssl_certfile: str | None = _option(None, "A PEM certificate chain, for TLS on both protocols")
+    ssl_keyfile: str | None = _option(None, "Its private key, unless the same file holds it")
+
+    served_model_name: list[str] | None = _option(None, "The names that requests may use")
+    chat_template: str | None = _option(None, "A Jinja file, or the template itself")
+    enable_auto_tool_choice: bool = _option(False, "Let the model decide whether to call a tool")
+    tool_call_parser: str | None = _option(None, " or ".join(TOOL_CALL_PARSERS))
+    reasoning_parser: str | None = _option(None, " or ".join(REASONING_PARSERS))
+    enable_log_requests: bool = _option(False, "Log each request's prompt")
+
+    max_body_bytes: int = _option(16 * 2**20, "The largest request", low=1, high=2**31 - 1)
+    max_schema_bytes: int = _option(256 * 2**10, "The largest schema or grammar", low=1)
+    max_n: int = _option(128, "The most samples of one prompt", low=1)
+    max_queue_depth: int = _option(4096, "The most open sequences beyond max_num_seqs")
+    client_timeout: float = _option(60, "Seconds to wait for a client to send or read", low=0.001)
+    step_timeout: float = _option(300, "Seconds after which a step counts as stuck", low=0.001)
+    drain_timeout: float = _option(60, "Seconds that open requests get after SIGTERM")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, (low, high) = getattr(self, option.name), option.metadata["range"]
+            if type(value) in (int, float) and not low <= value <= high:
+                raise _refusal(option.name, f"must be from {low} to {high}, not {value}")
+        for name, known in (
+            ("tool_call_parser", TOOL_CALL_PARSERS),
+            ("reasoning_parser", REASONING_PARSERS),
+        ):
+            if getattr(self, name) not in (None, *known):
+                raise _refusal(name, f"must be {' or '.join(known)}, not {getattr(self, name)!r}")
+        if self.enable_auto_tool_choice and self.tool_call_parser is None:
+            raise _refusal("enable_auto_tool_choice", "needs --tool-call-parser")
+        if not self.host:
+            raise _refusal("host", "is empty; 0.0.0.0 listens on every address")
+        self._check_certificate()
+        object.__setattr__(self, "api_key", read_keys(self.api_key))
+        if self.chat_template is not None:
+            object.__setattr__(self, "chat_template", _read_template(self.chat_template))
+
+    def _check_certificate(self) -> None:
+        if self.ssl_certfile is None:
+            if self.ssl_keyfile is not None:
+                raise _refusal("ssl_keyfile", "needs --ssl-certfile")
+            return
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+        except OSError as error:
+            raise _refusal(
+                "ssl_certfile",
+                f"and --ssl-keyfile must be a PEM certificate and its unencrypted key: {error}",
+            ) from None
+
+
+def read_keys(given: list[str] | None) -> list[str] | None:
+    keys = given or [os.environ[name] for name in KEY_VARIABLES if name in os.environ][:1]
+    keys = [key.strip() for key in keys]  # A secret made from a file often ends in a line break.
+    # An empty key is more likely a secret that went missing than a wish for an open server.
+    if not all(key and key.isascii() and key.isprintable() for key in keys):
+        raise InvalidInputError("an API key must be printable ASCII, and not empty")
+    return keys or None
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        data = Path(given).expanduser().read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise _refusal("chat_template", f"{given} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise _refusal("chat_template", f"{given} is not UTF-8 (byte {error.start})") from None
+    if not text.strip():
+        raise _refusal("chat_template", f"{given} is empty")
+    return text
+
+
+def _refusal(option: str, problem: str) -> InvalidInputError:
+    return InvalidInputError(f"--{option.replace('_', '-')} {problem}")

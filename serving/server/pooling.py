@@ -1,0 +1,31 @@
+"""The pooling calls of a ticket that take more than a prompt."""
+
+from typing import TYPE_CHECKING
+
+from jax_engine import PoolingParams, PoolingRequestOutput
+from jax_engine.serving.server.ticket import Ticket
+
+if TYPE_CHECKING:
+    from jax_engine import AsyncLLM
+
+
+async def score(
+    ticket: Ticket, queries: list[str], documents: list[str], params: PoolingParams
+) -> list[PoolingRequestOutput]:
+    llm = ticket.llm
+    template = ticket.options.chat_template if "classify" in llm.supported_tasks else None
+    return await ticket.pool(
+        documents,
+        lambda: llm.score(queries, documents, pooling_params=params, chat_template=template),
+    )
+
+
+def labels_of(llm: "AsyncLLM", params: PoolingParams, width: int) -> list[str]:
+    """The name of each column of a classifier's result."""
+    names = llm.model_info.config.get("id2label") or {}
+    columns = params.returned_token_ids or range(width)
+    is_known = params.returned_token_ids or len(names) == width
+    return [
+        str(names.get(str(column), f"LABEL_{column}") if is_known else f"LABEL_{column}")
+        for column in columns
+    ]

@@ -1,0 +1,100 @@
+"""What the protocols share: the engine, whether it takes requests, and who may send them."""
+
+import asyncio
+import contextlib
+import hmac
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from jax_engine.serving.server.failures import RequestError, explain, too_large, unavailable
+from jax_engine.serving.server.metrics import Metrics
+from jax_engine.serving.server.options import ServerOptions
+from jax_engine.serving.server.ticket import Ticket
+
+if TYPE_CHECKING:
+    from jax_engine import AsyncLLM
+
+
+class Service:
+    def __init__(self, model: str, options: ServerOptions, tokenizer: str | None = None) -> None:
+        self.model, self.options = model, options
+        self.tokenizer_name = tokenizer or model
+        self.names = options.served_model_name or [model]
+        self.metrics = Metrics(self.names[0])
+        self.started_at = self.last_request_at = time.time()
+        self.why_not_ready: str | None = "the model is loading"
+        self.tickets: set[Ticket] = set()
+        self.is_idle = asyncio.Event()
+        self.is_idle.set()
+        self._llm: AsyncLLM | None = None
+        self._open_sequences = self._capacity = 0
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is ready, or has been."""
+        return self._llm is not None
+
+    @property
+    def llm(self) -> "AsyncLLM":
+        if self._llm is None:
+            raise unavailable(str(self.why_not_ready))
+        return self._llm
+
+    def open(self, llm: "AsyncLLM") -> None:
+        self._llm = self.metrics.llm = llm
+        self._capacity = llm.info.max_num_seqs + self.options.max_queue_depth
+        self.why_not_ready = None
+
+    def authenticate(self, authorization: bytes) -> None:
+        scheme, _, token = authorization.partition(b" ")
+        matches = [
+            hmac.compare_digest(token.strip(), key.encode()) for key in self.options.api_key or ()
+        ]
+        if matches and not (scheme.lower() == b"bearer" and any(matches)):
+            message = "the API key is missing or wrong: send `Authorization: Bearer KEY`"
+            raise RequestError(HTTPStatus.UNAUTHORIZED, "invalid_api_key", message)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"the model {name[:200]!r} is not served here; {self.names[0]!r} is"
+            raise RequestError(HTTPStatus.NOT_FOUND, "model_not_found", message, "model")
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Ticket]:
+        """A request holds its place until its answer is sent. Whatever is left is then aborted."""
+        if self.why_not_ready is not None:
+            raise unavailable(self.why_not_ready)
+        self.last_request_at = time.time()
+        ticket = Ticket(self)
+        self.claim(ticket, 1)
+        self.tickets.add(ticket)
+        self.is_idle.clear()
+        try:
+            yield ticket
+        finally:
+            ticket.abort()
+            self._open_sequences -= ticket.sequences
+            self.tickets.remove(ticket)
+            if not self.tickets:
+                self.is_idle.set()
+
+    def claim(self, ticket: Ticket, sequences: int) -> None:
+        """Sets how many places the ticket holds."""
+        if sequences > self._capacity:
+            raise too_large(
+                f"the request has {sequences} sequences, and --max-queue-depth allows "
+                f"{self._capacity} at once"
+            )
+        if self._open_sequences - ticket.sequences + sequences > self._capacity:
+            message = f"the queue is full, with {self._open_sequences} open sequences: try again"
+            raise RequestError(HTTPStatus.TOO_MANY_REQUESTS, "queue_full", message)
+        self._open_sequences += sequences - ticket.sequences
+        ticket.sequences = sequences
+
+    def report(self, error: Exception) -> RequestError:
+        """Counts an error that is about to be sent."""
+        failure = explain(error)
+        self.metrics.count_error(failure.status)
+        return failure
