@@ -11,13 +11,12 @@ from tests.support.attention_cases import poisoned
 from tests.support.tiny_models import VOCAB_SIZE
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# They mean few programs to compile.
+SMALL_LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 16}
 
 
 def small_llm(folder, **options):
-    """Small limits mean few programs to compile."""
-    return LLM(
-        folder, **{"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 16, **options}
-    )
+    return LLM(folder, **{**SMALL_LIMITS, **options})
 
 
 def random_prompts(*lengths, seed=0, vocab_size=VOCAB_SIZE - 10):

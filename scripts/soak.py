@@ -1,0 +1,202 @@
+"""Starts a server on loopback, treats it badly over both protocols, and checks what is left.
+
+Usage: soak.py [MODEL] [--requests 2000] [--clients 64]. It needs the `serve` extra, and Linux.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import random
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import aiohttp
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
+
+CONTEXT, SEQUENCES, QUEUE, CLIENT_TIMEOUT = 1024, 32, 64, 3
+PATIENCE = 600  # For one request.
+MOST_GROWTH = 0.05
+SHARES = {"plain": 66, "cancelled": 20, "malformed": 10, "long": 2, "too long": 1, "stalled": 1}
+EXPECTED = {"malformed": "invalid", "too long": "too large", "cancelled": "left", "stalled": "left"}
+MALFORMED = [{"top_p": 7}, {"temperature": -1}, {"stop_token_ids": [10**7]}, {"min_tokens": 10**6}]
+HTTP_OUTCOMES = {400: "invalid", 413: "too large", 429: "overloaded"}
+
+
+class Clients:
+    def __init__(self, session: aiohttp.ClientSession, stub: VllmEngineStub, port: int) -> None:
+        self.session, self.stub, self.port = session, stub, port
+        self.url = f"http://127.0.0.1:{port}"
+
+    async def send(self, kind: str, rng: random.Random) -> str:
+        length = {"long": CONTEXT - 40, "too long": 4 * CONTEXT}.get(kind, rng.randint(1, 24))
+        prompt = [rng.randrange(3, 400) for _ in range(length)]
+        params = {
+            "max_tokens": rng.randint(1, 12),
+            "n": rng.choice([1, 1, 1, 2]),
+            "ignore_eos": True,
+        }
+        params |= rng.choice([{}, {"top_k": 9}, {"presence_penalty": 1}, {"logprobs": 2}])
+        if kind == "malformed":
+            params |= rng.choice(MALFORMED)
+        if kind == "stalled":
+            return await self.stall(prompt)
+        exchange = rng.choice([self.over_http, self.over_grpc])
+        if kind != "cancelled":
+            return await asyncio.wait_for(exchange(prompt, params, rng.random() < 0.5), PATIENCE)
+        endless = exchange(prompt, params | {"max_tokens": 900}, rng.random() < 0.5)
+        try:
+            return await asyncio.wait_for(endless, rng.uniform(0, 4))
+        except TimeoutError:
+            return "left"
+
+    async def over_http(self, prompt: list[int], params: dict, stream: bool) -> str:
+        body = {"prompt": prompt, "stream": stream, "stream_options": {"include_usage": True}}
+        async with self.session.post(f"{self.url}/v1/completions", json=body | params) as response:
+            text = await response.text()
+        if not response.ok:
+            return HTTP_OUTCOMES.get(response.status, text) if "message" in text else text
+        last = json.loads(text.split("data: ")[-2] if stream else text)
+        return answered(last.get("usage", {}).get("completion_tokens"), params)
+
+    async def over_grpc(self, prompt: list[int], params: dict, stream: bool) -> str:
+        request = pb.GenerateRequest(
+            tokenized={"input_ids": prompt}, sampling_params=params, stream=stream
+        )
+        call = self.stub.Generate(request)
+        try:
+            return answered(sum([each.complete.completion_tokens async for each in call]), params)
+        except grpc.aio.AioRpcError as error:
+            if error.code().name == "RESOURCE_EXHAUSTED":
+                return "overloaded" if "queue is full" in error.details() else "too large"
+            return "invalid" if error.code().name == "INVALID_ARGUMENT" else str(error)
+        finally:
+            call.cancel()
+
+    async def stall(self, prompt: list[int]) -> str:
+        """Asks for more than the sockets can hold, and reads none of it."""
+        body = {"prompt": (prompt * 200)[:200], "n": 16, "max_tokens": 1, "prompt_logprobs": 20}
+        data = json.dumps(body | {"stream": True}).encode()
+        with socket.socket() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.connect(("127.0.0.1", self.port))
+            connection.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+                b"Content-Length: %d\r\n\r\n%b" % (len(data), data)
+            )
+            await asyncio.sleep(10 * CLIENT_TIMEOUT)
+        return "left"
+
+    async def metrics(self) -> collections.Counter[str]:
+        async with self.session.get(f"{self.url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        totals: collections.Counter[str] = collections.Counter()
+        for sample in (sample for family in families for sample in family.samples):
+            totals[sample.name + sample.labels.get("status", "")] += sample.value
+        return totals
+
+
+def answered(tokens: int | None, params: dict) -> str:
+    wanted = params["max_tokens"] * params["n"]
+    return "answered" if tokens == wanted else f"{tokens} of {wanted} tokens"
+
+
+async def soak(clients: Clients, requests: int, at_once: int) -> list[str]:
+    """Returns what went wrong."""
+    rng = random.Random(0)
+    kinds = [kind for kind, share in SHARES.items() for _ in range(requests * share // 100)]
+    rng.shuffle(kinds)
+    todo, outcomes, memory = list(enumerate(kinds)), collections.Counter(), []
+
+    async def one(kind: str, seed: int) -> None:
+        outcome = await clients.send(kind, random.Random(seed))
+        outcomes[kind, outcome] += 1
+        if outcome == "overloaded":
+            await asyncio.sleep(3)  # Or a spell would use up the other clients' requests.
+
+    async def client() -> None:
+        while todo:
+            number, kind = todo.pop()
+            await one(kind, number)
+            if number % (requests // 4) == requests // 8:  # A spell of overload.
+                await asyncio.gather(*(one("burst", -number - i) for i in range(2 * QUEUE)))
+            if number % (requests // 40 or 1) == 0:
+                memory.append((await clients.metrics())["process_resident_memory_bytes"] / 2**20)
+
+    await asyncio.gather(*(client() for _ in range(at_once)))
+    await asyncio.sleep(CLIENT_TIMEOUT)
+    after, problems = await clients.metrics(), []
+    for (kind, outcome), count in sorted(outcomes.items()):
+        print(f"{count:5}  {kind}: {outcome}")
+        if outcome not in (EXPECTED.get(kind, "answered"), "overloaded"):
+            problems.append(f"{count} {kind} requests ended in {outcome}")
+    print(f"Stalled readers dropped: {after['jax_engine:request_errors_total408']:.0f}")
+    for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
+        print(f"{name}: {after[f'vllm:{name}']:g}")
+        problems += [f"{name} is not 0"] * bool(after[f"vllm:{name}"])
+    size = len(memory) // 4
+    quarters = [statistics.median(memory[size * i : size * (i + 1)]) for i in range(4)]
+    print("Resident MiB, by quarter:", ", ".join(f"{each:.0f}" for each in quarters))
+    # The pool's pages become resident as they are first used.
+    return problems + ["memory grew"] * (quarters[3] > (1 + MOST_GROWTH) * quarters[1])
+
+
+@contextlib.contextmanager
+def server(model: str, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    flags = f"""--port=0 --grpc-port=0 --max-model-len={CONTEXT} --max-num-seqs={SEQUENCES}
+        --max-queue-depth={QUEUE} --client-timeout={CLIENT_TIMEOUT}
+        --kv-cache-memory-bytes={2**26}""".split()
+    environment = {**os.environ, "JAX_LOG_COMPILES": "1"}
+    command = [sys.executable, "-m", "jax_engine", "serve", model, *flags]
+    with log.open("w") as file, subprocess.Popen(command, stderr=file, env=environment) as process:
+        try:
+            while "jax-engine: ready" not in log.read_text():
+                if process.poll() is not None:
+                    sys.exit(log.read_text())
+                time.sleep(0.2)
+            yield process
+        finally:
+            process.terminate()
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=2000, help="At least 100")
+    parser.add_argument("--clients", type=int, default=64)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with server(arguments.model, log) as process:
+            http_port, grpc_port = map(int, re.findall(r" on 127.0.0.1:(\d+)", log.read_text()))
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+                ) as session,
+                grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel,
+            ):
+                clients = Clients(session, VllmEngineStub(channel), http_port)
+                problems = await soak(clients, arguments.requests, arguments.clients)
+        warming, serving = log.read_text().split("jax-engine: ready")
+    compiles = [part.count("Finished XLA compilation") for part in (warming, serving)]
+    print("Compiles before it was ready: {}; after: {}".format(*compiles))
+    problems += ["it compiled while serving"] * bool(compiles[1] or not compiles[0])
+    problems += [f"its log has a traceback:\n{serving}"] * ("Traceback" in serving)
+    problems += [f"its exit status was {process.returncode}"] * bool(process.returncode)
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

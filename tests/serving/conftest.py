@@ -1,0 +1,34 @@
+import pytest
+
+from jax_engine import AsyncLLM
+from tests.serving.harness import serving
+from tests.support import tiny_models
+from tests.support.helpers import SMALL_LIMITS
+from tests.support.waiting import eventually
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+
+@pytest.fixture(scope="session")
+def engine(tmp_path_factory):
+    """The weights of the `llm` fixture. Four of its spare tokens are the markers that Qwen has."""
+    folder = tiny_models.write_model(tmp_path_factory.mktemp("served"))
+    tokenizer = tiny_models.byte_level_tokenizer()
+    tokenizer.add_tokens(MARKERS)
+    tiny_models.write_tokenizer(folder, tokenizer)
+    llm = AsyncLLM(folder, **SMALL_LIMITS)
+    yield llm
+    llm.close()
+
+
+@pytest.fixture(scope="session")
+def _plain_server(engine):
+    with serving(engine) as served:
+        yield served
+
+
+@pytest.fixture
+def served(engine, _plain_server):
+    """A server with the default options. A test must leave no request open, and no page held."""
+    yield _plain_server
+    eventually(lambda: not (_plain_server.service.tickets or engine.stats.used_pages))

@@ -1,0 +1,278 @@
+"""Reasoning and tool calls: the readers alone, and then through a server."""
+
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from jax_engine.client import messages
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS, Thinking, ThoughtReader
+from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS, CallReader
+from tests.serving.harness import generate_request, serving
+from tests.support.helpers import seeded
+
+pytestmark = pytest.mark.xdist_group("serving")
+
+THINK = REASONING_PARSERS["qwen3"]
+TRICKY = '{"s": "a \\" } </tool_call> \\\\", "o": {"l": [1, {}]}}'
+
+
+def tagged(text):
+    return f"<tool_call>\n{text}\n</tool_call>"
+
+
+def read_calls(parser, pieces, parallel=True):
+    reader = CallReader(TOOL_CALL_PARSERS[parser], {"f", "g"}, parallel=parallel)
+    content, calls = "", []
+    for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
+        text, found = reader.push(piece, final=final)
+        content += text
+        for part in found:
+            assert (part.index == len(calls)) == (part.name is not None) == (part.id is not None)
+            if part.name is None:
+                calls[-1] = calls[-1][0], calls[-1][1] + part.arguments
+            else:
+                calls.append((part.name, part.arguments))
+    return content, calls
+
+
+def read_thought(thinking, pieces):
+    reader = ThoughtReader(THINK, thinking)
+    parts = [*(reader.push(piece, final=False) for piece in pieces), reader.push("", final=True)]
+    return tuple(map("".join, zip(*parts, strict=True)))
+
+
+F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "parameters": {}}'
+BOTH = [("f", '{"a": 1}'), ("g", "{}")]
+SAME = object()
+CALLS = [
+    ("hermes", f"Let me see.\n{tagged(F)}\n{tagged(G)}\n", "Let me see.", BOTH),
+    ("hermes", tagged(f'{{"name": "f", "arguments": {TRICKY}}}'), "", [("f", TRICKY)]),
+    ("hermes", tagged('{"arguments": {"a": 1}, "name": "f"}') + " Done", " Done", BOTH[:1]),
+    ("hermes", tagged('{"name": "h"}'), "", [("h", "{}")]),
+    ("hermes", tagged('{"name": "f", "arguments": "{\\"a\\": 1}"}'), "", BOTH[:1]),
+    ("hermes", tagged(F[:-1]) + tagged(G), "", BOTH),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
+    ("hermes", tagged("no JSON"), SAME, []),
+    ("hermes", tagged('{"name": f}'), SAME, []),
+    ("hermes", f"a < b <<tool {F} </tool_call> <tool_ca", SAME, []),
+    ("llama3_json", f"<|python_tag|>{F}; {G}", "", BOTH),
+    ("llama3_json", f" [{F},\n{G}]", "", BOTH),
+    ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
+    ("llama3_json", '{"name": "Ada", "parameters": {}}', SAME, []),
+    ("llama3_json", '{"name": "f", "age": 3}', SAME, []),
+    ("llama3_json", f"[1, 2]; see {F} ", SAME, []),
+]
+
+
+@pytest.mark.parametrize(("parser", "text", "content", "calls"), CALLS, ids=range(len(CALLS)))
+def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
+    expected = text if content is SAME else content, calls
+    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert read_calls(parser, pieces) == expected
+
+
+def test_arguments_come_before_the_call_ends():
+    reader = CallReader(TOOL_CALL_PARSERS["hermes"], (), parallel=True)
+    _, [first] = reader.push('<tool_call>{"name": "f", "arguments": {"text": "lo', final=False)
+    _, [more] = reader.push("ng", final=False)
+    assert (first.name, first.arguments, more.arguments) == ("f", '{"text": "lo', "ng")
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    assert read_calls("hermes", tagged(F) + tagged(G), parallel=False) == ("", BOTH[:1])
+
+
+FRAGMENTS = [F, G, *'{}[]",;<\\ a\n', "<tool_call>", "</tool_call>", "<tool", "<|python_tag|>"]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([*TOOL_CALL_PARSERS]), st.lists(st.sampled_from(FRAGMENTS), max_size=12))
+def test_text_without_a_call_is_never_lost(parser, pieces):
+    content, calls = whole = read_calls(parser, ["".join(pieces)])
+    assert read_calls(parser, pieces) == whole
+    assert calls or content == "".join(pieces)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        (Thinking.OPTIONAL, "\n<think>a </th b</think>\n\n c\n", ("a </th b", " c\n")),
+        (Thinking.OPTIONAL, " <thin> and <think>a</think>", ("", " <thin> and <think>a</think>")),
+        (Thinking.OPTIONAL, "<think>cut off </thi", ("cut off </thi", "")),
+        (Thinking.OPTIONAL, "<thi", ("", "<thi")),
+        (Thinking.OPEN, "a</think>b</think>", ("a", "b</think>")),
+        (Thinking.OPEN, "<think>a</think>b", ("a", "b")),
+        (Thinking.OVER, "\n<think>a</think>", ("", "\n<think>a</think>")),
+    ],
+)
+def test_thinking_is_parted_wherever_the_text_is_cut(thinking, text, expected):
+    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+        assert read_thought(thinking, pieces) == expected
+
+
+def test_only_the_end_of_a_prompt_opens_a_thought():
+    assert THINK.after("user: <think> what? assistant:") is Thinking.OPTIONAL
+    assert THINK.after("assistant:<think>\n") is Thinking.OPEN
+    assert THINK.after("assistant:<think>\n\n</think>\n\n") is Thinking.OVER
+    assert THINK.after("assistant:<think>So", own_words="<think>So") is Thinking.OPEN
+
+
+SCHEMAS = {
+    name: {
+        "$defs": {"Value": {"enum": values}},  # The same name means something else in each tool.
+        "type": "object",
+        "properties": {"x": {"$ref": "#/$defs/Value"}},
+        "required": ["x"],
+        "additionalProperties": False,
+    }
+    for name, values in (("f", ["a", "b"]), ("g", [1, 2]))
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+    for name, schema in SCHEMAS.items()
+]
+ASK = [{"role": "user", "content": "Hi"}]
+TEMPLATE = "{{ messages | tojson }} assistant:{{ ending }}"
+
+
+@pytest.fixture(scope="module")
+def agent(engine):
+    options = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    with serving(engine, reasoning_parser="qwen3", chat_template=TEMPLATE, **options) as served:
+        yield served
+
+
+def ask(served, *, ending="</think>", extra=(), **request):
+    """The choices, which must be the same when the SDK puts them together from a stream."""
+
+    def summary(choice):
+        message = choice.message
+        calls = [(c.function.name, c.function.arguments) for c in message.tool_calls or ()]
+        return getattr(message, "reasoning", None), message.content or None, calls
+
+    request = {"model": "tiny", "messages": ASK, "seed": 0, **request}
+    request["extra_body"] = {"chat_template_kwargs": {"ending": ending}, **dict(extra)}
+    choices = served.openai.chat.completions.create(**request).choices
+    state = ChatCompletionStreamState()
+    for chunk in served.openai.chat.completions.create(**request, stream=True):
+        state.handle_chunk(chunk)
+    streamed = state.current_completion_snapshot.choices
+    assert [(*summary(c), c.finish_reason) for c in streamed] == [
+        (*summary(c), c.finish_reason) for c in choices
+    ]
+    return [(*summary(choice), choice.finish_reason) for choice in choices]
+
+
+def assert_valid(calls):
+    assert calls
+    for name, arguments in calls:
+        jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+
+
+def bias(engine, **amounts):
+    ids = engine.get_tokenizer().get_vocab()
+    names = {"think": "<think>", "end": "</think>", "call": "<tool_call>", "eos": "</s>"}
+    return {str(ids[names[name]]): amount for name, amount in amounts.items()}
+
+
+def test_a_named_tool_is_called(agent):
+    choice = {"type": "function", "function": {"name": "g"}}
+    [(_, content, calls, reason)] = ask(agent, tools=TOOLS, tool_choice=choice)
+    assert (content, [name for name, _ in calls], reason) == (None, ["g"], "stop")
+    assert_valid(calls)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_required_calls(agent, parallel):
+    request = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": parallel}
+    done = [each for each in ask(agent, n=8, **request) if each[3] != "length"]
+    for _, content, calls, reason in done:
+        assert (content, reason) == (None, "tool_calls")
+        assert_valid(calls)
+    assert (max(len(calls) for _, _, calls, _ in done) > 1) == parallel
+
+
+def test_auto_reads_what_the_model_writes(agent):
+    # The grammar stands in for a model that knows the style. The tags are tokens of their own.
+    lark = " ".join(f"<tool_call> {json.dumps(call)} </tool_call>" for call in (F, G))
+    loose = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    script = {"structured_outputs": {"grammar": f'start: "Well. " {lark}'}}
+    assert ask(agent, tools=loose, extra=script) == [(None, "Well.", BOTH, "tool_calls")]
+    [(_, content, calls, reason)] = ask(agent, tools=loose, tool_choice="none", extra=script)
+    assert (F in content, calls, reason) == (True, [], "stop")
+
+
+@pytest.mark.parametrize("parser", TOOL_CALL_PARSERS)
+def test_auto_holds_strict_tools_to_their_schemas(engine, parser):
+    brace = {str(engine.get_tokenizer().get_vocab()["{"]): 9}
+    request = {"tools": TOOLS, "n": 6, "logit_bias": bias(engine, call=6, eos=6) | brace}
+    with serving(engine, enable_auto_tool_choice=True, tool_call_parser=parser) as served:
+        done = [calls for _, _, calls, reason in ask(served, **request) if reason == "tool_calls"]
+        assert_valid([call for calls in done for call in calls])
+        # With a response_format, a reply is either.
+        wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 5}}}
+        request |= {"response_format": wanted, "logit_bias": bias(engine, eos=20, call=2), "n": 12}
+        replies = ask(served, **request)
+        assert {(content, reason) for _, content, _, reason in replies} == {
+            ("5", "stop"),
+            (None, "tool_calls"),
+        }
+
+
+@pytest.mark.parametrize("ending", ["<think>\n", ""])
+def test_a_grammar_starts_after_the_thought(engine, agent, ending):
+    request = {"ending": ending, "n": 4, "logit_bias": bias(engine, think=30, end=5)}
+    replies = ask(agent, extra={"guided_choice": ["yes"]}, **request)
+    assert {(content, reason) for _, content, _, reason in replies} == {("yes", "stop")}
+    assert any(thought for thought, *_ in replies)
+    request |= {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    for thought, content, calls, _ in ask(agent, **request):
+        assert_valid(calls)
+        assert content is None
+        assert "name" not in (thought or "")
+
+
+def test_a_grammar_holds_when_the_model_does_not_think(engine, agent):
+    request = {"ending": "", "logit_bias": bias(engine, think=-100)}
+    assert ask(agent, extra={"guided_choice": ["yes"]}, **request) == [(None, "yes", [], "stop")]
+
+
+def test_a_router_chooses_where_its_grammar_starts(engine, agent):
+    tokenizer = engine.get_tokenizer()
+
+    def text(**fields):
+        biases = {int(token): amount for token, amount in bias(engine, end=50).items()}
+        ids = tokenizer.encode("a<think>\n")
+        request = generate_request(ids, regex="yes", logit_bias=biases, seed=0, **fields)
+        return tokenizer.decode(list(next(agent.vllm.Generate(request)).complete.output_ids))
+
+    assert text().replace("\n", "") == "</think>yes</s>"
+    assert text(grammar_from_first_token=True) == "yes</s>"
+
+
+def test_a_reply_goes_back_into_the_template_as_objects(engine, agent):
+    create = agent.openai.chat.completions.create
+    request = {"model": "tiny", "tools": TOOLS[:1], "seed": 0, "parallel_tool_calls": False}
+    extra = {"chat_template_kwargs": {"ending": "</think>"}}
+    reply = create(messages=ASK, tool_choice="required", extra_body=extra, **request).choices[0]
+    answer = {"role": "tool", "tool_call_id": reply.message.tool_calls[0].id, "content": "7"}
+    ids = agent.post("/tokenize", messages=[reply.message.model_dump(), answer])["tokens"]
+    sent, _ = json.loads(engine.get_tokenizer().decode(ids).removesuffix(" assistant:"))
+    jsonschema.validate(sent["tool_calls"][0]["function"]["arguments"], SCHEMAS["f"])
+
+
+def test_our_grpc_service_has_thoughts_and_calls_too(engine, agent):
+    tools = [messages.Tool(name="g", parameters=json.dumps(SCHEMAS["g"]))]
+    params = seeded(1, None, ignore_eos=False, logit_bias=bias(engine, end=4))
+    opened = {"ending": "<think>"}
+    chunks = list(
+        agent.client.chat(ASK, params, tools=tools, tool_name="g", chat_template_kwargs=opened)
+    )
+    pieces = [piece for chunk in chunks for piece in chunk.tool_calls]
+    assert_valid([(pieces[0].name, "".join(piece.arguments for piece in pieces))])
+    assert "".join(chunk.reasoning for chunk in chunks)
+    assert not "".join(chunk.text for chunk in chunks)
