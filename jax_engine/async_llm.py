@@ -14,6 +14,7 @@ from jax_engine import checks
 from jax_engine.engine_thread import EngineThread, Subscription
 from jax_engine.errors import InvalidInputError
 from jax_engine.generating.factory import GenerationFactory
+from jax_engine.hosts.replay import Leader
 from jax_engine.info import EngineStats
 from jax_engine.loaded import LoadedModel, Params, as_list
 from jax_engine.output_stream import Mailbox, OutputStream, extend, snapshot
@@ -48,6 +49,11 @@ class AsyncLLM(LoadedModel):
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "jax-engine-prepare")
         self._aborters: dict[str, set[Callable[[], None]]] = {}
         weakref.finalize(self, self._thread.end, _CLOSED)
+        if isinstance(self._member, Leader):
+            self._member.group.on_failure = self._thread.end
+            self._thread.on_stuck = self._member.group.fail
+        elif self._member is not None:
+            self._thread.end("only rank 0 takes requests; on this rank, close() follows it")
 
     async def generate(
         self,
@@ -163,7 +169,8 @@ class AsyncLLM(LoadedModel):
     async def warmup(self) -> None:
         """Compiles every program, and does the one-time work of structured output."""
         if not self._options.enforce_eager:
-            await self._off_the_loop(self._runner.table.compile_all)
+            member, alone = self._member, self._runner.table.compile_all
+            await self._off_the_loop(member.warm_up if isinstance(member, Leader) else alone)
         if isinstance(self._requests, GenerationFactory):
             await self._off_the_loop(self._requests.warm_up)
 
@@ -194,6 +201,8 @@ class AsyncLLM(LoadedModel):
         self._thread.end(_CLOSED)
         self._preparers.shutdown(wait=False)
         if self._thread.join(_SECONDS_TO_STOP):
+            if self._member is not None:
+                self._member.close()
             self._runner.close()
 
     async def __aenter__(self) -> Self:

@@ -8,9 +8,14 @@ import jax
 from jax_engine.console import notice, progress_bar
 from jax_engine.device.blueprint import Blueprint, draw_up
 from jax_engine.device.exhaustion import Stages
+from jax_engine.device.hardware import Hardware
 from jax_engine.device.runner import DeviceRunner, free
 from jax_engine.engine import Engine
 from jax_engine.generating.factory import GenerationFactory
+from jax_engine.hosts import agreement
+from jax_engine.hosts.group import Group
+from jax_engine.hosts.replay import Follower, Leader, Member
+from jax_engine.hosts.startup import joined
 from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
@@ -29,19 +34,35 @@ class Built:
     factory: GenerationFactory | PoolingFactory
     runner: DeviceRunner
     engine: Engine
+    member: Member | None  # On several hosts.
 
 
 def build(model: str, options: EngineOptions) -> Built:
+    with joined(options) as group:
+        return _build(model, options, group)
+
+
+def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
     """Whatever is cheap to refuse comes before the weights are downloaded."""
     source = ModelSource(model, options)
-    draw_up(source.description, options, jax.devices())
+    devices = jax.local_devices() if group is None else jax.devices()
+
+    def hardware() -> Hardware:
+        own = Hardware.of(devices, options.tensor_parallel_size)
+        return own if group is None else agreement.tightest_hardware(group, own)
+
+    if group is not None:
+        agreement.agree_on_config(group, source.description.config)
+    draw_up(source.description, options, devices, hardware=hardware())
     defaults = source.generation_defaults()
 
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
-    blueprint = draw_up(source.description, options, jax.devices(), checkpoint)
+    blueprint = draw_up(source.description, options, devices, checkpoint, hardware())
     limits, programs = blueprint.limits, blueprint.programs
     contents = find_contents(programs.model, checkpoint)
+    if group is not None:
+        agreement.agree_on_model(group, blueprint, contents)
     if options.max_model_len is None and limits.max_model_len < spec.usual_length:
         notice(
             f"max_model_len is lowered from {spec.usual_length} to {limits.max_model_len}, which "
@@ -60,7 +81,12 @@ def build(model: str, options: EngineOptions) -> Built:
     runner = _load(blueprint, contents, show_progress=source.shows_progress)
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching)
     engine = Engine(scheduler, runner, spec.num_layers)
-    return Built(blueprint, source.model_info(defaults), prompts, factory, runner, engine)
+    member = None
+    if group is not None:
+        group.share(None)  # Every rank has loaded.
+        member = (Leader if group.is_leader else Follower)(group, runner)
+        engine.guard = member.guard
+    return Built(blueprint, source.model_info(defaults), prompts, factory, runner, engine, member)
 
 
 def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> DeviceRunner:

@@ -1,5 +1,6 @@
 """The loop that joins the scheduler, the runner and the jobs."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, num_layers: int) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._num_layers = num_layers
         self._owners: dict[Request, _Owner] = {}
         self._unread: Step | None = None
@@ -52,13 +54,14 @@ class Engine:
         The sampler goes last because its masks depend on the tokens that were just read.
         """
         try:
-            plan = self.scheduler.schedule()
-            step = self.runner.start(plan) if plan.chunks else None
-            if self._unread is not None:
-                self._deliver(self._unread)
-            if step is not None:
-                step.sample(self._masks(plan))
-            self._unread = step
+            with self.guard():
+                plan = self.scheduler.schedule()
+                step = self.runner.start(plan) if plan.chunks else None
+                if self._unread is not None:
+                    self._deliver(self._unread)
+                if step is not None:
+                    step.sample(self._masks(plan))
+                self._unread = step
         except BaseException as error:
             self._start_afresh(f"a step failed: {first_line(error)}")
             raise

@@ -31,6 +31,7 @@ class EngineThread:
     """Any thread may call its public methods, and only `join` waits."""
 
     def __init__(self, engine: Engine, step_timeout: float | None) -> None:
+        self.on_stuck: Callable[[str], None] = lambda cause: None
         self._engine = engine
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -102,6 +103,8 @@ class EngineThread:
                     self._engine.step()
                     self._step_began = None
                     self._publish()
+        except EngineDeadError as error:
+            self.end(str(error))
         except BaseException as error:
             if not self._ended.is_set():
                 logger.exception("jax-engine: the engine died")
@@ -110,7 +113,9 @@ class EngineThread:
     def _watch(self, timeout: float) -> None:
         while not self._ended.wait(min(timeout / 4, 1)):
             if (began := self._step_began) is not None and time.monotonic() - began > timeout:
-                self.end(f"the engine is stuck: a step has run for over {timeout:g} seconds")
+                cause = f"the engine is stuck: a step has run for over {timeout:g} seconds"
+                self.end(cause)
+                self.on_stuck(cause)
 
     def _add(self, subscription: Subscription, sequences: int) -> None:
         def listener(job: Job[Any], completion: Part) -> None:

@@ -13,6 +13,7 @@ from jax_engine.generating.factory import GenerationFactory
 from jax_engine.loaded import LoadedModel, Params, as_list
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 from jax_engine.pooling import calls as pooling
+from jax_engine.scheduling.call import Progress
 from jax_engine.scheduling.jobs import Job
 from jax_engine.text.prompt_types import Conversation, Prompt
 from jax_engine.text.prompts import template_options
@@ -67,7 +68,7 @@ class LLM(LoadedModel):
         Each item holds only the text, tokens and logprobs that are new. Closing or dropping the
         iterator aborts what is left.
         """
-        steps = self._driver.run(self._prepare_any(prompts, sampling_params), stream=True)
+        steps = self._run(self._prepare_any(prompts, sampling_params), stream=True)
         return (output for progress in steps for output in progress.outputs)
 
     def embed(
@@ -163,9 +164,13 @@ class LLM(LoadedModel):
         return True
 
     def close(self) -> None:
-        """Gives the device's memory back."""
+        """Gives the device's memory back. On a follower, it first works until the leader closes."""
         self._driver.close()
-        self._runner.close()
+        try:
+            if self._member is not None:
+                self._member.close()
+        finally:
+            self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -173,12 +178,19 @@ class LLM(LoadedModel):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _run(self, jobs: Sequence[Job[Any]], *, stream: bool) -> Generator[Progress, None, None]:
+        steps = self._driver.run(jobs, stream=stream)
+        if self._member is None:
+            return steps
+        with self._driver.turn():
+            return self._member.share_call(jobs, steps)
+
     def _finish(self, jobs: Sequence[Job[Output]], use_tqdm: bool) -> list[Output]:
         results: dict[str, Output] = {}
         generates = isinstance(self._requests, GenerationFactory)
         tokens, start = 0, time.perf_counter()
         with (
-            contextlib.closing(self._driver.run(jobs, stream=False)) as steps,
+            contextlib.closing(self._run(jobs, stream=False)) as steps,
             progress_bar(
                 "Generating" if generates else "Pooling",
                 len(jobs),

@@ -33,7 +33,7 @@ class LoadedModel:
         built = build(checks.path("model", model), self._options)
         self._blueprint, self._model_info = built.blueprint, built.model_info
         self._prompts, self._requests = built.prompts, built.factory
-        self._runner = built.runner
+        self._runner, self._member = built.runner, built.member
         return built.engine
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":

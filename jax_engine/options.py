@@ -12,6 +12,7 @@ from jax_engine import checks
 from jax_engine.checks import Check, optional
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError
+from jax_engine.peers import Peers, check_address, find_peers
 from jax_engine.pooling_params import PoolerConfig, check_pooler_config
 
 # vLLM's options that are accepted only at values that ask for nothing.
@@ -93,6 +94,7 @@ def _token(name: str, value: Any) -> str | bool:
 
 
 _COUNT: Callable[[str, Any], int] = checks.integer(1)
+_SECONDS = checks.number(0, 10**6, open_below=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +152,16 @@ class EngineOptions:
     )
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
     tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")
+    enable_expert_parallel: bool = _option(
+        False, checks.flag, "Give each device whole experts, and not a part of every one"
+    )
+    coordinator_address: str | None = _option(
+        None, check_address, "HOST:PORT of rank 0, on several hosts; by default from GKE"
+    )
+    num_processes: int | None = _option(None, _COUNT, "How many hosts; 1 keeps this one alone")
+    process_id: int | None = _option(None, checks.integer(0), "This host's rank")
+    join_timeout: float = _option(600, _SECONDS, "Seconds to wait for every rank to start")
+    peer_timeout: float = _option(30, _SECONDS, "Seconds of silence after which a rank is lost")
     attention_backend: str = _option(
         "auto",
         checks.one_of("auto", "tpu", "cpu", "xla", "tpu_interpret"),
@@ -187,6 +199,10 @@ class EngineOptions:
         return (
             self.pooler_config if isinstance(self.pooler_config, PoolerConfig) else PoolerConfig()
         )
+
+    def peers(self) -> Peers:
+        """The three options for several hosts, completed from the environment."""
+        return find_peers(self.coordinator_address, self.num_processes, self.process_id)
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> "EngineOptions":

@@ -43,7 +43,7 @@ def fill_tasks(
 def _vector(recipe: Recipe, contents: Contents, entry: int, device: int) -> np.ndarray:
     parts = []
     for source in recipe.sources:
-        [axis], tensor = source.axes, contents.vectors.get(source.names[entry])
+        [axis], tensor = source.axes, contents.vectors.get(source.name_for(entry, device))
         whole = np.broadcast_to(0 if tensor is None else tensor[()].ravel(), axis.size)
         share = axis.share(device)
         own = whole[share.start : share.stop].astype(np.float32)
@@ -57,7 +57,7 @@ def _order(recipe: OrderRecipe, contents: Contents, entry: int, device: int) -> 
     shares = given.shares or (range(given.size),)
     for number, share in enumerate(shares):
         places[share.start : share.stop] = number * given.local_size + np.arange(len(share))
-    order = contents.matrices[source.names[entry]].order()
+    order = contents.matrices[source.name_for(entry, device)].order()
     held = source.axes[1].share(device)
     own = (places if order is None else places[order])[held.start : held.stop]
     nowhere = len(shares) * given.local_size
@@ -79,7 +79,7 @@ def _packed_rows(
         own, columns = source.axes[0].share(device)[start:stop], source.axes[1].share(device)
         arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
         if own and columns:
-            matrix = contents.matrices[source.names[entry]]
+            matrix = contents.matrices[source.name_for(entry, device)]
             read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
             arrays = (
                 read if isinstance(read, CodedMatrix) else (read.astype(dtypes[0], copy=False),)

@@ -31,6 +31,8 @@ class Mlp(nnx.Module):
         layout = scope.layout(down)
         group_size = (layout and layout.group_size) or 1
         inner = Axis.split(size, parts.devices, group_size if group_size < size else 1)
+        if scope.owners > 1:
+            inner = Axis(size)
         self.activation, self.is_gated = spec.activation, spec.gated_mlp
         outputs = [inner] * (2 if spec.gated_mlp else 1)
         self.gate_up = Linear(scope, gate_up, outputs, parts.hidden, bias=spec.mlp_bias)
@@ -56,7 +58,8 @@ class Experts(nnx.Module):
         prefixes = tuple(
             prefix + names.expert.format(i) for prefix in scope.prefixes for i in range(spec.count)
         )
-        each = replace(scope, prefixes=prefixes)
+        self.owners = parts.devices if parts.whole_experts else 1
+        each = replace(scope, prefixes=prefixes, owners=self.owners)
         self.mlp = Mlp(each, names.expert_gate_up, names.expert_down, spec.size)
 
     def route(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
@@ -75,10 +78,15 @@ class Experts(nnx.Module):
         context: Context,
     ) -> jax.Array:
         is_live = jnp.arange(len(x))[:, None] < context.layout.num_tokens
-        experts = jnp.where(is_live, experts, self.spec.count).ravel()
-        counts = (experts[:, None] == jnp.arange(self.spec.count)[None]).sum(0, dtype=jnp.int32)
+        held = self.spec.count // self.owners
+        if self.owners > 1:  # Other devices' rows are padding here.
+            is_live &= experts % self.owners == jax.lax.axis_index(MESH_AXIS)
+        experts = jnp.where(is_live, experts // self.owners, held).ravel()
+        counts = (experts[:, None] == jnp.arange(held)[None]).sum(0, dtype=jnp.int32)
         order = jnp.argsort(experts)
-        rows = Rows(context.entry * self.spec.count, counts)
+        rows = Rows(context.entry * held, counts)
         out = self.mlp.down.own_share(self.mlp.inner(x[order // self.spec.chosen], rows), rows)
         out = out[jnp.argsort(order)].reshape(*shares.shape, -1)
+        if self.owners > 1:
+            out = jnp.where(is_live[..., None], out, 0)
         return jax.lax.psum((out * shares[..., None]).sum(axis=1), MESH_AXIS)

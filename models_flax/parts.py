@@ -28,6 +28,7 @@ class Parts:
     attention: AttentionKernel  # Each layer sets its head size.
     layouts: Layouts
     offloaded_layers: int = 0  # The first ones keep their weights on the host.
+    whole_experts: bool = False  # Or else each device has a part of every expert.
 
     @property
     def hidden(self) -> Axis:
@@ -55,9 +56,12 @@ class Scope:
     parts: Parts
     prefixes: tuple[str, ...]
     form: Form = "plain"
+    owners: int = 1  # As in Source.
 
     def source(self, name: str, *axes: Axis) -> Source:
-        return Source(tuple(prefix + name for prefix in self.prefixes), axes, self.form)
+        return Source(
+            tuple(prefix + name for prefix in self.prefixes), axes, self.form, self.owners
+        )
 
     def layout(self, name: str) -> Quantization | None:
         first, *others = (prefix + name for prefix in self.prefixes)

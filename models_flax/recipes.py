@@ -25,6 +25,11 @@ class Source:
     names: tuple[str, ...]
     axes: tuple[Axis, ...]
     form: Form = "plain"
+    # Above 1, the devices hold different modules: each takes every such name, from its own on.
+    owners: int = 1
+
+    def name_for(self, entry: int, device: int) -> str:
+        return self.names[entry * self.owners + device % self.owners]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +49,7 @@ class Recipe:
 
     @property
     def entries(self) -> int:
-        return len(self.sources[0].names)
+        return len(self.sources[0].names) // self.sources[0].owners
 
     @property
     def outputs(self) -> int:
@@ -52,7 +57,7 @@ class Recipe:
 
     @property
     def is_sharded(self) -> bool:
-        return any(axis.shares for axis in self.sources[0].axes)
+        return self.sources[0].owners > 1 or any(axis.shares for axis in self.sources[0].axes)
 
     @property
     def device_bytes(self) -> int:

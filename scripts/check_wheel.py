@@ -42,7 +42,7 @@ def copy_checkout(target: Path) -> set[str]:
         if source.exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target / name, follow_symlinks=False)
-        if source.is_file() and top in ("jax_engine", *SUBPACKAGES):
+        if source.is_file() and top in ("jax_engine", *SUBPACKAGES) and "/deploy/" not in name:
             expected.add(name if top == "jax_engine" else f"jax_engine/{name}")
     return expected
 

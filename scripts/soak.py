@@ -6,27 +6,24 @@ Usage: soak.py [MODEL] [--requests 2000] [--clients 64]. It needs the `serve` ex
 import argparse
 import asyncio
 import collections
-import contextlib
 import json
-import os
 import random
-import re
 import socket
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import aiohttp
 import grpc
+from local_server import local_server
 from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 CONTEXT, SEQUENCES, QUEUE, CLIENT_TIMEOUT = 1024, 32, 64, 3
+FLAGS = [
+    *(f"--max-model-len={CONTEXT}", f"--max-num-seqs={SEQUENCES}", f"--max-queue-depth={QUEUE}"),
+    *(f"--client-timeout={CLIENT_TIMEOUT}", f"--kv-cache-memory-bytes={2**26}"),
+]
 PATIENCE = 600  # For one request.
 MOST_GROWTH = 0.05
 SHARES = {"plain": 66, "cancelled": 20, "malformed": 10, "long": 2, "too long": 1, "stalled": 1}
@@ -153,48 +150,27 @@ async def soak(clients: Clients, requests: int, at_once: int) -> list[str]:
     return problems + ["memory grew"] * (quarters[3] > (1 + MOST_GROWTH) * quarters[1])
 
 
-@contextlib.contextmanager
-def server(model: str, log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    flags = f"""--port=0 --grpc-port=0 --max-model-len={CONTEXT} --max-num-seqs={SEQUENCES}
-        --max-queue-depth={QUEUE} --client-timeout={CLIENT_TIMEOUT}
-        --kv-cache-memory-bytes={2**26}""".split()
-    environment = {**os.environ, "JAX_LOG_COMPILES": "1"}
-    command = [sys.executable, "-m", "jax_engine", "serve", model, *flags]
-    with log.open("w") as file, subprocess.Popen(command, stderr=file, env=environment) as process:
-        try:
-            while "jax-engine: ready" not in log.read_text():
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.2)
-            yield process
-        finally:
-            process.terminate()
-
-
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000, help="At least 100")
     parser.add_argument("--clients", type=int, default=64)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log")
-        with server(arguments.model, log) as process:
-            http_port, grpc_port = map(int, re.findall(r" on 127.0.0.1:(\d+)", log.read_text()))
-            async with (
-                aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
-                ) as session,
-                grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel,
-            ):
-                clients = Clients(session, VllmEngineStub(channel), http_port)
-                problems = await soak(clients, arguments.requests, arguments.clients)
-        warming, serving = log.read_text().split("jax-engine: ready")
+    with local_server(arguments.model, *FLAGS, JAX_LOG_COMPILES="1") as server:
+        async with (
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+            ) as session,
+            grpc.aio.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel,
+        ):
+            clients = Clients(session, VllmEngineStub(channel), server.http_port)
+            problems = await soak(clients, arguments.requests, arguments.clients)
+    warming, serving = server.log.split("jax-engine: ready")
     compiles = [part.count("Finished XLA compilation") for part in (warming, serving)]
     print("Compiles before it was ready: {}; after: {}".format(*compiles))
     problems += ["it compiled while serving"] * bool(compiles[1] or not compiles[0])
     problems += [f"its log has a traceback:\n{serving}"] * ("Traceback" in serving)
-    problems += [f"its exit status was {process.returncode}"] * bool(process.returncode)
+    problems += [f"its exit status was {server.status}"] * bool(server.status)
     sys.exit("\n".join(problems) or None)
 
 

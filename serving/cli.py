@@ -44,8 +44,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jax-engine: error: {message} (see `{self.prog} --help`)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="jax-engine", description="LLM inference on JAX.")
     parser.add_argument("--version", action="version", version=jax_engine.__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -56,8 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         add_arguments(command)
         flags.add_engine_flags(command)
     chosen = commands.choices.get(words[0]) if words else None
-    arguments = parser.parse_args(words) if chosen is None else flags.parse(chosen, words[1:])
+    return parser.parse_args(words) if chosen is None else flags.parse(chosen, words[1:])
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return arguments.run(arguments) or 0
     except jax_engine.JaxEngineError as error:

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax_engine
 from jax_engine.serving import exits, flags
@@ -18,39 +18,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_server_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> NoReturn:
+def run(arguments: argparse.Namespace) -> None:
     options = ServerOptions(**flags.server_options(arguments))
     engine_options = flags.engine_options(arguments)
-    jax_engine.EngineOptions.from_keywords(**engine_options)  # Refuses before any port is open.
+    # A wrong option is refused before any port is open.
+    peers = jax_engine.EngineOptions.from_keywords(**engine_options).peers()
+    with exits.needing_serve_extra():
+        from jax_engine.serving.server.following import Follower
+        from jax_engine.serving.server.lifecycle import Server
+        from jax_engine.serving.server.service import Service
+
+    model, timeout = arguments.model, options.step_timeout
+    server: Server | Follower
+    if peers.process_id == 0:
+        service = Service(model, options, engine_options.get("tokenizer"))
+        server = Server(
+            service, lambda: jax_engine.AsyncLLM(model, step_timeout=timeout, **engine_options)
+        )
+    else:
+        server = Follower(options, lambda: jax_engine.LLM(model, **engine_options))
+
     logger = logging.getLogger("jax_engine")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    status = 0
+    loop = asyncio.new_event_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, server.stop)
     try:
-        asyncio.new_event_loop().run_until_complete(
-            _serve(arguments.model, options, engine_options)
-        )
+        if not loop.run_until_complete(server.run()):
+            _exit_at_once(0)
     except jax_engine.JaxEngineError as error:
-        status = exits.report(error)
+        _exit_at_once(exits.report(error))
     except Exception:
         traceback.print_exc()
-        status = 1
-    # A thread may still be loading, or be stuck in a step, and an ordinary exit would wait for it.
+        _exit_at_once(1)
+    if isinstance(server, Server):
+        service.llm.close()
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """A thread is still loading, or is stuck in a step, and an ordinary exit would wait for it."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
-
-
-async def _serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) -> None:
-    with exits.needing_serve_extra():
-        from jax_engine.serving.server.lifecycle import Server
-        from jax_engine.serving.server.service import Service
-
-    def load() -> "jax_engine.AsyncLLM":
-        return jax_engine.AsyncLLM(model, step_timeout=options.step_timeout, **engine_options)
-
-    server = Server(Service(model, options, engine_options.get("tokenizer")), load)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, server.stop)
-    await server.run()

@@ -56,6 +56,20 @@ def test_shares_that_are_uneven_or_cut_through_groups(name, monkeypatch):
     assert_matches_its_makers(name, tensor_parallel_size=3)
 
 
+@pytest.mark.parametrize(("name", "devices"), [("gptq-experts-desc-act", 2), ("awq-experts", 4)])
+def test_whole_experts_on_each_device(name, devices):
+    ids, expected = expected_of(name)
+    options = {"tensor_parallel_size": devices, "cpu_offload_gb": 1e-6}
+    with logits_llm(FOLDER / name, enable_expert_parallel=True, **options) as llm:
+        np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
+        experts = jax.tree.leaves(llm._blueprint.programs.model.stacks[0].layer.mlp.mlp)
+        assert {recipe.entries for recipe in experts} == {4 // devices}
+    with refused("cannot deal 4 experts evenly to 3 devices"):
+        logits_llm(FOLDER / name, enable_expert_parallel=True, tensor_parallel_size=3)
+    with refused("needs a mixture of experts"):
+        logits_llm(FOLDER / "awq", enable_expert_parallel=True)
+
+
 @pytest.mark.parametrize("name", ["gptq-experts-desc-act", "bnb-nf4-double"])
 def test_without_the_cpu_library(name, monkeypatch):
     monkeypatch.setattr(library, "instruction_sets", tuple)

@@ -35,10 +35,11 @@ def draw_up(
     options: EngineOptions,
     devices: Sequence[jax.Device],
     checkpoint: Checkpoint | None = None,
+    hardware: Hardware | None = None,  # By default, that of the devices.
 ) -> Blueprint:
     """A checkpoint's tensors have the last word on names, and on which modules are quantized."""
     mesh = backend.make_mesh(devices, options.tensor_parallel_size)
-    hardware = Hardware.of(devices, mesh.size)
+    hardware = hardware or Hardware.of(devices, mesh.size)
     model = checkpoint or description
     sizing = size_up(model.spec, model.layout, options, hardware)
     parts, limits, memory, platform = sizing.parts, sizing.limits, sizing.memory, hardware.platform

@@ -21,6 +21,7 @@ class Hardware:
     held_bytes: int = 0  # Of that, before the engine starts.
     host_bytes: int | None = None  # Free for each device's offloaded weights, if it is known.
     host_held_bytes: int = 0
+    hosts: int = 1
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device], used: int) -> "Hardware":

@@ -69,7 +69,7 @@ def plan_memory(
     temporaries = temporary_bytes(parts, model, wanted, sampler, is_cpu=is_cpu)
     step = table_bytes(parts, wanted) + temporaries
 
-    sharers = parts.devices if is_cpu else 1
+    sharers = parts.devices // hardware.hosts if is_cpu else 1
     total, held = hardware.memory_bytes // sharers, hardware.held_bytes // sharers
     fixed = weights + step + (offloaded if is_cpu else 0)
     # An unset max_model_len can be lowered to what fits; one that is set must fit.

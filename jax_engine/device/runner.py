@@ -1,5 +1,6 @@
 """Sends plans to the device. The one runner, for every back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ class DeviceRunner:
         self.table = ProgramTable(programs, self.stages.compiling, show_progress=show_progress)
         self.weights = {kind: jax.tree.leaves(weights_for(kind, model)) for kind in programs.sizes}
         self.state: DeviceState | None = self._zero_state()
+        self.before_run: Callable[[Program, tuple[Any, ...]], None] | None = None
+        self._words: jax.Array | None = None
         self._empty_masks: dict[int, jax.Array] = {}
 
     def start(self, plan: Plan) -> Step:
@@ -36,15 +39,28 @@ class DeviceRunner:
             return (PoolingStep if self.programs.model.spec.pooler else SamplingStep)(self, plan)
 
     def run(self, program: Program, *inputs: Any) -> Any:
+        """The inputs are on the host. A trunk's batch stays on the device, for the heads."""
+        if self.before_run is not None:
+            self.before_run(program, inputs)
         compiled = self.table[program]
+        if program.kind == "trunk":
+            self._words, inputs = self._send(*inputs), ()
+        elif program.kind == "sample":
+            inputs = (self._send_masks(inputs[0], program.size),)
+        if program.kind != "load_slot":
+            inputs = self._words, *inputs
         state = self.state or self._zero_state()
         self.state, result = compiled(self.weights[program.kind], state, *inputs)
         return result
 
-    def send(self, array: np.ndarray) -> jax.Array:
-        return jax.device_put(array, self.programs.replicated)
+    def _send(self, array: np.ndarray) -> jax.Array:
+        sharding = self.programs.replicated
+        if sharding.is_fully_addressable:
+            return jax.device_put(array, sharding)
+        # There device_put would gather every host's copy, to compare them.
+        return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
 
-    def send_masks(self, masks: dict[int, TokenMask], rows: int) -> jax.Array:
+    def _send_masks(self, masks: dict[int, TokenMask], rows: int) -> jax.Array:
         if not masks and rows in self._empty_masks:
             return self._empty_masks[rows]
         words = np.zeros(self.programs.mask_shape(rows), np.uint32)
@@ -53,7 +69,7 @@ class DeviceRunner:
                 words[0, row] = ~np.frombuffer(mask.grammar, "<u4", words.shape[2])
             banned = np.array(mask.banned, np.uint32)
             np.bitwise_or.at(words[1, row], banned // 32, 1 << banned % 32)
-        sent = self.send(words)
+        sent = self._send(words)
         if not masks:
             self._empty_masks[rows] = sent
         return sent
@@ -64,7 +80,7 @@ class DeviceRunner:
         self.state = None
 
     def close(self) -> None:
-        free((self.weights, self.state, self._empty_masks))
+        free((self.weights, self.state, self._words, self._empty_masks))
 
     def _zero_state(self) -> DeviceState:
         abstract = self.programs.state
@@ -92,13 +108,13 @@ class DeviceStep:
         self.plan = plan
         self._runner = runner
         programs = runner.programs
-        self._words = runner.send(programs.functions.format.pack(plan))
+        words = programs.functions.format.pack(plan)
         num_tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
-        self._faults = runner.run(programs.fitting("trunk", num_tokens), self._words)
+        self._faults = runner.run(programs.fitting("trunk", num_tokens), words)
 
         scorer = programs.fitting(token_head, 1)
         starts = range(0, sum(len(chunk.scored) for chunk in plan.chunks), scorer.size)
-        self._pieces = [runner.run(scorer, self._words, np.int32(i)) for i in starts]
+        self._pieces = [runner.run(scorer, np.int32(i)) for i in starts]
         self._results: Any = None
 
     def _finish(self, results: Any) -> None:
@@ -124,9 +140,7 @@ class SamplingStep(DeviceStep):
         with runner.stages.step():
             if sampling := self.plan.sampling:
                 program = runner.programs.fitting("sample", len(sampling))
-                tokens, scores = runner.run(
-                    program, self._words, runner.send_masks(masks, program.size)
-                )
+                tokens, scores = runner.run(program, masks)
             wants_scores = any(chunk.request.params.logprobs is not None for chunk in sampling)
             self._finish((tokens, scores if wants_scores else None))
 
@@ -138,7 +152,7 @@ class SamplingStep(DeviceStep):
 class PoolingStep(DeviceStep):
     def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
         super().__init__(runner, plan, "project")
-        self._finish(runner.run(runner.programs.fitting("pool", 1), self._words))
+        self._finish(runner.run(runner.programs.fitting("pool", 1)))
 
     def sample(self, masks: dict[int, TokenMask]) -> None:
         pass

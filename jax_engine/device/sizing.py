@@ -41,6 +41,8 @@ def size_up(
     spec: ModelSpec, layouts: Layouts, options: EngineOptions, hardware: Hardware
 ) -> Sizing:
     platform = hardware.platform
+    if options.enable_expert_parallel:
+        _check_experts(spec, options.tensor_parallel_size)
     wanted = _wanted_limits(spec, options, backend.defaults_for(platform))
     dtype = backend.choose_dtype(options.dtype, spec, platform)
     parts = Parts(
@@ -49,6 +51,7 @@ def size_up(
         matmul=backend.choose_matmul(dtype, platform),
         attention=backend.choose_attention(options, dtype, wanted.page_size, platform),
         layouts=layouts,
+        whole_experts=options.enable_expert_parallel,
     )
     model = Decoder(parts)
     if options.cpu_offload_gb:
@@ -76,6 +79,16 @@ def layer_bytes(model: Decoder) -> list[int]:
         total = sum(recipe.device_bytes for recipe in jax.tree.leaves(stack))
         sizes |= dict.fromkeys(stack.numbers, total // len(stack.numbers))
     return [sizes[number] for number in sorted(sizes)]
+
+
+def _check_experts(spec: ModelSpec, devices: int) -> None:
+    counts = {layer.shape.experts.count for layer in spec.layers if layer.shape.experts}
+    if not counts:
+        raise InvalidInputError("enable_expert_parallel needs a mixture of experts")
+    if uneven := [count for count in counts if count % devices]:
+        raise InvalidInputError(
+            f"enable_expert_parallel cannot deal {uneven[0]} experts evenly to {devices} devices"
+        )
 
 
 def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.Defaults) -> Limits:

@@ -46,7 +46,8 @@ def _layer_bytes(parts: Parts, stack: LayerStack, tokens: int, is_cpu: bool) -> 
     copies = 3.2 if is_cpu else 2
     feeding = copies * ceil_div(shape.mlp_size, parts.devices)
     if experts := shape.experts:
-        each = copies * ceil_div(experts.size, parts.devices) + 2 * hidden
+        inner = experts.size if parts.whole_experts else ceil_div(experts.size, parts.devices)
+        each = copies * inner + 2 * hidden
         feeding = max(feeding, experts.chosen * each)
     queries, keys = (axis.local_size * max(shape.head_dim, 128) for axis in parts.heads(shape))
     attending = 1.5 * copies * (queries + 2 * keys)

@@ -1,11 +1,9 @@
 """A server's life: it listens, loads, serves, and then drains or dies."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import threading
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jinja2
 
@@ -14,11 +12,10 @@ from jax_engine.serving.rest import listener as rest
 from jax_engine.serving.rpc import listener as rpc
 from jax_engine.serving.server.failures import logger
 from jax_engine.serving.server.service import Service
+from jax_engine.serving.server.waiting import first_of, in_background
 
 if TYPE_CHECKING:
     from jax_engine import AsyncLLM
-
-T = TypeVar("T")
 
 _HEALTH_SECONDS = 0.05
 # For the open requests to hear why they failed, and for a probe to see it.
@@ -35,8 +32,8 @@ class Server:
         """Drains. A second call cuts the drain short."""
         (self._hurried if self._stopping.is_set() else self._stopping).set()
 
-    async def run(self) -> None:
-        """Raises if the model cannot load, or if the engine dies."""
+    async def run(self) -> bool:
+        """Returns whether it got as far as serving. Raises if the engine fails to load, or dies."""
         service, options, health = self._service, self._service.options, rpc.Health()
         await health.set(is_ready=False, is_alive=True)
         listeners = {"http": rest.listen(service), "grpc": rpc.listen(service, health)}
@@ -55,6 +52,7 @@ class Server:
                 if service.is_open:
                     await asyncio.sleep(_LAST_WORDS_SECONDS)
                 raise
+        return service.is_open
 
     async def _serve(self, health: rpc.Health) -> None:
         llm = await in_background(self._load)
@@ -93,30 +91,3 @@ class Server:
                     f"--chat-template is wrong at line {error.__cause__.lineno}: "
                     f"{error.__cause__.message}"
                 ) from None
-
-
-async def first_of(*rivals: Coroutine[Any, Any, object]) -> None:
-    """Runs them until one ends, cancels the others, and raises what that one raised."""
-    tasks = [asyncio.create_task(each) for each in rivals]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-    for task in done:
-        task.result()
-
-
-async def in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but nothing waits for the thread once this is cancelled."""
-    result: concurrent.futures.Future[T] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)

@@ -35,8 +35,8 @@ class Endpoints:
 
     def __init__(self, ports, key=None):
         self.ports = ports
-        self.url = f"http://127.0.0.1:{ports.get('http')}"
-        self.address = f"127.0.0.1:{ports.get('grpc')}"
+        self.url = f"http://127.0.0.1:{ports.get('http', 0)}"
+        self.address = f"127.0.0.1:{ports.get('grpc', 0)}"
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE
         )

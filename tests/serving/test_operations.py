@@ -237,7 +237,7 @@ def test_a_drain_finishes_open_requests_and_takes_no_more(engine):
             assert served.is_healthy("liveness")
             assert served.refusal("/v1/completions", {}) == (503, "the server is shutting down")
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert served.running.result(PATIENCE) is None
+        assert served.running.result(PATIENCE)
 
 
 def test_a_drain_that_runs_out_of_time_says_so(engine):

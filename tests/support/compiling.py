@@ -52,6 +52,24 @@ QWEN_32B_AWQ = {
     "torch_dtype": "float16",
     "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
 }
+# The sizes that Qwen publishes for Qwen3-30B-A3B.
+QWEN_30B_A3B = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1_000_000.0,
+    "torch_dtype": "bfloat16",
+}
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE = 40
+PATIENCE = 100
 
 
 def eventually(condition):

@@ -1,0 +1,26 @@
+{{/* LeaderWorkerSet adds two indexes and a revision hash, and the whole must fit in a label. */}}
+{{- define "engine.name" -}}
+{{- if or (gt (len .Release.Name) 40) (not (regexMatch "^[a-z][-a-z0-9]*$" .Release.Name)) -}}
+{{- fail "the release's name must start with a letter, have no dot, and be at most 40 characters" -}}
+{{- end -}}
+{{- .Release.Name | quote -}}
+{{- end -}}
+
+{{/* LeaderWorkerSet makes a headless Service with its own name. */}}
+{{- define "engine.service" -}}
+{{- printf "%s-api" .Release.Name | quote -}}
+{{- end -}}
+
+{{- define "engine.labels" -}}
+app.kubernetes.io/name: jax-engine
+app.kubernetes.io/instance: {{ include "engine.name" . }}
+{{- end -}}
+
+{{- define "engine.leaders" -}}
+{{ include "engine.labels" . }}
+app.kubernetes.io/component: leader
+{{- end -}}
+
+{{- define "engine.slice" -}}
+{{- get (.Files.Get "slices.yaml" | fromYaml) .Values.slice | toYaml -}}
+{{- end -}}

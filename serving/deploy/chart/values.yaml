@@ -1,0 +1,50 @@
+# A Hugging Face hub name, or a folder such as /cache/my-model.
+model: ""
+# The hardware of one replica, such as v5e-8, v6e-16, v7x-8, h100-2 or cpu. slices.yaml has them all.
+slice: ""
+# Further flags of `jax-engine serve`, such as --max-model-len=8192.
+args: []
+replicas: 1
+
+image:
+  repository: jax-engine
+  tag: "" # By default the chart's version and the target, as in 0.1.0-tpu.
+  pullPolicy: IfNotPresent
+
+# For each, name a Secret that exists, or give a value from which the chart makes one.
+hubToken: {secretName: "", key: token, value: ""}
+apiKey: {secretName: "", key: key, value: ""}
+# A Secret of type kubernetes.io/tls.
+tls: {secretName: ""}
+
+# Where models and compiled programs are kept. With neither, they last as long as the pod.
+cache:
+  claimName: "" # It must be ReadWriteMany if there is more than one pod.
+  bucket: "" # Through GCS FUSE. The pods' service account needs roles/storage.objectUser on it.
+
+startupSeconds: 3600 # To download, load and compile.
+drainSeconds: 60
+
+metrics:
+  podMonitoring: true # For Google's managed Prometheus.
+
+autoscaling:
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  queueDepth: 10 # The waiting sequences that each replica should have at most.
+
+gateway:
+  name: "" # A Gateway that exists. With a name, the chart routes both protocols through it.
+  namespace: ""
+  hostnames: []
+  timeoutSeconds: 3600 # For a whole response. The load balancer's own 30 would cut streams off.
+
+service:
+  type: ClusterIP
+
+placementPolicy: "" # The workload policy of a v7x node pool with several hosts.
+nodeSelector: {}
+tolerations: []
+resources: {} # CPU and memory. The slice decides the chips.
+env: []

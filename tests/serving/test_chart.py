@@ -1,0 +1,197 @@
+"""The Helm chart, through real helm, the Kubernetes schemas and the real command line."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import trustme
+import yaml
+
+import jax_engine
+from jax_engine.planning.targets import find_target
+from jax_engine.serving import cli, flags
+from jax_engine.serving.rest.app import _POSTS
+from jax_engine.serving.server.options import ServerOptions
+
+pytestmark = pytest.mark.skipif(shutil.which("helm") is None, reason="needs helm")
+
+CHART = Path(__file__).parents[2] / "serving/deploy/chart"
+CUSTOM = {"LeaderWorkerSet", "PodMonitoring", "HTTPRoute", "HealthCheckPolicy", "GCPBackendPolicy"}
+TPU, GPU = "google.com/tpu", "nvidia.com/gpu"
+EVERYTHING = {
+    "args": ["--max-model-len", 1048576, '--chat-template={{ "$(HF_TOKEN): $$" }}\n# a'],
+    "hubToken": {"secretName": "hub"},
+    "apiKey": {"value": "secret"},
+    "tls": {"secretName": "certificate"},
+    "cache": {"bucket": "models"},
+    "drainSeconds": 300,
+    "autoscaling": {"enabled": True},
+    "gateway": {"name": "front", "hostnames": ["llm.example.com"]},
+    "nodeSelector": {"cloud.google.com/gke-spot": True},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "resources": {"requests": {"memory": "100Gi"}},
+    "env": [{"name": "A", "value": "b"}],
+}
+
+
+def helm(*words, **values):
+    command = ["helm", *words, CHART, "--values", "-"]
+    given = json.dumps({"model": "org/model", **values})
+    return subprocess.run(command, input=given, capture_output=True, text=True)
+
+
+def validate(document):
+    kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
+
+
+def render(**values):
+    """The documents by kind, and the pod templates, with the leader's first."""
+    assert (linted := helm("lint", "--strict", **values)).returncode == 0, linted.stdout
+    rendered = helm("template", "llm", **values)
+    assert rendered.returncode == 0, rendered.stderr
+    documents = {each["kind"]: each for each in yaml.safe_load_all(rendered.stdout) if each}
+    for kind in documents.keys() - CUSTOM:
+        validate(documents[kind])
+    if "Deployment" in documents:
+        return documents, [documents["Deployment"]["spec"]["template"]]
+    group = documents["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
+    pods = [group["leaderTemplate"], group["workerTemplate"]]
+    for pod in pods:
+        validate({"apiVersion": "v1", "kind": "Pod", **pod})
+    return documents, pods
+
+
+def parse(pod):
+    """The options, from the arguments as Kubernetes would pass them."""
+    [container] = pod["spec"]["containers"]
+    assert not any(re.search(r"\$\(", word.replace("$$", "")) for word in container["args"])
+    arguments = cli.parse([word.replace("$$", "$") for word in container["args"]])
+    assert arguments.model == "org/model"
+    engine = jax_engine.EngineOptions.from_keywords(**flags.engine_options(arguments))
+    return engine, flags.server_options(arguments)
+
+
+def selected(selector, pods):
+    return [pod for pod in pods if selector.items() <= pod["metadata"]["labels"].items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "topology", "hosts", "chips", "devices"),
+    [
+        ("v5e-8", "tpu-v5-lite-podslice", "2x4", 1, {TPU: 8}, 8),
+        ("v5e-16", "tpu-v5-lite-podslice", "4x4", 4, {TPU: 4}, 16),
+        ("v6e-1", "tpu-v6e-slice", "1x1", 1, {TPU: 1}, 1),
+        ("v6e-32", "tpu-v6e-slice", "4x8", 8, {TPU: 4}, 32),
+        ("v7x-8", "tpu7x", "2x2x1", 1, {TPU: 4}, 8),
+        ("v7x-16", "tpu7x", "2x2x2", 2, {TPU: 4}, 16),
+        ("h100-2", "nvidia-h100-80gb", None, 1, {GPU: 2}, 2),
+        ("cpu", "linux", None, 1, None, 1),
+    ],
+)
+def test_a_model_and_a_slice_are_enough(monkeypatch, name, label, topology, hosts, chips, devices):
+    documents, pods = render(slice=name)
+    if hosts == 1:
+        rollout = documents["Deployment"]["spec"]["strategy"]["rollingUpdate"]
+    else:
+        spec = documents["LeaderWorkerSet"]["spec"]
+        rollout = spec["rolloutStrategy"]["rollingUpdateConfiguration"]
+        assert spec["leaderWorkerTemplate"]["size"] == hosts
+        # LeaderWorkerSet makes a Service of its own name.
+        assert documents["Service"]["metadata"] != documents["LeaderWorkerSet"]["metadata"]
+        monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(f"h{i}.llm" for i in range(hosts)))
+    assert rollout == {"maxSurge": 0, "maxUnavailable": 1}
+    assert selected(documents["Service"]["spec"]["selector"], pods) == pods[:1]
+    assert selected(documents["PodMonitoring"]["spec"]["selector"]["matchLabels"], pods) == pods[:1]
+
+    for rank, pod in enumerate(pods):
+        monkeypatch.setenv("TPU_WORKER_ID", str(rank))
+        selector, [container] = pod["spec"]["nodeSelector"], pod["spec"]["containers"]
+        assert label in selector.values()
+        assert selector.get("cloud.google.com/gke-tpu-topology") == topology
+        assert container["resources"].get("limits") == chips
+        engine, server = parse(pod)
+        assert (engine.tensor_parallel_size, *engine.peers()[1:]) == (devices, hosts, rank)
+        options = ServerOptions(**server)
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert container[probe]["grpc"]["port"] == options.probe_port
+    ports = {
+        port["name"]: port["containerPort"] for port in pods[0]["spec"]["containers"][0]["ports"]
+    }
+    assert (ports["http"], ports["grpc"]) == (options.port, options.grpc_port)
+
+
+@pytest.mark.parametrize("name", ["v6e-4", "v6e-16"])
+def test_every_option_together(name, tmp_path):
+    documents, pods = render(slice=name, **EVERYTHING)
+    engine, server = parse(pods[0])
+    pem = tmp_path / "pem"
+    trustme.CA().issue_cert("a").private_key_and_cert_chain_pem.write_to_path(pem)
+    assert (server["ssl_certfile"], server["ssl_keyfile"]) == ("/tls/tls.crt", "/tls/tls.key")
+    options = ServerOptions(**server | {"ssl_certfile": str(pem), "ssl_keyfile": None})
+    assert (engine.max_model_len, options.chat_template) == (2**20, '{{ "$(HF_TOKEN): $$" }}\n# a')
+
+    spec = pods[0]["spec"]
+    [container] = spec["containers"]
+    linger = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert spec["terminationGracePeriodSeconds"] > linger + options.drain_timeout == 310
+    assert container["resources"]["requests"] == {"memory": "100Gi", TPU: 4}
+    secrets = {
+        e["name"]: e["valueFrom"]["secretKeyRef"] for e in container["env"] if "valueFrom" in e
+    }
+    assert secrets == {
+        "HF_TOKEN": {"name": "hub", "key": "token"},
+        "JAX_ENGINE_API_KEY": {"name": "llm", "key": "apiKey"},
+    }
+    assert documents["Secret"]["data"] == {"apiKey": "c2VjcmV0"}
+    assert spec["volumes"][0]["csi"]["volumeAttributes"]["bucketName"] == "models"
+
+    target = documents["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
+    assert documents[target["kind"]]["apiVersion"] == target["apiVersion"]
+    assert "replicas" not in documents[target["kind"]]["spec"]
+    check = documents["HealthCheckPolicy"]["spec"]["default"]["config"]["grpcHealthCheck"]
+    assert check["port"] == options.probe_port
+    assert documents["GCPBackendPolicy"]["spec"]["default"]["timeoutSec"] == 3600
+    _, http = documents["HTTPRoute"]["spec"]["rules"]
+    prefixes = tuple(match["path"]["value"] for match in http["matches"])
+    assert all(path.startswith(prefixes) for path in _POSTS)
+
+
+def test_a_volume_for_the_cache():
+    _, [pod] = render(slice="cpu", cache={"claimName": "disk"})
+    assert pod["spec"]["volumes"][0]["persistentVolumeClaim"] == {"claimName": "disk"}
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"slice": "v5e-3"}, "slice"),
+        ({"slice": "v7x-4"}, "slice"),
+        ({"model": ""}, "model"),
+        ({"replica": 2}, "replica"),
+        ({"args": ["--grpc_port=1"]}, "the chart sets --grpc-port"),
+        ({"cache": {"bucket": "a", "claimName": "b"}}, "not both"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "minReplicas"),
+    ],
+)
+def test_impossible_values_are_rejected(values, cause):
+    result = helm("template", "llm", **{"slice": "cpu", **values})
+    assert result.returncode == 1
+    assert cause in result.stderr
+
+
+def test_the_slices_are_those_of_the_schema_and_of_plan():
+    slices = yaml.safe_load((CHART / "slices.yaml").read_text())
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    assert list(slices) == schema["properties"]["slice"]["enum"]
+    del slices["cpu"]
+    for name, row in slices.items():
+        assert row["devices"] == find_target(name, 1).hardware.devices
+        shape = row.get("topology", str(row["devices"]))
+        assert row["hosts"] * row["chips"] == math.prod(map(int, shape.split("x")))
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["appVersion"] == jax_engine.__version__
