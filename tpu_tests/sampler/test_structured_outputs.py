@@ -49,6 +49,10 @@ CASES = {
         {"grammar": 'root ::= num ("+" num)?\nnum ::= [1-9] [0-9]?'},
         matches(r"[1-9]\d?(\+[1-9]\d?)?"),
     ),
+    "after a thought": (
+        {"json": {"const": 5}, "thinking_start": "(", "thinking_end": "e"},
+        matches(r"(\([^e]*e\n{0,2})?5"),
+    ),
     "lark": ({"grammar": 'start: "(" WORD ")"\nWORD: /[xy]{1,3}/'}, matches(r"\([xy]{1,3}\)")),
 }
 
