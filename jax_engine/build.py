@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from jax_engine.console import notice, progress_bar
+from jax_engine.device import self_check
 from jax_engine.device.blueprint import Blueprint, draw_up
 from jax_engine.device.exhaustion import Stages
 from jax_engine.device.hardware import Hardware
@@ -59,6 +60,12 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
     blueprint = draw_up(source.description, options, devices, checkpoint, hardware())
+    faults = self_check.find_faults(blueprint)
+    if group is not None:
+        faults = {option: why for own in group.share(faults) for option, why in own.items()}
+    if faults:
+        options = self_check.without_faulty_kernels(options, faults)
+        blueprint = draw_up(source.description, options, devices, checkpoint, blueprint.hardware)
     limits, programs = blueprint.limits, blueprint.programs
     contents = find_contents(programs.model, checkpoint)
     if group is not None:

@@ -164,6 +164,11 @@ class EngineOptions:
     peer_timeout: float = _option(30, _SECONDS, "Seconds of silence after which a rank is lost")
     attention_backend: str = _option(
         "auto",
+        checks.one_of("auto", "tpu", "cuda", "cpu", "xla", "tpu_interpret"),
+        "auto, tpu, cuda, cpu, xla or tpu_interpret",
+    )
+    matmul_backend: str = _option(
+        "auto",
         checks.one_of("auto", "tpu", "cpu", "xla", "tpu_interpret"),
         "auto, tpu, cpu, xla or tpu_interpret",
     )

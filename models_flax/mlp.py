@@ -59,7 +59,8 @@ class Experts(nnx.Module):
             prefix + names.expert.format(i) for prefix in scope.prefixes for i in range(spec.count)
         )
         self.owners = parts.devices if parts.whole_experts else 1
-        each = replace(scope, prefixes=prefixes, owners=self.owners)
+        grouped = replace(parts, matmul=parts.matmul.for_experts())
+        each = replace(scope, parts=grouped, prefixes=prefixes, owners=self.owners)
         self.mlp = Mlp(each, names.expert_gate_up, names.expert_down, spec.size)
 
     def route(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:

@@ -9,27 +9,20 @@ import pytest
 
 from jax_engine import LLM, ModelError
 from jax_engine.loaders import blocks
-from jax_engine.models_flax.recipes import MatrixRecipe
 from jax_engine.pallas_kernels.cpu import library
-from tests.support import quantized
 from tests.support.compiling import LLAMA_8B, blueprint_for
 from tests.support.helpers import first_output, greedy, random_prompts, refused
-from tests.support.quantized import FOLDER, copy_of, expected_of, logits_llm, logits_of
+from tests.support.quantized import (
+    FOLDER,
+    assert_matches_its_makers,
+    copy_of,
+    expected_of,
+    logits_llm,
+    logits_of,
+)
 from tests.support.tiny_models import edit_tensors, write_model
 
 DOWN = "model.layers.0.mlp.down_proj"
-
-
-def assert_matches_its_makers(name, folder=None, **options):
-    ids, expected = expected_of(name)
-    with logits_llm(folder or FOLDER / name, **options) as llm:
-        np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
-        return llm
-
-
-def layer_matrices(model):
-    recipes = jax.tree.leaves([stack.layer for stack in model.stacks])
-    return [recipe for recipe in recipes if isinstance(recipe, MatrixRecipe)]
 
 
 def edit_settings(folder, **changes):
@@ -37,15 +30,6 @@ def edit_settings(folder, **changes):
     config["quantization_config"] |= changes
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-@pytest.mark.main_only
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("name", quantized.cases())
-def test_float32_logits_match_the_makers_dequantized_model(name, devices):
-    llm = assert_matches_its_makers(name, tensor_parallel_size=devices)
-    matrices = layer_matrices(llm._blueprint.programs.model)
-    assert any(each.kernel.quantization for each in matrices) == (name != "ct-24-bitmask")
 
 
 @pytest.mark.parametrize(

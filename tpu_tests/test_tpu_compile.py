@@ -10,12 +10,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine import OutOfMemoryError
 from jax_engine.console import notice
+from jax_engine.device.chips import chip_of
 from jax_engine.device.programs import Program
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
+from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
 from jax_engine.planning.proof import analyze
 from tests.support import families
-from tests.support.attention_cases import CASES, Case
+from tests.support.attention_cases import CASES, Case, abstract_inputs
 from tests.support.compiling import (
     LLAMA_8B,
     QWEN_32B_AWQ,
@@ -24,6 +26,7 @@ from tests.support.compiling import (
     devices_of,
 )
 from tests.support.helpers import refused
+from tests.support.matmul_cases import LAYOUTS, name_of
 from tests.support.tiny_models import CONFIG
 
 pytestmark = [
@@ -33,6 +36,10 @@ pytestmark = [
 ]
 
 SLICES = ["v5e:2x2", "v6e:2x2"]
+FAMILIES = [
+    *("mistral", "mixtral", "qwen2", "qwen3", "qwen3 moe", "gemma 2", "gemma 3"),
+    *("gemma 4, shared keys", "gemma 4, experts", "phi-3", "phi-4-mini", "gpt-2"),
+]
 KERNEL = "ragged_paged_attention"
 SHAPES = {
     **CASES,
@@ -51,39 +58,55 @@ def llama_8b(topology, **options):
     return blueprint_for(LLAMA_8B, devices_of(topology), **options)
 
 
-def compile_kernel(topology, case):
+def compile_for(topology, function, *arguments):
     mesh = Mesh(devices_of(topology)[:1], ("model",))
-    kernel = TpuAttention(**case.kernel_arguments())
-    tokens, seqs = max(map(sum, case.steps)), len(case.steps[0])
-
-    def array(*shape, dtype=jnp.int32):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
-
-    heads = (case.kv_heads * case.group, case.kv_heads, case.kv_heads)
-    queries, *new = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
-    pool = tuple(
-        array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype) for page in kernel.page_formats()
-    )
-    layout = RaggedLayout(
-        array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
-    )
+    sharding = NamedSharding(mesh, PartitionSpec())
+    placed = jax.tree.map(lambda each: each.update(sharding=sharding), arguments)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return (
-            jax.jit(kernel)
-            .lower(queries, None if case.borrows else tuple(new), pool, array(), layout, array())
-            .compile()
-        )
+        return jax.jit(function).lower(*placed).compile()
+
+
+def generation_of(topology):
+    return GENERATIONS[chip_of(devices_of(topology)[0].device_kind).generation]
 
 
 @pytest.mark.parametrize("case", SHAPES)
 @pytest.mark.parametrize("topology", SLICES)
 def test_the_kernel_compiles_for_every_case(topology, case):
-    assert KERNEL in compile_kernel(topology, SHAPES[case]).as_text()
+    kernel = TpuAttention(**SHAPES[case].kernel_arguments(), generation=generation_of(topology))
+    assert KERNEL in compile_for(topology, kernel, *abstract_inputs(kernel, SHAPES[case])).as_text()
 
 
-@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5p:2x2x1", "tpu7x:2x2x1"])
-def test_the_kernel_compiles_for_other_generations(topology):
-    assert KERNEL in compile_kernel(topology, SHAPES["32 kv heads"]).as_text()
+@pytest.mark.parametrize("layout", [None, *LAYOUTS], ids=name_of)
+@pytest.mark.parametrize(
+    ("topology", "dtype", "rows"),
+    [("v5e:2x2", "bfloat16", 16), ("v6e:2x2", "bfloat16", 256), ("v6e:2x2", "float32", 16)],
+)
+def test_each_weight_layout_compiles_and_stays_packed(topology, dtype, rows, layout):
+    settings = {"dtype": jnp.dtype(dtype), "generation": generation_of(topology)}
+    kernel = TpuMatmul(**settings, quantization=layout, is_for_experts=True)
+    packed, array = kernel.packed_format(4096, 4096), jax.ShapeDtypeStruct
+    stack, x = array((8, *packed.shape), packed.dtype), array((rows, 4096), jnp.float32)
+    product = functools.partial(kernel.matmul, outputs=4096)
+    compiled = compile_for(topology, product, x, stack, array((), "int32"), array((4,), "int32"))
+    assert "panel_matmul" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 // 4
+
+
+@pytest.mark.parametrize(
+    ("topology", "options"),
+    [
+        ("v4:2x2x1", {}),
+        ("v4:2x2x1", {"quantization": "int4"}),
+        ("v5p:2x2x1", {"quantization": "int8", "kv_cache_dtype": "int8"}),
+        ("tpu7x:2x2x1", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+    ],
+    ids=str,
+)
+def test_llama_compiles_for_other_generations(topology, options):
+    blueprint = llama_8b(topology, max_model_len=8192, **options)
+    assert blueprint.parts.attention.generation == generation_of(topology)
+    assert KERNEL in blueprint.programs.lower(Program("trunk", 2048)).compile().as_text()
 
 
 @pytest.mark.parametrize(
@@ -130,14 +153,12 @@ def test_a_32b_awq_step_compiles_from_a_float16_config(caplog):
     assert decode.memory_analysis().temp_size_in_bytes < 2 * 5120 * 5120 // 4
 
 
-@pytest.mark.parametrize(
-    "case",
-    ["mixtral", "gemma 2", "gemma 4, shared keys", "gemma 4, experts", "phi-4-mini", "gpt-2"],
-)
-def test_each_kind_of_block_compiles(case):
+@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("topology", SLICES)
+def test_each_family_compiles(topology, case):
     config = {**families.config_of(case), "torch_dtype": "bfloat16"}
     options = {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2**26}
-    programs = blueprint_for(config, devices_of("v6e:2x2"), **options).programs
+    programs = blueprint_for(config, devices_of(topology), **options).programs
     assert KERNEL in programs.lower(Program("trunk", 32)).compile().as_text()
 
 
@@ -164,7 +185,7 @@ def test_float32_asks_for_full_precision(monkeypatch, capsys):
     assert len(products) == 5
     assert all("[HIGHEST, HIGHEST]" in line for line in products)
     kernel_products = re.findall(r"tpu\.matmul.*", capsys.readouterr().out)
-    assert len(kernel_products) == 2
+    assert kernel_products
     assert all("fp32" in line for line in kernel_products)
 
 

@@ -1,8 +1,8 @@
 """The choices that depend on the kind of device. They are made once, from the mesh."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jax_engine.console import notice
+from jax_engine.device.chips import HOPPER
+from jax_engine.device.hardware import Hardware
 from jax_engine.device.sampler import Sampler
 from jax_engine.errors import InvalidInputError
 from jax_engine.models_flax.sharding import MESH_AXIS
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
-from jax_engine.pallas_kernels.attention import cpu, tpu
+from jax_engine.pallas_kernels.attention import cpu, gpu, tpu
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
@@ -24,7 +26,9 @@ from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
+from jax_engine.pallas_kernels.tpu_generations import GENERATIONS, SMALLEST
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,8 @@ class Defaults:
 _CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16)
 _TPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=128)
 _GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=16)
+_PLATFORMS_MATMULS = {"cpu": "cpu", "tpu": "tpu"}
+_PLATFORMS_ATTENTIONS = {**_PLATFORMS_MATMULS, "gpu": "cuda"}
 
 
 def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
@@ -76,33 +82,43 @@ def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:
     return jnp.dtype(spec.checkpoint_dtype if is_16_bit else "float32")
 
 
-def choose_matmul(dtype: np.dtype, platform: str) -> MatmulKernel:
-    if platform != "cpu":
-        return XlaMatmul(dtype=dtype)
-    if obstacle := _cpu_obstacle(dtype):
-        _notice_slower_path(obstacle)
-        return SlicedXlaMatmul(dtype=dtype)
-    return CpuMatmul(dtype=dtype, instruction_set=library.instruction_sets()[0])
+def choose_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> MatmulKernel:
+    def obstacle(name: str) -> str | None:
+        return _cpu_obstacle(dtype) if name == "cpu" else None
+
+    name = _settle("matmul_backend", options.matmul_backend, _PLATFORMS_MATMULS, hardware, obstacle)
+    if name == "cpu":
+        return CpuMatmul(dtype=dtype, instruction_set=library.instruction_sets()[0])
+    if name == "xla":
+        return (SlicedXlaMatmul if hardware.platform == "cpu" else XlaMatmul)(dtype=dtype)
+    return TpuMatmul(dtype=dtype, **_tpu_settings(name, hardware))
 
 
 def choose_attention(
-    options: EngineOptions, dtype: np.dtype, page_size: int, platform: str
+    options: EngineOptions, dtype: np.dtype, page_size: int, largest_head: int, hardware: Hardware
 ) -> AttentionKernel:
     """Each layer then sets its own head size and scale."""
-    asked = options.attention_backend
     codes = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    name = asked if asked != "auto" else platform if platform in ("cpu", "tpu") else "xla"
-    if obstacle := _attention_obstacle(name, dtype, codes, page_size, platform):
-        if asked != "auto":
-            raise InvalidInputError(f"attention_backend={asked!r} cannot be used: {obstacle}")
-        _notice_slower_path(obstacle)
-        name = "xla"
-    kernel: Callable[..., AttentionKernel] = XlaAttention
+    shape: dict[str, Any] = {"dtype": dtype, "page_size": page_size, "codes": codes}
+    shape |= {"head_dim": largest_head, "scale": 1}
+
+    def obstacle(name: str) -> str | None:
+        multiple = {"cpu": cpu, "cuda": gpu}.get(name, tpu).PAGE_MULTIPLE
+        if name == "tpu" and codes is not None:
+            multiple = tpu.CODED_PAGE_MULTIPLES[codes]
+        if page_size % multiple:
+            return f"block_size {page_size} is no multiple of {multiple}"
+        if name == "cuda":
+            return _cuda_obstacle(gpu.GpuAttention(**shape), hardware)
+        return _cpu_obstacle(dtype) if name == "cpu" else None
+
+    asked = options.attention_backend
+    name = _settle("attention_backend", asked, _PLATFORMS_ATTENTIONS, hardware, obstacle)
     if name == "cpu":
-        kernel = functools.partial(cpu.CpuAttention, instruction_set=library.instruction_sets()[0])
-    elif name != "xla":
-        kernel = functools.partial(tpu.TpuAttention, interpret=name == "tpu_interpret")
-    return kernel(dtype=dtype, page_size=page_size, head_dim=0, scale=1, codes=codes)
+        return cpu.CpuAttention(instruction_set=library.instruction_sets()[0], **shape)
+    if name.startswith("tpu"):
+        return tpu.TpuAttention(**_tpu_settings(name, hardware), **shape)
+    return (gpu.GpuAttention if name == "cuda" else XlaAttention)(**shape)
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:
@@ -121,26 +137,42 @@ def choose_sampler(options: EngineOptions, vocab_size: int, platform: str) -> Sa
     )
 
 
-def _attention_obstacle(
-    name: str, dtype: np.dtype, codes: str | None, page_size: int, platform: str
-) -> str | None:
+def _settle(
+    option: str,
+    asked: str,
+    tuned: dict[str, str],  # By platform.
+    hardware: Hardware,
+    find_obstacle: Callable[[str], str | None],
+) -> str:
+    """A kernel that was asked for by name is used or refused."""
+    name = tuned.get(hardware.platform, "xla") if asked == "auto" else asked
     if name == "xla":
-        return None
-    if platform != ("tpu" if name == "tpu" else "cpu"):
-        return f"the devices are of type {platform}"
-    multiple = cpu.PAGE_MULTIPLE if name == "cpu" else tpu.PAGE_MULTIPLE
-    if name == "tpu" and codes is not None:
-        multiple = tpu.CODED_PAGE_MULTIPLES[codes]
-    if page_size % multiple:
-        return f"block_size {page_size} is no multiple of {multiple}"
-    return _cpu_obstacle(dtype) if name == "cpu" else None
+        return name
+    obstacle: str | None = f"the devices are of type {hardware.platform}"
+    if hardware.platform == {"tpu": "tpu", "cuda": "gpu"}.get(name, "cpu"):
+        obstacle = find_obstacle(name)
+    if obstacle is None:
+        return name
+    if asked != "auto":
+        raise InvalidInputError(f"{option}={asked!r} cannot be used: {obstacle}")
+    notice(f"using the slower XLA path: {obstacle}")
+    return "xla"
+
+
+def _tpu_settings(name: str, hardware: Hardware) -> dict[str, Any]:
+    generation = GENERATIONS.get(hardware.generation, SMALLEST)
+    return {"generation": generation, "interpret": name == "tpu_interpret"}
+
+
+def _cuda_obstacle(kernel: gpu.GpuAttention, hardware: Hardware) -> str | None:
+    if hardware.generation != HOPPER:
+        return f"the CUDA kernel needs a Hopper GPU, such as an H100, and this is {hardware.name}"
+    if kernel.blocks.shared_bytes > gpu.SHARED_BYTES:
+        return f"these heads of {kernel.head_dim} do not fit in a GPU's shared memory"
+    return None
 
 
 def _cpu_obstacle(dtype: np.dtype) -> str | None:
     if not library.instruction_sets():
         return "the CPU kernels were not built (reinstall with a C++20 compiler)"
     return None if dtype in library.DTYPES else f"the CPU kernels do not take {dtype}"
-
-
-def _notice_slower_path(obstacle: str) -> None:
-    notice(f"using the slower XLA path: {obstacle}")

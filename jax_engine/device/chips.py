@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 GIB = 2**30
+HOPPER = "9.0"
 
 
 @dataclass(frozen=True)
@@ -13,15 +14,16 @@ class Chip:
     memory_gib: float  # What programs can use.
     bandwidth: float  # Bytes a second.
     flops: float  # In 16 bits, without sparsity.
+    generation: str = ""  # What kernels go by: a TPU's name, or a GPU's compute capability.
 
 
 # The memory is what the TPU compiler allows. A v7x chip is two devices.
 TPUS = {
-    "v4": Chip("tpu", "TPU v4", 30.75, 1230e9, 275e12),
-    "v5e": Chip("tpu", "TPU v5 lite", 15.75, 820e9, 197e12),
-    "v5p": Chip("tpu", "TPU v5", 95.73, 2765e9, 459e12),
-    "v6e": Chip("tpu", "TPU v6 lite", 31.24, 1638e9, 918e12),
-    "v7x": Chip("tpu", "TPU7x", 94.74, 7380e9 / 2, 2307e12 / 2),
+    "v4": Chip("tpu", "TPU v4", 30.75, 1230e9, 275e12, "v4"),
+    "v5e": Chip("tpu", "TPU v5 lite", 15.75, 820e9, 197e12, "v5e"),
+    "v5p": Chip("tpu", "TPU v5", 95.73, 2765e9, 459e12, "v5p"),
+    "v6e": Chip("tpu", "TPU v6 lite", 31.24, 1638e9, 918e12, "v6e"),
+    "v7x": Chip("tpu", "TPU7x", 94.74, 7380e9 / 2, 2307e12 / 2, "v7x"),
 }
 # NVIDIA's figures, for the SXM boards where there is a choice.
 GPUS = {
@@ -33,8 +35,8 @@ GPUS = {
     "rtx4090": Chip("gpu", "RTX 4090", 23.9, 1008e9, 165e12),
     "a100-40gb": Chip("gpu", "A100-SXM4-40GB", 40, 1555e9, 312e12),
     "a100-80gb": Chip("gpu", "A100-SXM4-80GB", 80, 2039e9, 312e12),
-    "h100": Chip("gpu", "H100 80GB", 79.6, 3350e9, 989e12),
-    "h200": Chip("gpu", "H200", 140.4, 4800e9, 989e12),
+    "h100": Chip("gpu", "H100 80GB", 79.6, 3350e9, 989e12, HOPPER),
+    "h200": Chip("gpu", "H200", 140.4, 4800e9, 989e12, HOPPER),
     "b200": Chip("gpu", "B200", 179, 8000e9, 2250e12),
 }
 

@@ -22,6 +22,7 @@ class Hardware:
     host_bytes: int | None = None  # Free for each device's offloaded weights, if it is known.
     host_held_bytes: int = 0
     hosts: int = 1
+    generation: str = ""  # As in Chip.
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device], used: int) -> "Hardware":
@@ -31,10 +32,14 @@ class Hardware:
             each for each in devices[:used] if each.process_index == first.client.process_index()
         ]
         own = here or [first]
-        known = cls(
-            platform=first.platform, name=first.device_kind, devices=len(devices), memory_bytes=0
-        )
         chip = chip_of(first.device_kind)
+        known = cls(
+            platform=first.platform,
+            name=first.device_kind,
+            devices=len(devices),
+            memory_bytes=0,
+            generation=getattr(first, "compute_capability", chip.generation if chip else ""),
+        )
         if chip is not None and not any(map(_statistics, own)):  # A described topology.
             return replace(known, memory_bytes=int(chip.memory_gib * GIB))
         resident = resident_bytes()

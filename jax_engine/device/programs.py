@@ -68,7 +68,7 @@ class Programs:
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
         return 2, rows, ceil_div(self.model.spec.vocab_size, 32)
 
-    def lower(self, program: Program) -> jax.stages.Lowered:
+    def lower(self, program: Program, platform: str | None = None) -> jax.stages.Lowered:
         """The program takes its weights as a flat list, the state, and its own inputs."""
         recipes, structure = jax.tree.flatten(weights_for(program.kind, self.model))
         arguments = (
@@ -92,7 +92,8 @@ class Programs:
         )
         # The kernels index in 32 bits, whatever the caller's own code has switched on.
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), jax.enable_x64(False):
-            return jax.jit(sharded, donate_argnums=1, keep_unused=True).lower(*arguments)
+            traced = jax.jit(sharded, donate_argnums=1, keep_unused=True).trace(*arguments)
+            return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def _inputs(self, program: Program) -> tuple[Any, ...]:
         def array(dtype: Any, *shape: int) -> Any:

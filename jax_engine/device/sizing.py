@@ -45,11 +45,14 @@ def size_up(
         _check_experts(spec, options.tensor_parallel_size)
     wanted = _wanted_limits(spec, options, backend.defaults_for(platform))
     dtype = backend.choose_dtype(options.dtype, spec, platform)
+    largest_head = max(layer.shape.head_dim for layer in spec.layers)
     parts = Parts(
         spec=spec,
         devices=options.tensor_parallel_size,
-        matmul=backend.choose_matmul(dtype, platform),
-        attention=backend.choose_attention(options, dtype, wanted.page_size, platform),
+        matmul=backend.choose_matmul(options, dtype, hardware),
+        attention=backend.choose_attention(
+            options, dtype, wanted.page_size, largest_head, hardware
+        ),
         layouts=layouts,
         whole_experts=options.enable_expert_parallel,
     )

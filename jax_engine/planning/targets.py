@@ -71,4 +71,10 @@ def gpu_memory_fraction() -> float:
 
 def _hardware(name: str, chip: Chip, devices: int) -> Hardware:
     memory = chip.memory_gib * GIB * (gpu_memory_fraction() if chip.platform == "gpu" else 1)
-    return Hardware(platform=chip.platform, name=name, devices=devices, memory_bytes=int(memory))
+    return Hardware(
+        platform=chip.platform,
+        name=name,
+        devices=devices,
+        memory_bytes=int(memory),
+        generation=chip.generation,
+    )

@@ -26,34 +26,56 @@ def scale_formats(kernel: AttentionKernel) -> tuple[jax.ShapeDtypeStruct, ...]:
     return (scales,) if kernel.codes == "int8" else ()
 
 
+def encode(
+    kernel: AttentionKernel, new: NewTokens, width: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """Rows [tokens, kv_heads, width], and for int8 their scales [tokens, kv_heads, 2]."""
+    halves, scales = jnp.stack(new, axis=2), None  # [tokens, kv_heads, 2, head_dim]
+    poison = halves - halves  # NaN where an infinity would otherwise become a code.
+    if kernel.codes == "int8":
+        top = abs(halves).max(axis=-1)
+        scales = jnp.where(top == 0, 1, top / 127) + poison.sum(axis=-1)
+        halves = jnp.round(halves / scales[..., None])
+    elif kernel.codes == "fp8":
+        halves = jnp.clip(halves, -_FP8_MAX, _FP8_MAX) + poison
+    keys, values = (pad_axis(halves[:, :, which], 2, width // 2) for which in (0, 1))
+    return jnp.concatenate([keys, values], axis=-1).astype(entry_dtype(kernel)), scales
+
+
 def store_tokens(
     kernel: AttentionKernel, new: NewTokens, pool: Pool, layer: jax.Array, layout: RaggedLayout
 ) -> Pool:
     """Writes in place."""
-    entries, *scales = pool
-    _, num_pages, kv_heads, page_size, width = entries.shape
+    entries = pool[0]
+    rows, scales = encode(kernel, new, entries.shape[-1])
+    rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
+    pages, heads, slots = _places(layout, *entries.shape[1:4])
+    entries = entries.at[layer, pages, heads, slots].set(rows, mode="drop")
+    return entries, *store_scales(scales, pool[1:], layer, layout)
+
+
+def store_scales(
+    scales: jax.Array | None, arrays: Pool, layer: jax.Array, layout: RaggedLayout
+) -> Pool:
+    """`arrays` is the pool without its first."""
+    if scales is None:
+        return arrays
+    [stored] = arrays
+    _, num_pages, kv_heads, _, page_size = stored.shape
+    pages, heads, slots = _places(layout, num_pages, kv_heads, page_size)
+    # Whole rows are updated, because to set single numbers a TPU would copy the array.
+    is_own = (slots[..., None, None] == jnp.arange(page_size)[None, None, None]).astype("uint32")
+    cleared = stored.at[layer, pages, heads].multiply(1 - is_own, mode="drop")
+    bits = is_own * scales[..., None].view("uint32")
+    return (cleared.at[layer, pages, heads].add(bits, mode="drop"),)
+
+
+def _places(
+    layout: RaggedLayout, num_pages: int, kv_heads: int, page_size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Indices that broadcast to [tokens, kv_heads]. A padding token's page is outside the pool."""
     pages = layout.page_table[layout.token_seqs, layout.positions // page_size]
-    is_live = jnp.arange(len(pages)) < layout.num_tokens
-    pages = jnp.where(is_live, pages, num_pages)[:, None]
-    slots = layout.positions[:, None] % page_size
+    pages = jnp.where(jnp.arange(len(pages)) < layout.num_tokens, pages, num_pages)
     # The heads are indexed and not sliced: with a slice, the TPU compiler copies the whole pool.
     heads = jnp.arange(kv_heads, dtype=jnp.int32)
-
-    halves = jnp.stack(new, axis=2)  # [tokens, kv_heads, 2, head_dim]
-    poison = halves - halves  # NaN where an infinity would otherwise become a code.
-    if kernel.codes == "int8":
-        top = abs(halves).max(axis=-1, keepdims=True)
-        scale = jnp.where(top == 0, 1, top / 127) + poison.sum(axis=-1, keepdims=True)
-        halves = jnp.round(halves / scale)
-        # Whole rows are updated, because to set single numbers a TPU would copy the array.
-        is_own = (slots[..., None, None] == jnp.arange(page_size)[None, None, None]).astype(
-            "uint32"
-        )
-        cleared = scales[0].at[layer, pages, heads].multiply(1 - is_own, mode="drop")
-        scales = [cleared.at[layer, pages, heads].add(is_own * scale.view("uint32"), mode="drop")]
-    elif kernel.codes == "fp8":
-        halves = jnp.clip(halves, -_FP8_MAX, _FP8_MAX) + poison
-    keys, values = (pad_axis(halves[:, :, which], 2, width // 2) for which in (0, 1))
-    rows = jnp.concatenate([keys, values], axis=-1).astype(entry_dtype(kernel))
-    rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
-    return entries.at[layer, pages, heads, slots].set(rows, mode="drop"), *scales
+    return pages[:, None], heads, layout.positions[:, None] % page_size

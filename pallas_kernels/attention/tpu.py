@@ -1,23 +1,35 @@
-"""Attention for TPU: chooses block shapes and lays the arrays out for the Pallas kernel."""
+"""Attention for TPU: lays the arrays out for the Pallas kernel, and calls it twice.
+
+Sequences with one new token get a block shape of their own, because a block of prompt rows would
+be almost all padding for them.
+"""
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jax_engine.pallas_kernels.attention import tpu_kernel
+from jax_engine.pallas_kernels.attention import store, tpu_kernel, tpu_store
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
     NewTokens,
     Pool,
     RaggedLayout,
 )
-from jax_engine.pallas_kernels.attention.store import entry_dtype, scale_formats, store_tokens
-from jax_engine.pallas_kernels.attention.tpu_kernel import LANES
-from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, round_up
+from jax_engine.pallas_kernels.attention.tpu_blocks import (
+    BlockChooser,
+    BlockShape,
+    Tuning,
+    tuning_for,
+)
+from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax
+from jax_engine.pallas_kernels.numerics import pad_axis, round_up
+from jax_engine.pallas_kernels.overlaps import find_overlaps
+from jax_engine.pallas_kernels.tpu_generations import LANES, SMALLEST, Generation, interpreter
 
 # A bfloat16 tile has 16 rows, and DMAs and blocks must cover whole tiles.
 PAGE_MULTIPLE = 16
@@ -25,14 +37,12 @@ PAGE_MULTIPLE = 16
 CODED_PAGE_MULTIPLES = {"fp8": 32, "int8": LANES}
 # The page table is prefetched into scalar memory, which is 1 MiB and also holds the lengths.
 MAX_PAGE_TABLE_BYTES = 768 * 2**10
-# What the blocks may take of the 16 MiB of vector memory that every generation gives a kernel.
-_VMEM_BUDGET = 8 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class TpuAttention(AttentionKernel):
-    query_rows: int = 128  # Tokens times query heads of one KV head, in a block.
-    kv_block: int = 512
+    generation: Generation = SMALLEST
+    tuning: Tuning | None = None  # By default, the generation's from the table.
     interpret: bool = False
 
     def __post_init__(self) -> None:
@@ -49,8 +59,20 @@ class TpuAttention(AttentionKernel):
         return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
 
     def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        entries = jax.ShapeDtypeStruct((self.page_size, 2 * self._half_width), entry_dtype(self))
-        return entries, *scale_formats(self)
+        # In columns of 128 lanes: the tiles of a wider array take two loads each.
+        shape = 2 * self._half_width // LANES, self.page_size, LANES
+        return jax.ShapeDtypeStruct(shape, store.entry_dtype(self)), *store.scale_formats(self)
+
+    def blocks_for(self, kv_heads: int, group: int) -> BlockChooser:
+        return BlockChooser(
+            tuning=self.tuning or tuning_for(self.generation, self.head_dim),
+            generation=self.generation,
+            kv_heads=kv_heads,
+            group=group,
+            page_size=self.page_size,
+            width=max(self._half_width, LANES),
+            key_bytes=2 * self._half_width * store.entry_dtype(self).itemsize,
+        )
 
     def __call__(
         self,
@@ -61,86 +83,119 @@ class TpuAttention(AttentionKernel):
         layout: RaggedLayout,
         window: jax.Array,
     ) -> tuple[jax.Array, Pool]:
-        if new is not None:
-            pool = store_tokens(self, new, pool, layer, layout)
-        half, num_tokens, kv_heads = self._half_width, len(queries), pool[0].shape[2]
-        group = queries.shape[1] // kv_heads
-        blocks = self._block_shape(num_tokens, kv_heads, group)
-        width = max(half, LANES)
-        rows = queries.astype(self.dtype).reshape(num_tokens, kv_heads, group, -1).swapaxes(0, 1)
-        rows = pad_axis(pad_axis(rows, 1, round_up(num_tokens, blocks.tokens)), 3, width)
-        out = self._run(rows.reshape(kv_heads, -1, width), pool, layer, layout, window, blocks)
-        first_lane = width - half
-        out = out.reshape(rows.shape)[:, :num_tokens, :, first_lane : first_lane + self.head_dim]
-        return out.swapaxes(0, 1).reshape(queries.shape).astype(jnp.float32), pool
+        num_tokens, kv_heads, half = len(queries), pool[0].shape[2], self._half_width
+        chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
+        group, width = chooser.group, chooser.width
+        seqs = jnp.arange(len(layout.kv_lens), dtype=jnp.int32)
+        starts = layout.query_starts[:-1]
+        lengths = jnp.where(seqs < layout.num_seqs, jnp.diff(layout.query_starts), 0)
+        prompt_lengths = jnp.where(lengths > 1, lengths, 0)
+        rows = queries.astype(self.dtype).reshape(num_tokens, kv_heads, group, -1)
+        rows = pad_axis(rows, 3, width)
+        run = functools.partial(self._run, layer=layer, layout=layout, window=window)
 
-    def _block_shape(self, num_tokens: int, kv_heads: int, group: int) -> tpu_kernel.BlockShape:
-        tokens = round_up(min(num_tokens, ceil_div(self.query_rows, group)), PAGE_MULTIPLE)
-        pages = max(1, self.kv_block // self.page_size)
-        width, itemsize = max(self._half_width, LANES), self.dtype.itemsize
-        # Two buffers each of pages, queries and outputs, and the float32 softmax state.
-        head_bytes = 2 * pages * self.page_size * 2 * self._half_width * itemsize
-        head_bytes += tokens * group * (4 * width * itemsize + 4 * (width + 2 * LANES))
-        most = max(1, _VMEM_BUDGET // head_bytes)
-        heads = max(n for n in range(1, most + 1) if kv_heads % n == 0)
-        return tpu_kernel.BlockShape(heads=heads, tokens=tokens, group=group, pages=pages)
+        own_entries = None
+        if new is not None:
+            entries, scales = store.encode(self, new, 2 * half)
+            bits = tpu_store.as_bits(entries).reshape(num_tokens, kv_heads, -1, LANES)
+            settings = layer, layout, prompt_lengths, self.generation, self.interpret
+            stored = tpu_store.store_prompts(jnp.moveaxis(bits, 0, 2), pool[0], *settings)
+            pool = stored, *store.store_scales(scales, pool[1:], layer, layout)
+            own_entries = bits[starts]
+
+        blocks = chooser.for_decode()
+        single = pad_axis(rows[starts], 2, blocks.rows)
+        decoded, pool = run(single, own_entries, pool, blocks, seqs, seqs + (lengths == 1))
+
+        blocks = chooser.for_prefill(num_tokens)
+        rows = pad_axis(rows, 0, round_up(num_tokens, blocks.tokens))
+        rows = rows.reshape(-1, blocks.tokens, kv_heads, group, width).swapaxes(1, 2)
+        flat = rows.reshape(-1, kv_heads, blocks.rows, width)
+        out, _ = run(flat, None, pool, blocks, starts, starts + prompt_lengths)
+        out = out.reshape(rows.shape).swapaxes(1, 2).reshape(-1, kv_heads, group, width)
+
+        def for_tokens(condition: jax.Array) -> jax.Array:
+            return condition[:, None, None, None]
+
+        is_single = for_tokens(lengths[layout.token_seqs] == 1)
+        out = jnp.where(is_single, decoded[:, :, :group][layout.token_seqs], out[:num_tokens])
+        out = jnp.where(for_tokens(jnp.arange(num_tokens) < layout.num_tokens), out, 0)
+        out = out[..., width - half : width - half + self.head_dim]
+        return out.reshape(queries.shape).astype(jnp.float32), pool
 
     def _run(
         self,
-        rows: jax.Array,  # [kv_heads, tokens * group, width]
+        rows: jax.Array,  # [blocks of rows, kv_heads, rows, width]
+        new: jax.Array | None,  # [blocks of rows, kv_heads, columns, LANES]
         pool: Pool,
+        blocks: BlockShape,
+        token_starts: jax.Array,  # [seqs]
+        token_ends: jax.Array,  # [seqs]
+        *,
         layer: jax.Array,
         layout: RaggedLayout,
         window: jax.Array,
-        blocks: tpu_kernel.BlockShape,
-    ) -> jax.Array:  # [kv_heads, tokens * group, width]
-        kv_heads, num_rows, width = rows.shape
-        num_blocks = num_rows // blocks.rows
-        # Each block of tokens visits the sequences that overlap it: [first_seqs, end_seqs).
-        block_starts = jnp.arange(num_blocks)[:, None] * blocks.tokens
-        is_live = jnp.arange(layout.kv_lens.shape[0]) < layout.num_seqs
-        first_seqs = is_live & (layout.query_starts[1:] <= block_starts)
-        end_seqs = is_live & (layout.query_starts[:-1] < block_starts + blocks.tokens)
+    ) -> tuple[jax.Array, Pool]:
+        """The result is shaped like `rows`. Those that no sequence owns may hold anything."""
+        most = len(rows) + len(token_starts) * (blocks.tokens > 1)
+        visits = find_overlaps(token_starts, token_ends, blocks.tokens, most)
         scalars = tpu_kernel.Scalars(
             layer=layer.reshape(1),
             window=window.reshape(1),
-            first_seqs=first_seqs.sum(axis=1, dtype=jnp.int32),
-            end_seqs=end_seqs.sum(axis=1, dtype=jnp.int32),
-            query_starts=layout.query_starts,
+            num_visits=visits.total.reshape(1),
+            seqs=visits.ranges,
+            blocks=visits.blocks,
+            token_starts=token_starts,
+            token_ends=token_ends,
             kv_lens=layout.kv_lens,
             page_table=layout.page_table.reshape(-1),
         )
-        row_block = pl.BlockSpec(
-            (blocks.heads, blocks.rows, width), lambda heads, block, _: (heads, block, 0)
-        )
-        block_size = blocks.pages * self.page_size
-        scales = pltpu.VMEM((2, blocks.heads, 2, block_size), jnp.uint32)
-        scratch = tpu_kernel.Scratch(
-            kv=pltpu.VMEM((2, blocks.heads, block_size, pool[0].shape[-1]), pool[0].dtype),
-            scales=scales if len(pool) > 1 else None,
-            arrived=pltpu.SemaphoreType.DMA((2,)),
-            top=pltpu.VMEM((blocks.heads, blocks.rows, 1), jnp.float32),
-            total=pltpu.VMEM((blocks.heads, blocks.rows, 1), jnp.float32),
-            weighted=pltpu.VMEM((blocks.heads, blocks.rows, width), jnp.float32),
-        )
-        checks = pltpu.InterpretParams(uninitialized_memory="nan", detect_races=True)
-        return pl.pallas_call(
-            functools.partial(
-                tpu_kernel.kernel,
-                blocks=blocks,
-                scale=self.scale,
-                soft_cap=self.soft_cap,
-                causal=self.causal,
-            ),
-            out_shape=jax.ShapeDtypeStruct(rows.shape, rows.dtype),
+
+        def block_of(array: jax.Array) -> pl.BlockSpec:
+            return pl.BlockSpec(
+                (None, blocks.heads, *array.shape[2:]),
+                lambda heads, visit, scalars: (scalars.blocks[visit], heads, 0, 0),
+            )
+
+        in_hbm, writes = pl.BlockSpec(memory_space=pl.ANY), int(new is not None)
+        results = rows, *pool[:writes]
+        scoring = Scoring(self.scale, self.soft_cap, self.causal)
+
+        def kernel(scalars: Any, rows: Any, new: Any, pool: Any, *rest: Any) -> None:
+            outputs, scratch = rest[: len(results)], rest[len(results) :]
+            own = next(iter(new), None)
+            tpu_kernel.kernel(
+                scalars, rows, own, pool, outputs, *scratch, blocks=blocks, scoring=scoring
+            )
+
+        news = () if new is None else (new,)
+        out, *written = pl.pallas_call(
+            kernel,
+            out_shape=[jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
-                grid=(kv_heads // blocks.heads, num_blocks),
-                in_specs=[row_block, (pl.BlockSpec(memory_space=pl.ANY),) * len(pool)],
-                out_specs=row_block,
-                scratch_shapes=[scratch],
+                grid=(rows.shape[1] // blocks.heads, jnp.maximum(visits.total, 1)),
+                in_specs=[block_of(rows), tuple(map(block_of, news)), (in_hbm,) * len(pool)],
+                out_specs=[block_of(rows), *[in_hbm] * writes],
+                scratch_shapes=self._scratch(blocks, rows.shape[-1], pool),
             ),
-            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
-            interpret=checks if self.interpret else False,
-            name="ragged_paged_attention",
-        )(scalars, rows, pool)
+            input_output_aliases={len(scalars) + 2: 1} if writes else {},
+            compiler_params=self.generation.compiler_params("parallel", "arbitrary"),
+            interpret=interpreter(self.interpret),
+            name=f"ragged_paged_attention_{'decode' if blocks.tokens == 1 else 'prefill'}",
+        )(scalars, rows, news, pool)
+        return out, (*written, *pool[writes:])
+
+    def _scratch(self, blocks: BlockShape, width: int, pool: Pool) -> list[Any]:
+        size = blocks.pages * self.page_size
+        scales = pltpu.VMEM((2, blocks.heads, 2, size), jnp.uint32)
+        stream = tpu_kernel.Stream(
+            kv=pltpu.VMEM((2, blocks.heads, pool[0].shape[3], size, LANES), pool[0].dtype),
+            scales=scales if len(pool) > 1 else None,
+            done=pltpu.SemaphoreType.DMA((3,)),
+            next_buffer=pltpu.SMEM((1,), jnp.int32),
+        )
+        sums = (
+            pltpu.VMEM((blocks.heads, blocks.rows, n), jnp.float32) for n in (LANES, LANES, width)
+        )
+        return [stream, Softmax(*sums)]

@@ -1,219 +1,210 @@
 """The Pallas TPU kernel of ragged paged attention.
 
-One grid step takes a block of consecutive tokens and a block of KV heads. For each sequence with
-tokens in the block, it streams that sequence's pages from HBM through two buffers, one filling
-while the other is used, and keeps a running softmax.
+A grid step is a visit: one block of query rows meets one sequence, for a block of KV heads. The
+sequence's pages stream from HBM through two buffers, one filling while the other is used. The last
+block of a visit is used while the first of the next visit arrives, so the stream never stops.
+Large blocks cost the least for each key, but are computed whole, so small ones take what is left.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+import functools
+import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jax_engine.pallas_kernels.numerics import precision_for
+from jax_engine.pallas_kernels.attention.tpu_blocks import BlockShape
+from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax, Span, add_block
+from jax_engine.pallas_kernels.attention.tpu_store import merge_rows, tile_rows
+from jax_engine.pallas_kernels.tpu_generations import Ref
 
-LANES = 128
-
-# An array or an allocation outside the kernel, and a reference to it inside.
-Ref: TypeAlias = Any
-
-
-@dataclass(frozen=True)
-class BlockShape:
-    heads: int
-    tokens: int
-    group: int  # Query heads for each KV head.
-    pages: int
-
-    @property
-    def rows(self) -> int:
-        return self.tokens * self.group
+_Place = tuple[jax.Array, jax.Array]  # A block's first position, and its buffer.
 
 
 class Scalars(NamedTuple):
     layer: Ref  # [1]
     window: Ref  # [1]
-    first_seqs: Ref  # [token blocks]
-    end_seqs: Ref  # [token blocks]
-    query_starts: Ref  # [seqs + 1]
+    num_visits: Ref  # [1]
+    seqs: Ref  # [visits]
+    blocks: Ref  # [visits]: of query rows
+    token_starts: Ref  # [seqs]: counted as the blocks count them
+    token_ends: Ref  # [seqs]
     kv_lens: Ref  # [seqs]
     page_table: Ref  # [seqs * pages_per_seq]
 
 
-class Scratch(NamedTuple):
-    kv: Ref  # [2, heads, pages * page_size, key lanes + value lanes]
+class Stream(NamedTuple):
+    kv: Ref  # [2, heads, columns, pages * page_size, LANES]: the keys' columns, then the values'
     scales: Ref | None  # [2, heads, keys and values, pages * page_size], for int8
-    arrived: Ref  # [2] DMA semaphores
-    top: Ref  # [heads, rows, 1]: each row's largest score so far
-    total: Ref  # [heads, rows, 1]
-    weighted: Ref  # [heads, rows, width]
-
-
-class _Span(NamedTuple):
-    """The part of one sequence that a block of tokens needs."""
-
-    seq: jax.Array
-    begin: jax.Array  # The first position that any of its rows sees.
-    end: jax.Array
-    positions: jax.Array  # [rows, 1]
-    owns_row: jax.Array  # [rows, 1]
+    done: Ref  # [3] DMA semaphores: one for each buffer, and one for a write
+    next_buffer: Ref  # [1], in scalar memory
 
 
 def kernel(
     scalars: Scalars,
     queries: Ref,  # [heads, rows, width]
-    pool: tuple[Ref, ...],  # In HBM, as attention/store.py lays it out.
-    out: Ref,  # [heads, rows, width]
-    scratch: Scratch,
+    new: Ref | None,  # [heads, columns, LANES]: the bits of a decode's own entry
+    pool: tuple[Ref, ...],  # In HBM.
+    outputs: tuple[Ref, ...],  # One shaped like `queries`; with `new`, also pool[0] to write to.
+    stream: Stream,
+    softmax: Softmax,
     *,
     blocks: BlockShape,
-    scale: float,
-    soft_cap: float | None,
-    causal: bool,
+    scoring: Scoring,
 ) -> None:
-    first_head, token_block = pl.program_id(0) * blocks.heads, pl.program_id(1)
-    block_size = scratch.kv.shape[2]
-    out[...] = jnp.zeros_like(out)
+    out, *written = outputs
+    visit, num_visits = pl.program_id(1), scalars.num_visits[0]
+    pages = _Pages(scalars, (*written, *pool[len(written) :]), stream, pl.program_id(0))
+    large, small = blocks.pages * pages.size, blocks.tail_pages * pages.size
+    long_enough = blocks.tail_limit(pages.size)
 
-    @pl.loop(scalars.first_seqs[token_block], scalars.end_seqs[token_block])
-    def each_sequence(seq: jax.Array) -> None:
-        span = _find_span(scalars, seq, token_block * blocks.tokens, blocks)
-        if not causal:
-            end = scalars.kv_lens[seq]
-            begin, last = (
-                jnp.maximum(end - scalars.window[0], 0),
-                jnp.full_like(span.positions, end - 1),
+    @pl.when(visit < num_visits)  # A grid has at least one step.
+    def attend() -> None:
+        span = _find_span(scalars, visit, blocks, scoring.causal)
+        after = _find_span(scalars, jnp.minimum(visit + 1, num_visits - 1), blocks, scoring.causal)
+        after = after._replace(end=jnp.where(visit + 1 < num_visits, after.end, 0))
+        # Blocks start at the window's first page, so that none before it is fetched or computed.
+        first, first_after = (_round_down(each.begin, pages.size) for each in (span, after))
+
+        def fetch(seq: jax.Array, start: jax.Array, end: jax.Array, buffer: jax.Array) -> None:
+            size = jnp.where(end - start > long_enough, large, small)
+            pages.fetch(seq, start, jnp.minimum(end - start, size), buffer, large, wait=False)
+
+        @pl.when(visit == 0)
+        def prime() -> None:
+            stream.next_buffer[0] = 0
+            fetch(span.seq, first, span.end, jnp.int32(0))
+
+        def visit_block(size: int, place: _Place) -> _Place:
+            start, buffer = place
+            is_last = start + size >= span.end
+            next_seq, next_start, next_end = jax.tree.map(
+                lambda theirs, own: jnp.where(is_last, theirs, own),
+                (after.seq, first_after, after.end),
+                (span.seq, start + size, span.end),
             )
-            span = span._replace(begin=begin, end=end, positions=last)
-        first_block, end_block = _div(span.begin, block_size), pl.cdiv(span.end, block_size)
+            fetch(next_seq, next_start, next_end, 1 - buffer)
+            pages.fetch(span.seq, start, span.end - start, buffer, size, wait=True)
+            if new is not None:
+                pl.when(is_last)(lambda: pages.write(new, span, start, buffer, wait=False))
+            kv = stream.kv.at[buffer, :, :, :size]
+            scales = None if stream.scales is None else stream.scales.at[buffer, :, :, :size]
+            add_block(queries, kv, scales, softmax, span, start, scoring)
+            if new is not None:
+                pl.when(is_last)(lambda: pages.write(new, span, start, buffer, wait=True))
+            return start + size, 1 - buffer
 
-        def fetch(kv_block: jax.Array, *, wait: bool) -> None:
-            _fetch_pages(scalars, pool, scratch, span, first_head, kv_block, wait=wait)
-
-        fetch(first_block, wait=False)
-        scratch.top[...] = jnp.full_like(scratch.top, jnp.finfo(jnp.float32).min)
-        scratch.total[...] = jnp.zeros_like(scratch.total)
-        scratch.weighted[...] = jnp.zeros_like(scratch.weighted)
-
-        @pl.loop(first_block, end_block)
-        def each_block(kv_block: jax.Array) -> None:
-            fetch(kv_block + 1, wait=False)
-            fetch(kv_block, wait=True)
-            _add_block(queries, scratch, span, kv_block, scalars.window[0], scale, soft_cap)
-
+        softmax.clear()
+        place = first, stream.next_buffer[0]
+        for size, least in [(large, long_enough)] * (large > small) + [(small, 0)]:
+            place = jax.lax.while_loop(
+                lambda place, least=least: span.end - place[0] > least,  # type: ignore[misc]
+                functools.partial(visit_block, size),
+                place,
+            )
+        stream.next_buffer[0] = place[1]
         # Rows of other sequences were computed too, and whatever they hold is dropped here.
         for head in range(blocks.heads):
-            result = scratch.weighted[head] / scratch.total[head]
             earlier = out[head].astype(jnp.float32)
-            out[head] = jnp.where(span.owns_row, result, earlier).astype(out.dtype)
+            out[head] = jnp.where(span.owns_row, softmax.result(head), earlier).astype(out.dtype)
 
 
 def _div(value: jax.Array, divisor: int) -> jax.Array:
     """Division of a non-negative value, without the sign corrections of `//`."""
+    if divisor & divisor - 1 == 0:
+        return value >> divisor.bit_length() - 1
     return jax.lax.div(value, jnp.int32(divisor))
 
 
-def _find_span(
-    scalars: Scalars, seq: jax.Array, block_start: jax.Array, blocks: BlockShape
-) -> _Span:
-    seq_start, seq_end = scalars.query_starts[seq], scalars.query_starts[seq + 1]
-    token_to_position = scalars.kv_lens[seq] - seq_end
-    first_position = jnp.maximum(seq_start, block_start) + token_to_position
+def _round_down(value: jax.Array, multiple: int) -> jax.Array:
+    return _div(value, multiple) * multiple
+
+
+def _find_span(scalars: Scalars, visit: jax.Array, blocks: BlockShape, causal: bool) -> Span:
+    seq, block_start = scalars.seqs[visit], scalars.blocks[visit] * blocks.tokens
+    seq_start, seq_end = scalars.token_starts[seq], scalars.token_ends[seq]
+    length, window = scalars.kv_lens[seq], scalars.window[0]
     rows = jax.lax.broadcasted_iota(jnp.int32, (blocks.rows, 1), 0)
     tokens = block_start + _div(rows, blocks.group)
-    return _Span(
+
+    def position_of(token: jax.Array) -> jax.Array:
+        return length - seq_end + token if causal else jnp.full_like(token, length - 1)
+
+    return Span(
         seq=seq,
-        begin=jnp.maximum(first_position + 1 - scalars.window[0], 0),
-        end=jnp.minimum(seq_end, block_start + blocks.tokens) + token_to_position,
-        positions=tokens + token_to_position,
+        begin=jnp.maximum(position_of(jnp.maximum(seq_start, block_start)) + 1 - window, 0),
+        end=position_of(jnp.minimum(seq_end, block_start + blocks.tokens) - 1) + 1,
+        window=window,
+        positions=None if blocks.tokens == 1 or not causal else position_of(tokens),
         owns_row=(tokens >= seq_start) & (tokens < seq_end),
     )
 
 
-def _fetch_pages(
-    scalars: Scalars,
-    pool: tuple[Ref, ...],
-    scratch: Scratch,
-    span: _Span,
-    first_head: jax.Array,
-    kv_block: jax.Array,
-    *,
-    wait: bool,
-) -> None:
-    """Starts, or waits for, the copies of those of a block's pages that the span touches."""
-    _, heads, block_size, _ = scratch.kv.shape
-    page_size = pool[0].shape[3]
-    block_pages = block_size // page_size
-    pages_per_seq = scalars.page_table.shape[0] // scalars.kv_lens.shape[0]
-    buffer, block_start = kv_block & 1, kv_block * block_pages
-    first = jnp.maximum(block_start, _div(span.begin, page_size))
-    end = jnp.minimum(block_start + block_pages, pl.cdiv(span.end, page_size))
+class _Pages:
+    """The copies between the pool and the buffers. Each method starts them, or waits for them."""
 
-    @pl.loop(first, jnp.maximum(first, end))
-    def each_page(index: jax.Array) -> None:
-        page = scalars.page_table[span.seq * pages_per_seq + index]
-        offset = pl.multiple_of((index - block_start) * page_size, page_size)
-        targets = [scratch.kv.at[buffer, :, pl.ds(offset, page_size)]]
-        if scratch.scales is not None:
-            targets.append(scratch.scales.at[buffer, :, :, pl.ds(offset, page_size)])
-        for array, target in zip(pool, targets, strict=True):
-            source = array.at[scalars.layer[0], page, pl.ds(first_head, heads)]
-            copy = pltpu.make_async_copy(source, target, scratch.arrived.at[buffer])
-            if wait:
-                copy.wait()
-            else:
-                copy.start()
+    def __init__(
+        self, scalars: Scalars, pool: tuple[Ref, ...], stream: Stream, head_block: jax.Array
+    ) -> None:
+        self.size = pool[0].shape[4]
+        self._scalars, self._pool, self._stream = scalars, pool, stream
+        self._heads = pl.ds(head_block * stream.kv.shape[1], stream.kv.shape[1])
+
+    def fetch(
+        self,
+        seq: jax.Array,
+        start: jax.Array,
+        length: jax.Array,
+        buffer: jax.Array,
+        most: int,
+        *,
+        wait: bool,
+    ) -> None:
+        """The pages of `length` positions from `start`, or of `most` if that is fewer."""
+        stream = self._stream
+
+        def copy_page(index: jax.Array) -> None:
+            slots = pl.ds(pl.multiple_of(index * self.size, self.size), self.size)
+            targets = [stream.kv.at[buffer, :, :, slots]]
+            if stream.scales is not None:
+                targets.append(stream.scales.at[buffer, :, :, slots])
+            page = None if wait else self._page(seq, _div(start, self.size) + index)
+            for array, target in zip(self._pool, targets, strict=True):
+                # A wait needs only the size.
+                _copy(array.at[*page] if page else target, target, stream.done.at[buffer], wait)
+
+        # Unrolled, the copies are predicated instructions among the others, and need no branch.
+        @pl.loop(0, most // self.size, unroll=True)
+        def each_page(index: jax.Array) -> None:
+            pl.when(index * self.size < length)(lambda: copy_page(index))
+
+    def write(
+        self, new: Ref, span: Span, start: jax.Array, buffer: jax.Array, *, wait: bool
+    ) -> None:
+        """Puts the last position's entry into the block, and sends that tile back to its page."""
+        rows = tile_rows(self._pool[0])
+        first = _round_down(span.end - 1, rows)
+        tile = self._stream.kv.at[buffer, :, :, pl.ds(pl.multiple_of(first - start, rows), rows)]
+        if not wait:
+            row = span.end - 1 - first
+            for head, column in itertools.product(*map(range, new.shape[:2])):
+                own = new[head, column : column + 1]
+                tile[head, column] = merge_rows(tile[head, column], own, row, row + 1)
+        slots = pl.ds(pl.multiple_of(first - _round_down(first, self.size), rows), rows)
+        target = self._pool[0].at[*self._page(span.seq, _div(first, self.size)), :, slots]
+        _copy(tile, target, self._stream.done.at[2], wait)
+
+    def _page(self, seq: jax.Array, index: jax.Array) -> tuple[Ref, ...]:
+        scalars = self._scalars
+        pages_per_seq = scalars.page_table.shape[0] // scalars.kv_lens.shape[0]
+        return scalars.layer[0], scalars.page_table[seq * pages_per_seq + index], self._heads
 
 
-def _add_block(
-    queries: Ref,
-    scratch: Scratch,
-    span: _Span,
-    kv_block: jax.Array,
-    window: jax.Array,
-    scale: float,
-    soft_cap: float | None,
-) -> None:
-    """Folds one fetched block of keys and values into the running softmax."""
-    heads, _, width = queries.shape
-    buffer, block_size = kv_block & 1, scratch.kv.shape[2]
-    start = kv_block * block_size
-    distance = span.positions - start - jax.lax.broadcasted_iota(jnp.int32, (1, block_size), 1)
-    is_visible = (distance >= 0) & (distance < window)
-    positions = start + jax.lax.broadcasted_iota(jnp.int32, (block_size, width), 0)
-    is_used = (positions >= span.begin) & (positions < span.end)
-
-    def product(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
-        axes = (((1,), (right_axis,)), ((), ()))
-        return jax.lax.dot_general(left, right, axes, precision_for(left.dtype), jnp.float32)
-
-    @pl.loop(0, heads)
-    def each_head(head: jax.Array) -> None:
-        # When a key and a value share a tile, both slices are that tile: the queries are zero in
-        # the value's lanes, and the caller drops the key's lanes from the output.
-        keys = scratch.kv[buffer, head, :, :width]
-        if keys.dtype != queries.dtype:
-            keys = keys.astype(jnp.float32).astype(queries.dtype)
-        values = scratch.kv[buffer, head, :, scratch.kv.shape[3] - width :]
-        # A weight of zero does not hide a NaN in a page's tail or in a buffer never filled.
-        values = jnp.where(is_used, values.astype(jnp.float32), 0).astype(keys.dtype)
-
-        scores = scale * product(queries[head], keys, 1)
-        if scratch.scales is not None:
-            scales = jax.lax.bitcast_convert_type(scratch.scales[buffer, head], jnp.float32)
-            scores *= scales[:1]
-        if soft_cap is not None:
-            scores = soft_cap * jnp.tanh(scores / soft_cap)
-        scores = jnp.where(is_visible, scores, -jnp.inf)
-        old_top = scratch.top[head]
-        top = jnp.maximum(old_top, scores.max(axis=1, keepdims=True))
-        weights, shrink = jnp.exp(scores - top), jnp.exp(old_top - top)
-        scratch.top[head] = top
-        scratch.total[head] = shrink * scratch.total[head] + weights.sum(axis=1, keepdims=True)
-        if scratch.scales is not None:
-            weights = jnp.where(is_visible, weights * scales[1:], 0)
-        added = product(weights.astype(values.dtype), values, 0)
-        scratch.weighted[head] = shrink * scratch.weighted[head] + added
+def _copy(source: Ref, target: Ref, semaphore: Ref, wait: bool) -> None:
+    copy = pltpu.make_async_copy(source, target, semaphore)
+    if wait:
+        copy.wait()
+    else:
+        copy.start()

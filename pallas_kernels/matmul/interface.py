@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import numpy as np
@@ -26,6 +27,10 @@ class MatmulKernel(ABC):
     @abstractmethod
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
         """The shape and dtype that `pack` gives to a matrix of this size."""
+
+    def for_experts(self) -> Self:
+        """The kernel for a stack that has several matrices in each product."""
+        return self
 
     def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
         """Packs `matrix` [outputs, inputs], on the host."""

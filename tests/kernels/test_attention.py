@@ -8,12 +8,23 @@ import pytest
 
 from jax_engine.pallas_kernels.attention import reference
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
+from jax_engine.pallas_kernels.attention.gpu import GpuAttention
 from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
 from tests.support import attention_cases
 from tests.support.attention_cases import CASES, Case
+from tests.support.helpers import staged
+
+
+def interpreted_gpu_kernel(**arguments):
+    from jax._src.pallas.mosaic_gpu.interpret import params  # noqa: TID251 (It has no public name.)
+
+    interpret = params.InterpretGPUParams(uninitialized_memory="nan", detect_races=True)
+    return GpuAttention(**arguments, interpret=interpret)
+
 
 CPU_KERNELS = {
     f"cpu-{name}": functools.partial(CpuAttention, instruction_set=name)
@@ -22,20 +33,15 @@ CPU_KERNELS = {
 KERNELS = {
     "xla": XlaAttention,
     "tpu": functools.partial(TpuAttention, interpret=True),
+    "cuda": interpreted_gpu_kernel,
     **CPU_KERNELS,
 }
 OTHER_BLOCK_SHAPES = {
     "xla-small": functools.partial(XlaAttention, query_block=4, decode_block=3, kv_block=16),
     "xla-large": functools.partial(XlaAttention, query_block=256, decode_block=1, kv_block=512),
-    "tpu-small": functools.partial(TpuAttention, interpret=True, query_rows=16, kv_block=16),
-    "tpu-large": functools.partial(TpuAttention, interpret=True, query_rows=512, kv_block=32),
+    "tpu-small": functools.partial(TpuAttention, interpret=True, tuning=Tuning(16, 16, 16)),
+    "tpu-large": functools.partial(TpuAttention, interpret=True, tuning=Tuning(64, 32, 2048)),
 }
-
-
-def staged(names):
-    """Each kernel's tables run in one stage of `scripts/test`; the engine's tests run in both."""
-    pallas, other = pytest.mark.newest_only, pytest.mark.main_only
-    return [pytest.param(name, marks=pallas if "tpu" in name else other) for name in names]
 
 
 @pytest.fixture(autouse=True)

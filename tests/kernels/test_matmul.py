@@ -1,21 +1,21 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_engine.pallas_kernels.cpu import library
-from jax_engine.pallas_kernels.matmul import reference
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.quantization import (
-    CodedMatrix,
-    Quantization,
     pack_fields,
     unpack_fields,
 )
+from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
+from tests.support import matmul_cases
+from tests.support.helpers import staged
+from tests.support.matmul_cases import DTYPES, LAYOUTS, coded_operands, multiply, name_of, operands
 
 CPU_KERNELS = {
     f"cpu-{name}": functools.partial(CpuMatmul, instruction_set=name)
@@ -24,107 +24,32 @@ CPU_KERNELS = {
 KERNELS = {
     "xla": XlaMatmul,
     "xla-sliced": functools.partial(SlicedXlaMatmul, piece_elements=1),
+    "tpu": functools.partial(TpuMatmul, interpret=True, is_for_experts=True),
     **CPU_KERNELS,
 }
-DTYPES = [jnp.dtype("float32"), jnp.dtype("bfloat16")]
-LAYOUTS = [
-    Quantization("int2", 16, "point"),
-    Quantization("int4", 24, "point"),
-    Quantization("int4", 32, "offset"),
-    Quantization("int4", 1024),
-    Quantization("int8"),
-    Quantization("int8", 128, "point"),
-    Quantization("fp8", 48),
-    Quantization("nf4", 64),
-    Quantization("fp4", 8),
-]
 
 
-def operands(kernel, rows, outputs, inputs):
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((rows, inputs)).astype(kernel.dtype).astype(np.float32)
-    matrices = rng.standard_normal((3, outputs, inputs)).astype(kernel.dtype)
-    return x, matrices, np.stack([kernel.pack(matrix) for matrix in matrices])
-
-
-def coded_operands(kernel, rows, outputs, inputs):
-    rng, layout = np.random.default_rng(0), kernel.quantization
-    x = rng.standard_normal((rows, inputs)).astype(kernel.dtype).astype(np.float32)
-    matrices, packed = [], []
-    for _ in range(3):
-        codes = rng.integers(0, 2**layout.bits, (outputs, inputs), np.uint8)
-        if layout.codes == "fp8":
-            codes[codes % 128 == 127] = 1  # That code is NaN.
-        shape = (outputs, layout.num_groups(inputs))
-        scales, offsets = rng.standard_normal((2, *shape)).astype(jnp.bfloat16).astype(np.float32)
-        zeros = {"point": rng.integers(0, 2**layout.bits, shape), "offset": offsets}.get(
-            layout.zeros
-        )
-        matrices.append(reference.dequantize(layout, codes, scales, zeros))
-        packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
-    return x, np.stack(matrices), np.stack(packed)
-
-
-@functools.cache
-def compiled(kernel):
-    return jax.jit(kernel.matmul, static_argnums=4)
-
-
-def multiply(kernel, x, stack, outputs, *counts):
-    """With the stack's entries from 1 on."""
-    return np.asarray(compiled(kernel)(x, stack, np.int32(1), np.int32(counts), outputs))
-
-
-def assert_product(kernel, out, x, matrix):
-    # Dense operands are exact, so only the float32 sums round. Widened weights round once more.
-    error = 4 * np.finfo(np.float32).eps
-    if kernel.quantization is not None and kernel.dtype == jnp.bfloat16:
-        error += 2.0**-8
-    bound = error * reference.matmul(abs(x), abs(matrix))
-    assert (abs(out - reference.matmul(x, matrix)) <= bound).all()
-
-
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 64, 64), (3, 33, 7), (13, 100, 129), (70, 1100, 30), (131, 40, 2600)]
-)
+@pytest.mark.parametrize("shape", matmul_cases.SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", staged(KERNELS))
 def test_matches_the_reference(name, dtype, shape):
-    kernel = KERNELS[name](dtype=dtype)
-    rows, outputs, inputs = shape
-    x, matrices, stack = operands(kernel, *shape)
-    packed = kernel.packed_format(outputs, inputs)
-    assert (stack.shape[1:], stack.dtype) == (packed.shape, packed.dtype)
-
-    with_padding = np.concatenate([x, np.full((2, inputs), np.nan, np.float32)])
-    out = multiply(kernel, with_padding, stack, outputs, rows)[:rows]
-    assert_product(kernel, out, x, matrices[1])
+    matmul_cases.check_dense(KERNELS[name](dtype=dtype), shape)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda each: f"{each.codes}-{each.zeros}")
+@pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", staged(KERNELS))
 def test_a_quantized_product_matches_the_reference(name, dtype, layout):
-    kernel = KERNELS[name](dtype=dtype, quantization=layout)
-    x, matrices, stack = coded_operands(kernel, 11, 270, 601)
-    x[:8] = np.eye(601)[[0, 1, 15, 16, 255, 256, 599, 600]]  # These rows show single weights.
-    assert stack.shape[1:] == kernel.packed_format(270, 601).shape
-    assert_product(kernel, multiply(kernel, x, stack, 270, 11), x, matrices[1])
+    matmul_cases.check_quantized(KERNELS[name](dtype=dtype, quantization=layout))
 
 
-@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=["dense", "quantized"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=name_of)
+@pytest.mark.parametrize("name", staged(KERNELS))
 def test_each_run_of_rows_meets_its_own_matrix(name, layout):
     kernel = KERNELS[name](dtype=DTYPES[0], quantization=layout)
     if isinstance(kernel, XlaMatmul):
         kernel = dataclasses.replace(kernel, tile_rows=4)
-    x, matrices, stack = (operands if layout is None else coded_operands)(kernel, 14, 40, 50)
-    stack = np.concatenate([stack, stack])
-    for counts in [(5, 0, 9, 0), (0, 0, 0, 1), (1, 1, 1, 10), (0, 14, 0, 0), (0, 0, 0, 0)]:
-        out, start = multiply(kernel, x, stack, 40, *counts), 0
-        for entry, count in enumerate(counts, 1):
-            rows = slice(start, start := start + count)
-            assert_product(kernel, out[rows], x[rows], matrices[entry % 3])
+    matmul_cases.check_grouped(kernel)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -153,7 +78,7 @@ def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_come_back_out_of_the_packed_weight(name, dtype):
-    kernel = KERNELS[name](dtype=dtype)
+    kernel = TpuMatmul(dtype=dtype) if name == "tpu" else KERNELS[name](dtype=dtype)
     _, matrices, stack = operands(kernel, 1, 37, 9)
     ids = np.array([0, 36, 16, 15, 16])
     rows = kernel.take_rows(jnp.asarray(stack[:1]), ids, 9)

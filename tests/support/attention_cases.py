@@ -109,6 +109,23 @@ def make_sequences(case):
     ]
 
 
+def abstract_inputs(kernel, case):
+    tokens, seqs = max(map(sum, case.steps)), len(case.steps[0])
+
+    def array(*shape, dtype=jnp.int32):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    heads = (case.kv_heads * case.group, case.kv_heads, case.kv_heads)
+    queries, *new = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
+    pool = tuple(
+        array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype) for page in kernel.page_formats()
+    )
+    layout = RaggedLayout(
+        array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
+    )
+    return queries, None if case.borrows else tuple(new), pool, array(), layout, array()
+
+
 def poisoned(shape, dtype):
     """All bits set is a NaN in every float format, however the words are packed."""
     return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 0xFF, np.uint8).view(dtype)

@@ -6,7 +6,12 @@ import pytest
 
 from tests.support import tiny_models
 
-pytest.register_assert_rewrite("tests.support.helpers", "tests.support.attention_cases")
+pytest.register_assert_rewrite(
+    *(
+        f"tests.support.{name}"
+        for name in ("helpers", "attention_cases", "matmul_cases", "quantized")
+    )
+)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,19 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 16}
 
 
+def staged(kernels):
+    """Each kernel's tables run in one stage of `scripts/test`; the engine's tests run in both."""
+    pallas, other = pytest.mark.newest_only, pytest.mark.main_only
+    return [
+        pytest.param(name, marks=pallas if name.startswith(("tpu", "cuda")) else other)
+        for name in kernels
+    ]
+
+
 def small_llm(folder, **options):
+    devices = options.get("tensor_parallel_size", 1)
+    if jax.default_backend() != "cpu" and devices > jax.device_count():
+        pytest.skip(f"needs {devices} devices")
     return LLM(folder, **{**SMALL_LIMITS, **options})
 
 

@@ -3,9 +3,11 @@
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+from jax_engine.models_flax.recipes import MatrixRecipe
 from tests.support.helpers import generate, greedy, small_llm
 
 FOLDER = Path(__file__).parents[1] / "fixtures/quantized"
@@ -38,3 +40,15 @@ def expected_of(name):
     """Token ids, and the logits of the model as its makers' library dequantizes it."""
     with np.load(FOLDER / name / "expected.npz") as saved:
         return saved["ids"], saved["logits"]
+
+
+def assert_matches_its_makers(name, folder=None, **options):
+    ids, expected = expected_of(name)
+    with logits_llm(folder or FOLDER / name, **options) as llm:
+        np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
+        return llm
+
+
+def layer_matrices(model):
+    recipes = jax.tree.leaves([stack.layer for stack in model.stacks])
+    return [recipe for recipe in recipes if isinstance(recipe, MatrixRecipe)]

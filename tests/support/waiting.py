@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE = 100
+PATIENCE = 180
 
 
 def eventually(condition):

@@ -8,6 +8,7 @@ import pytest
 from jax_engine import SamplingParams, StructuredOutputsParams
 from jax_engine.device import backend
 from jax_engine.pallas_kernels.attention import tpu
+from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from tests.support.helpers import (
     assert_same_outputs,
     generate,
@@ -81,8 +82,8 @@ def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
         ("xla", 16, {"query_block": 4, "decode_block": 1, "kv_block": 16}),
         ("xla", 8, {"query_block": 16, "decode_block": 3, "kv_block": 64}),
         ("xla", 32, {}),
-        ("tpu", 16, {"query_rows": 16, "kv_block": 16}),
-        ("tpu", 16, {"query_rows": 256, "kv_block": 64}),
+        ("tpu", 16, {"tuning": Tuning(16, 16, 16)}),
+        ("tpu", 16, {"tuning": Tuning(256, 64, 256)}),
         ("tpu", 32, {}),
     ],
     ids=str,

@@ -1,13 +1,12 @@
-"""Tiny random models against transformers, for breadth."""
+"""Tiny random models against transformers, and quantized ones against their makers' libraries."""
 
 import numpy as np
 import pytest
 
-from tests.support import oracle
+from tests.support import oracle, quantized
 from tests.support.helpers import generate, greedy, prompt_logprobs_of, random_prompts, small_llm
+from tests.support.quantized import assert_matches_its_makers, layer_matrices
 from tests.support.tiny_models import write_model
-
-pytestmark = pytest.mark.oracle
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -32,6 +31,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matches_transformers(tmp_path, variant):
     changes, devices = VARIANTS[variant]
@@ -50,3 +50,12 @@ def test_matches_transformers(tmp_path, variant):
     assert {token: each.rank for token, each in entry.items()} == {
         token: ranking.index(token) + 1 for token in (ids[50], *ranking[:3])
     }
+
+
+@pytest.mark.main_only
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("name", quantized.cases())
+def test_float32_logits_match_the_makers_dequantized_model(name, devices):
+    llm = assert_matches_its_makers(name, tensor_parallel_size=devices)
+    matrices = layer_matrices(llm._blueprint.programs.model)
+    assert any(each.kernel.quantization for each in matrices) == (name != "ct-24-bitmask")

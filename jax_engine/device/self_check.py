@@ -1,0 +1,144 @@
+"""Tries an accelerator's kernels on a small case at start-up, against the NumPy references.
+
+A driver or a chip that we never saw should cost speed, and not correctness.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_engine.console import notice
+from jax_engine.device.blueprint import Blueprint
+from jax_engine.errors import JaxEngineError, first_line
+from jax_engine.models_flax.recipes import MatrixRecipe
+from jax_engine.options import EngineOptions
+from jax_engine.pallas_kernels.attention import reference as plain_attention
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionKernel, RaggedLayout
+from jax_engine.pallas_kernels.matmul import reference as plain_matmul
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+
+CHECKED_KERNELS = ("tpu", "cuda")
+
+
+def find_faults(blueprint: Blueprint) -> dict[str, str]:
+    """What went wrong, by the option that chooses the kernel."""
+    parts, checks = blueprint.parts, dict[str, list[Callable[[], None]]]()
+    if parts.attention.name.split()[0] in CHECKED_KERNELS:
+        checks["attention_backend"] = [
+            functools.partial(
+                check_attention,
+                parts.attention_for(shape),
+                *(a.local_size for a in parts.heads(shape)),
+            )
+            for shape in {
+                (each.shape.num_kv_heads, each.shape.head_dim): each.shape
+                for each in parts.spec.layers
+            }.values()
+        ]
+    if parts.matmul.name.split()[0] in CHECKED_KERNELS:
+        recipes = jax.tree.leaves(blueprint.programs.model)
+        kernels = {each.kernel for each in recipes if isinstance(each, MatrixRecipe)}
+        checks["matmul_backend"] = [functools.partial(check_matmul, each) for each in kernels]
+    faults = {}
+    with jax.default_device(blueprint.programs.mesh.local_devices[0]), jax.enable_x64(False):
+        for option, own in checks.items():
+            try:
+                for check in own:
+                    check()
+            except Exception as error:  # A compiler or a driver can raise anything.
+                faults[option] = first_line(error)
+    return faults
+
+
+def without_faulty_kernels(options: EngineOptions, faults: dict[str, str]) -> EngineOptions:
+    for option, fault in faults.items():
+        if (asked := getattr(options, option)) != "auto":
+            raise JaxEngineError(f"{option}={asked!r} failed its check on this device: {fault}")
+        notice(f"using {option}='xla', because the tuned kernel failed its check: {fault}")
+    return dataclasses.replace(options, **dict.fromkeys(faults, "xla"))  # type: ignore[arg-type]
+
+
+def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
+    """A prompt that crosses a page's edge, then a decode beside a new prompt, in a pool of NaN."""
+    rng, length = np.random.default_rng(0), kernel.page_size + 3
+    queries = rng.standard_normal((length + 6, heads, kernel.head_dim)).astype(kernel.dtype)
+    # Every kind of page holds these exactly.
+    keys, values = rng.integers(-1, 2, (2, length + 6, kv_heads, kernel.head_dim))
+    pool = tuple(
+        np.full(6 * kv_heads * page.size * page.dtype.itemsize, 0xFF, np.uint8)
+        .view(page.dtype)
+        .reshape(2, 3, kv_heads, *page.shape)
+        for page in kernel.page_formats()
+    )
+    step, outputs = jax.jit(kernel), []
+    for first, starts, kv_lens in (
+        (0, [0, length], [length]),
+        (length, [0, 1, 6], [length + 1, 5]),
+    ):
+        counts = np.diff(starts)
+        positions = np.concatenate(
+            [np.arange(n - c, n) for n, c in zip(kv_lens, counts, strict=True)]
+        )
+        layout = RaggedLayout(
+            *map(
+                jnp.int32,
+                (
+                    len(counts),
+                    np.resize(starts, 3),
+                    np.resize(kv_lens, 2),
+                    np.array([[2, 0], [1, 1]]),
+                    np.resize(np.repeat(np.arange(len(counts)), counts), length),
+                    np.resize(positions, length),
+                ),
+            )
+        )
+        own, *new = (
+            np.resize(each[first:].astype(np.float32), (length, *each.shape[1:]))
+            for each in (queries, keys, values)
+        )
+        out, pool = step(own, tuple(new), pool, np.int32(1), layout, np.int32(NO_WINDOW))
+        outputs.append(np.asarray(out)[: starts[-1]])
+
+    settings = {"scale": kernel.scale, "window": NO_WINDOW, "soft_cap": kernel.soft_cap}
+
+    def expected(tokens: slice) -> np.ndarray:
+        arrays = (each[tokens] for each in (queries, keys, values))
+        return plain_attention.attention(*arrays, causal=kernel.causal, **settings)  # type: ignore[arg-type]
+
+    wanted = expected(slice(length)), expected(slice(length + 1))[-1:], expected(slice(-5, None))
+    _compare(np.concatenate(outputs), np.concatenate(wanted), kernel.dtype)
+
+
+def check_matmul(kernel: MatmulKernel) -> None:
+    """Two runs of rows, each with its own matrix, at sizes that fill no tile."""
+    rng, layout, (outputs, inputs) = np.random.default_rng(0), kernel.quantization, (200, 1100)
+    x = (rng.standard_normal((24, inputs)) * inputs**-0.5).astype(kernel.dtype).astype(np.float32)
+    matrices, packed = [], []
+    for _ in range(3):
+        if layout is None:
+            matrices.append(rng.standard_normal((outputs, inputs)).astype(kernel.dtype))
+            packed.append(kernel.pack(matrices[-1]))
+            continue
+        codes = rng.integers(0, 2**layout.bits, (outputs, inputs), np.uint8)
+        codes &= 0xBF if layout.codes == "fp8" else 0xFF  # Below 2, and never NaN.
+        shape = outputs, layout.num_groups(inputs)
+        scales = 2.0 ** -rng.integers(0, 3, shape) / 2 ** (layout.bits * ("int" in layout.codes))
+        zeros = None if layout.zeros == "none" else rng.integers(0, 2, shape)
+        matrices.append(plain_matmul.dequantize(layout, codes, scales, zeros))
+        packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
+    multiply = jax.jit(kernel.matmul, static_argnums=4)
+    out = multiply(x, np.stack(packed), np.int32(1), np.array([5, 17], np.int32), outputs)
+    wanted = plain_matmul.matmul(x[:5], matrices[1]), plain_matmul.matmul(x[5:22], matrices[2])
+    _compare(np.asarray(out)[:22], np.concatenate(wanted), kernel.dtype)
+
+
+def _compare(out: np.ndarray, expected: np.ndarray, dtype: np.dtype) -> None:
+    """The values are of order 1. The bound is loose for rounding, and tight for a real fault."""
+    error, bound = abs(out - expected).max(), 1e-4 if dtype == jnp.float32 else 3e-2
+    if not error <= bound:
+        raise ArithmeticError(f"it is off by {error:.2g}, and {bound:g} is allowed")

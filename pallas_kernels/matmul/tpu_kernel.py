@@ -1,0 +1,196 @@
+"""The Pallas TPU kernel of quantized and grouped products.
+
+A grid step multiplies a tile of rows by a block of one matrix's panels. Codes are unpacked in
+vector registers, a chunk at a time, so the weights cross from HBM only in their packed form.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.numerics import pad_axis, precision_for, round_up
+from jax_engine.pallas_kernels.tpu_generations import LANES, SUBLANES, Ref
+
+_CHUNK_INPUTS = 512
+
+
+class Visits(NamedTuple):
+    first: Ref  # [1]: the stack's entry for matrix 0
+    matrices: Ref  # [visits]
+    tiles: Ref  # [visits]
+    row_starts: Ref  # [matrices]
+    row_ends: Ref  # [matrices]
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Cuts a panel's lines of codes into stretches of whole groups and whole tiles.
+
+    A line has a word for each output, with the codes of several inputs. Shifting a chunk's words
+    gives every word's first code, then every word's second, and so on. So the activations are put
+    in that order, and no weight has to move between rows.
+    """
+
+    layout: Quantization
+    lines: int
+    size: int  # The last chunk may have fewer lines.
+    groups: int
+
+    @classmethod
+    def of(cls, layout: Quantization, inputs: int) -> "Chunks":
+        groups = layout.num_groups(inputs)
+        group_lines = (layout.group_size or 0) // layout.per_word if groups > 1 else 1
+        unit = math.lcm(SUBLANES, LANES // layout.per_word, group_lines)
+        lines = round_up(layout.depth(inputs) // layout.per_word, unit)
+        return cls(layout, lines, round_up(_CHUNK_INPUTS // layout.per_word, unit), groups)
+
+    def reorder(self, x: jax.Array) -> jax.Array:  # [rows, inputs] -> [rows, lines * per_word]
+        per_word = self.layout.per_word
+        x = pad_axis(x, 1, self.lines * per_word)
+        whole, tail = jnp.split(x, [self.lines // self.size * self.size * per_word], axis=1)
+        parts = [
+            part.reshape(len(x), -1, lines, per_word).swapaxes(2, 3).reshape(part.shape)
+            for part, lines in ((whole, self.size), (tail, self.lines % self.size))
+            if part.size
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+
+def kernel(
+    visits: Visits,
+    x: Ref,  # [rows, inputs]
+    panels: Ref,  # [panels, lines, LANES]
+    out: Ref,  # [rows, panels * LANES]
+    sums: Ref,  # Like `out`.
+    *,
+    chunks: Chunks | None,  # None if the weights are dense.
+) -> None:
+    visit, per_line = pl.program_id(1), chunks.layout.per_word if chunks else 1
+    lines, size = (chunks.lines, chunks.size) if chunks else (panels.shape[1], _CHUNK_INPUTS)
+
+    def add_chunk(first: jax.Array | int, count: int) -> None:
+        def weights_of(panel: int) -> jax.Array:
+            if chunks is None:
+                return panels[panel, pl.ds(first, count)]
+            return _unpack(chunks, panels.at[panel], first, count).astype(x.dtype)
+
+        weights = jnp.concatenate([weights_of(panel) for panel in range(len(panels))], axis=1)
+        start = first * per_line
+        inputs = x[
+            :,
+            pl.ds(
+                start if isinstance(start, int) else pl.multiple_of(start, LANES), count * per_line
+            ),
+        ]
+        sums[...] += jnp.dot(
+            inputs, weights, precision=precision_for(x.dtype), preferred_element_type=jnp.float32
+        )
+
+    sums[...] = jnp.zeros_like(sums)
+    if lines >= size:
+        pl.loop(0, lines // size)(lambda index: add_chunk(pl.multiple_of(index * size, size), size))
+    if lines % size:
+        add_chunk(lines - lines % size, lines % size)
+
+    result = sums[...]
+    if chunks is not None and _scales_after(chunks):
+        last = panels.shape[1] - 1
+        words = jnp.concatenate([panels[i, last : last + 1] for i in range(len(panels))], axis=1)
+        result *= _scale_in(chunks.layout, _signed(words))
+    matrix = visits.matrices[visit]
+    rows = visits.tiles[visit] * len(out) + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
+    is_own = (rows >= visits.row_starts[matrix]) & (rows < visits.row_ends[matrix])
+    out[...] = jnp.where(is_own, result, out[...])
+
+
+_signed = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.int32)
+_as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
+
+
+def _scales_after(chunks: Chunks) -> bool:
+    """With one scale for each output, the sums are scaled and not each weight."""
+    return chunks.groups == 1 and chunks.layout.zeros != "offset"
+
+
+def _scale_in(layout: Quantization, words: jax.Array) -> jax.Array:
+    spare_bits = {"none": 0, "point": layout.bits, "offset": 16}[layout.zeros]
+    return _as_float(words & -(1 << spare_bits) if spare_bits else words)
+
+
+def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> jax.Array:
+    """Lines `first` on, as weights [count * per_word, LANES] in float32."""
+    layout, bits = chunks.layout, chunks.layout.bits
+    words, groups = _signed(panel[pl.ds(first, count)]), _group_words(chunks, panel, first, count)
+    scales, mask = _scale_in(layout, groups), (1 << bits) - 1
+    if layout.codes.startswith("int") and layout.zeros != "point":
+        # Flipping each code's top bit makes it two's complement, which a shift can sign-extend.
+        words ^= sum(1 << field - 1 for field in range(bits, 32, bits)) - 2**31
+
+    def weights(field: int) -> jax.Array:
+        at_top = words << 32 - bits * (field + 1)
+        if layout.zeros == "point":
+            values = ((words >> bits * field & mask) - (groups & mask)).astype(jnp.float32)
+        elif layout.codes == "fp8":
+            values = _fp8_values(at_top)
+        elif table := TABLES.get(layout.codes):
+            values = _look_up(table, words >> bits * field)
+        else:
+            values = (at_top >> 32 - bits).astype(jnp.float32)
+        if _scales_after(chunks):
+            return values
+        return (
+            values * scales + _as_float(groups << 16)
+            if layout.zeros == "offset"
+            else values * scales
+        )
+
+    return jnp.concatenate([weights(field) for field in range(layout.per_word)])
+
+
+def _group_words(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> jax.Array:
+    """The word of each line's group: [count, LANES], or [1, LANES] if all share one."""
+    last = panel.shape[0] - 1
+    if chunks.groups == 1:
+        return _signed(panel[last : last + 1])
+    group_lines = (chunks.layout.group_size or 0) // chunks.layout.per_word
+    first_row = panel.shape[0] - chunks.groups + jax.lax.div(first, jnp.int32(group_lines))
+
+    @functools.cache
+    def spread(group: int) -> jax.Array:
+        row = panel[pl.ds(jnp.minimum(first_row + group, last), 1)]  # Padding takes the last.
+        return jnp.broadcast_to(_signed(row), (SUBLANES, LANES))
+
+    sublanes, tiles = jax.lax.broadcasted_iota(jnp.int32, (SUBLANES, LANES), 0), []
+    for top in range(0, count, SUBLANES):
+        tile = spread(top // group_lines)
+        for line in range(top + 1, top + SUBLANES):
+            if line % group_lines == 0:
+                tile = jnp.where(sublanes >= line - top, spread(line // group_lines), tile)
+        tiles.append(tile)
+    return jnp.concatenate(tiles)
+
+
+def _fp8_values(at_top: jax.Array) -> jax.Array:
+    """From e4m3 in each word's top byte, with integer arithmetic that every generation has."""
+    size = at_top >> 4 & 0x07F00000  # The exponent and mantissa, in float32's places.
+    normal = _as_float(size + (120 << 23))
+    # A TPU flushes subnormal floats, so these are made from normal ones.
+    value = jnp.where(size < 1 << 23, 2 * normal - 2.0**-6, normal)
+    value = jnp.where(size == 0x07F00000, jnp.nan, value)
+    return _as_float(_signed(value) | at_top & -(2**31))
+
+
+def _look_up(table: tuple[float, ...], codes: jax.Array) -> jax.Array:
+    """By a tree of selects on the codes' lowest bits, because a gather is slow on a TPU."""
+    choices: list[jax.Array | float] = list(table)
+    for bit in range(len(table).bit_length() - 1):
+        is_set = codes & 1 << bit != 0
+        pairs = zip(choices[::2], choices[1::2], strict=True)
+        choices = [jnp.where(is_set, odd, even) for even, odd in pairs]
+    return jnp.asarray(choices[0], jnp.float32)
