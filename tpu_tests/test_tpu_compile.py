@@ -29,11 +29,7 @@ from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
 from tests.support.tiny_models import CONFIG
 
-pytestmark = [
-    pytest.mark.tpu_compiler,
-    # A cached program cannot be loaded without its chip, so JAX warns and compiles it again.
-    pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache"),
-]
+pytestmark = pytest.mark.tpu_compiler
 
 SLICES = ["v5e:2x2", "v6e:2x2"]
 FAMILIES = [
@@ -126,6 +122,15 @@ def test_a_decode_step_copies_neither_the_pool_nor_a_layer(topology, dtype):
     blueprint = llama_8b(topology, dtype=dtype, kv_cache_memory_bytes=4 * 2**30, max_model_len=8192)
     compiled = blueprint.programs.lower(Program("trunk", 64)).compile()
     assert_nothing_big_is_copied(blueprint, compiled)
+
+
+def test_pairing_small_heads_does_not_copy_the_pool():
+    options = {"kv_cache_memory_bytes": 2**32, "max_model_len": 8192}
+    blueprint = blueprint_for({**LLAMA_8B, "head_dim": 64}, devices_of("v6e:2x2"), **options)
+    assert blueprint.parts.attention.pairs_heads(8)
+    assert_nothing_big_is_copied(
+        blueprint, blueprint.programs.lower(Program("trunk", 64)).compile()
+    )
 
 
 @pytest.mark.parametrize("backend", ["tpu", "xla"])

@@ -5,7 +5,7 @@ be almost all padding for them.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -63,7 +63,18 @@ class TpuAttention(AttentionKernel):
         shape = 2 * self._half_width // LANES, self.page_size, LANES
         return jax.ShapeDtypeStruct(shape, store.entry_dtype(self)), *store.scale_formats(self)
 
+    def pairs_heads(self, kv_heads: int) -> bool:
+        """Two small heads can pass for one of 128 lanes, which halves the matrix unit's loads."""
+        return self.head_dim <= LANES // 2 and kv_heads % 2 == 0 and self.codes != "int8"
+
+    @property
+    def _for_pairs(self) -> "TpuAttention":
+        tuning = self.tuning or tuning_for(self.generation, self.head_dim)
+        return replace(self, head_dim=LANES, tuning=tuning)
+
     def blocks_for(self, kv_heads: int, group: int) -> BlockChooser:
+        if self.pairs_heads(kv_heads):
+            return self._for_pairs.blocks_for(kv_heads // 2, 2 * group)
         return BlockChooser(
             tuning=self.tuning or tuning_for(self.generation, self.head_dim),
             generation=self.generation,
@@ -84,6 +95,8 @@ class TpuAttention(AttentionKernel):
         window: jax.Array,
     ) -> tuple[jax.Array, Pool]:
         num_tokens, kv_heads, half = len(queries), pool[0].shape[2], self._half_width
+        if self.pairs_heads(kv_heads):
+            return self._attend_in_pairs(queries, new, pool, layer, layout, window)
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
         seqs = jnp.arange(len(layout.kv_lens), dtype=jnp.int32)
@@ -122,6 +135,22 @@ class TpuAttention(AttentionKernel):
         out = jnp.where(for_tokens(jnp.arange(num_tokens) < layout.num_tokens), out, 0)
         out = out[..., width - half : width - half + self.head_dim]
         return out.reshape(queries.shape).astype(jnp.float32), pool
+
+    def _attend_in_pairs(
+        self, queries: jax.Array, new: NewTokens | None, pool: Pool, *rest: Any
+    ) -> tuple[jax.Array, Pool]:
+        """A pair's pages hold both keys, then both values. A query is zero in the other's lanes."""
+        [entries], tokens, half = pool, len(queries), LANES // 2
+        layers, pages, kv_heads, _, *page = entries.shape
+        is_own = (jnp.arange(2)[:, None] == jnp.arange(LANES)[None] // half)[None, None, :, None]
+        rows = pad_axis(queries, 2, half).reshape(tokens, kv_heads // 2, 2, -1, half)
+        rows = jnp.where(is_own, jnp.concatenate([rows, rows], axis=-1), 0)
+        new = jax.tree.map(lambda each: pad_axis(each, 2, half).reshape(tokens, -1, LANES), new)
+        pairs = entries.reshape(layers, pages, kv_heads // 2, 2, *page)
+        out, (pairs,) = self._for_pairs(rows.reshape(tokens, -1, LANES), new, (pairs,), *rest)
+        out = out.reshape(rows.shape)
+        out = jnp.where(is_own[..., :1], out[..., :half], out[..., half:])[..., : self.head_dim]
+        return out.reshape(queries.shape), (pairs.reshape(entries.shape),)
 
     def _run(
         self,

@@ -98,12 +98,13 @@ def ours(chip: str, head_dim: int, phase: str, tuning: Tuning | None = None) -> 
     kernel = our_kernel(chip, head_dim, tuning)
     chooser = kernel.blocks_for(KV_HEADS, GROUP)
     blocks = chooser.for_decode() if phase == "decode" else chooser.for_prefill(CONTEXT)
+    heads = blocks.heads * (1 + kernel.pairs_heads(KV_HEADS))
     yield Candidate(
-        f"{blocks.heads} heads, {blocks.tokens} tokens, {blocks.pages * PAGE} keys",
+        f"{heads} heads, {blocks.tokens} tokens, {blocks.pages * PAGE} keys",
         kernel,
         our_inputs(kernel, phase, jax.ShapeDtypeStruct),
         f"ragged_paged_attention_{phase}",
-        *(blocks.heads, blocks.tokens, blocks.pages * PAGE),
+        *(heads, blocks.tokens, blocks.pages * PAGE),
         tail=(blocks.tail_pages * PAGE, blocks.tail_limit(PAGE))
         if blocks.tail_pages < blocks.pages
         else None,
