@@ -26,7 +26,7 @@ def test_decode_needs_fewer_bundles_than_jaxs_kernel_and_waits_for_its_dma():
 
 
 def test_the_kernel_reads_what_the_tuner_writes(tmp_path, monkeypatch):
-    best = {64: Tuning(512, 1024, 256), 128: Tuning(1024, 256, 1024)}
+    best = {64: Tuning(512, 1024, 512), 128: Tuning(1024, 256, 1024)}
 
     def cost(chip, head_dim, phase, tuning):
         own = slice(1) if phase == "decode" else slice(1, None)

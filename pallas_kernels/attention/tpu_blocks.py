@@ -32,7 +32,7 @@ class BlockShape:
     tail_pages: int  # In the blocks that end a sequence.
 
     def tail_limit(self, page_size: int) -> int:
-        """Up to this many keys, small blocks cost less than one large one."""
+        """In a decode, up to this many keys, small blocks cost less than one large one."""
         return max(self.pages * page_size * 3 // 4, self.tail_pages * page_size)
 
     @property

@@ -58,49 +58,49 @@ def kernel(
     visit, num_visits = pl.program_id(1), scalars.num_visits[0]
     pages = _Pages(scalars, (*written, *pool[len(written) :]), stream, pl.program_id(0))
     large, small = blocks.pages * pages.size, blocks.tail_pages * pages.size
-    long_enough = blocks.tail_limit(pages.size)
+    find_span = functools.partial(_find_span, scalars, blocks, pages.size, scoring.causal)
 
     @pl.when(visit < num_visits)  # A grid has at least one step.
     def attend() -> None:
-        span = _find_span(scalars, visit, blocks, scoring.causal)
-        after = _find_span(scalars, jnp.minimum(visit + 1, num_visits - 1), blocks, scoring.causal)
+        span = find_span(visit)
+        after = find_span(jnp.minimum(visit + 1, num_visits - 1))
         after = after._replace(end=jnp.where(visit + 1 < num_visits, after.end, 0))
         # Blocks start at the window's first page, so that none before it is fetched or computed.
         first, first_after = (_round_down(each.begin, pages.size) for each in (span, after))
 
-        def fetch(seq: jax.Array, start: jax.Array, end: jax.Array, buffer: jax.Array) -> None:
-            size = jnp.where(end - start > long_enough, large, small)
-            pages.fetch(seq, start, jnp.minimum(end - start, size), buffer, large, wait=False)
+        def length_at(span: Span, start: jax.Array) -> jax.Array:
+            return jnp.minimum(span.end - start, jnp.where(start < span.tail, large, small))
 
         @pl.when(visit == 0)
         def prime() -> None:
             stream.next_buffer[0] = 0
-            fetch(span.seq, first, span.end, jnp.int32(0))
+            pages.fetch(span.seq, first, length_at(span, first), jnp.int32(0), large, wait=False)
 
         def visit_block(size: int, place: _Place) -> _Place:
             start, buffer = place
             is_last = start + size >= span.end
-            next_seq, next_start, next_end = jax.tree.map(
+            seq, position, length = jax.tree.map(
                 lambda theirs, own: jnp.where(is_last, theirs, own),
-                (after.seq, first_after, after.end),
-                (span.seq, start + size, span.end),
+                (after.seq, first_after, length_at(after, first_after)),
+                (span.seq, start + size, length_at(span, start + size)),
             )
-            fetch(next_seq, next_start, next_end, 1 - buffer)
+            pages.fetch(seq, position, length, 1 - buffer, large, wait=False)
             pages.fetch(span.seq, start, span.end - start, buffer, size, wait=True)
             if new is not None:
                 pl.when(is_last)(lambda: pages.write(new, span, start, buffer, wait=False))
             kv = stream.kv.at[buffer, :, :, :size]
             scales = None if stream.scales is None else stream.scales.at[buffer, :, :, :size]
-            add_block(queries, kv, scales, softmax, span, start, scoring)
+            masks = size == small or blocks.tokens == 1
+            add_block(queries, kv, scales, softmax, span if masks else None, start, scoring)
             if new is not None:
                 pl.when(is_last)(lambda: pages.write(new, span, start, buffer, wait=True))
             return start + size, 1 - buffer
 
         softmax.clear()
         place = first, stream.next_buffer[0]
-        for size, least in [(large, long_enough)] * (large > small) + [(small, 0)]:
+        for size, stop in [(large, span.tail)] * (large > small) + [(small, span.end)]:
             place = jax.lax.while_loop(
-                lambda place, least=least: span.end - place[0] > least,  # type: ignore[misc]
+                lambda place, stop=stop: place[0] < stop,  # type: ignore[misc]
                 functools.partial(visit_block, size),
                 place,
             )
@@ -122,7 +122,9 @@ def _round_down(value: jax.Array, multiple: int) -> jax.Array:
     return _div(value, multiple) * multiple
 
 
-def _find_span(scalars: Scalars, visit: jax.Array, blocks: BlockShape, causal: bool) -> Span:
+def _find_span(
+    scalars: Scalars, blocks: BlockShape, page_size: int, causal: bool, visit: jax.Array
+) -> Span:
     seq, block_start = scalars.seqs[visit], scalars.blocks[visit] * blocks.tokens
     seq_start, seq_end = scalars.token_starts[seq], scalars.token_ends[seq]
     length, window = scalars.kv_lens[seq], scalars.window[0]
@@ -132,10 +134,16 @@ def _find_span(scalars: Scalars, visit: jax.Array, blocks: BlockShape, causal: b
     def position_of(token: jax.Array) -> jax.Array:
         return length - seq_end + token if causal else jnp.full_like(token, length - 1)
 
+    first_end = position_of(jnp.maximum(seq_start, block_start)) + 1
+    end = position_of(jnp.minimum(seq_end, block_start + blocks.tokens) - 1) + 1
+    tail = end - blocks.tail_limit(page_size)
+    if blocks.tokens > 1:  # Large blocks of prompt rows have no masks, so every row must see all.
+        tail = jnp.where(end <= window, first_end + 1 - blocks.pages * page_size, 0)
     return Span(
         seq=seq,
-        begin=jnp.maximum(position_of(jnp.maximum(seq_start, block_start)) + 1 - window, 0),
-        end=position_of(jnp.minimum(seq_end, block_start + blocks.tokens) - 1) + 1,
+        begin=jnp.maximum(first_end - window, 0),
+        tail=tail,
+        end=end,
         window=window,
         positions=None if blocks.tokens == 1 or not causal else position_of(tokens),
         owns_row=(tokens >= seq_start) & (tokens < seq_end),

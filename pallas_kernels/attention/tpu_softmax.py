@@ -22,6 +22,7 @@ class Span(NamedTuple):
 
     seq: jax.Array
     begin: jax.Array  # The first position that any of its rows sees.
+    tail: jax.Array  # Blocks that start before this are large.
     end: jax.Array
     window: jax.Array
     positions: jax.Array | None  # [rows, 1]. None if every row sees all of it.
@@ -29,10 +30,8 @@ class Span(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """The first two hold each row's value in every lane, which spares a broadcast at each use."""
-
-    top: Ref  # [heads, rows, LANES]: the largest score so far
-    total: Ref  # [heads, rows, LANES]
+    top: Ref  # [heads, rows, LANES]: the largest score so far, in every lane
+    total: Ref  # [heads, rows, LANES]: to be summed over the lanes
     weighted: Ref  # [heads, rows, width]
 
     def clear(self) -> None:
@@ -41,7 +40,7 @@ class Softmax(NamedTuple):
         self.weighted[...] = jnp.zeros_like(self.weighted)
 
     def result(self, head: int) -> jax.Array:  # [rows, width]
-        return self.weighted[head] / _widen(self.total[head], self.weighted.shape[2])
+        return self.weighted[head] / self.total[head].sum(axis=1, keepdims=True)
 
 
 def add_block(
@@ -49,19 +48,13 @@ def add_block(
     kv: Ref,  # [heads, columns, size, LANES]
     scales: Ref | None,  # [heads, keys and values, size]
     softmax: Softmax,
-    span: Span,
+    span: Span | None,  # None if every row sees all of the block.
     start: jax.Array,  # The block's first position.
     scoring: Scoring,
 ) -> None:
     (heads, _, width), size, dtype = queries.shape, kv.shape[2], queries.dtype
     own_columns = width // LANES  # Of a key, or of a value.
-    columns = jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
-    is_used = _is_within(start + columns, span.begin, span.end)
-    is_visible = is_used
-    if span.positions is not None:
-        newest = span.positions - start
-        is_visible = (columns <= newest) & (columns > newest - span.window)
-    used_bits = _bits_of_rows(span.begin - start, span.end - start, size, kv.dtype)
+    masks = span and _find_masks(span, start, size, kv.dtype)
     # The scale goes into the exponent's own multiplication.
     gain = (scoring.soft_cap or scoring.scale) * math.log2(math.e)
 
@@ -81,7 +74,7 @@ def add_block(
             scores *= jax.lax.bitcast_convert_type(scales[head], jnp.float32)[:1]
         if scoring.soft_cap is not None:
             scores = jnp.tanh(scores * (scoring.scale / scoring.soft_cap))
-        return jnp.where(is_visible, scores, -jnp.inf)
+        return jnp.where(masks.is_visible, scores, -jnp.inf) if masks else scores
 
     def weigh(head: int, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         old_top = softmax.top[head]
@@ -89,20 +82,46 @@ def add_block(
         weights = jnp.exp2((scores - _widen(top, size)) * gain)
         shrink = jnp.exp2((old_top - top) * gain)
         softmax.top[head] = top
-        softmax.total[head] = shrink * softmax.total[head] + weights.sum(axis=1, keepdims=True)
+        softmax.total[head] = shrink * softmax.total[head] + _fold(weights)
         if scales is not None:
             value_scales = jax.lax.bitcast_convert_type(scales[head], jnp.float32)[1:]
-            weights *= jnp.where(is_used, value_scales, 0)
+            weights *= jnp.where(masks.is_used, value_scales, 0) if masks else value_scales
         return weights.astype(dtype), shrink
 
     # Stage by stage, so that the matrix unit has another head's work while one's softmax runs.
     all_scores = [score(head) for head in range(heads)]
     for head, (weights, shrink) in enumerate([weigh(*each) for each in enumerate(all_scores)]):
-        # A weight of zero does not hide a NaN in a page's tail or in a buffer never filled.
-        words = (pltpu.bitcast(kv[head, i], jnp.int32) for i in range(kv.shape[1])[-own_columns:])
-        values = join([pltpu.bitcast(each & used_bits, kv.dtype) for each in words])
-        added = product(weights, values, 0)
+        values = [kv[head, i] for i in range(kv.shape[1])[-own_columns:]]
+        if masks:  # A weight of zero does not hide a NaN in a page's tail or in a stale buffer.
+            words = (pltpu.bitcast(each, jnp.int32) & masks.used_bits for each in values)
+            values = [pltpu.bitcast(each, kv.dtype) for each in words]
+        added = product(weights, join(values), 0)
         softmax.weighted[head] = _widen(shrink, width) * softmax.weighted[head] + added
+
+
+class _Masks(NamedTuple):
+    is_visible: jax.Array  # [rows or 1, size]
+    is_used: jax.Array  # [1, size]: by any row
+    used_bits: jax.Array  # The same, for the words of a block of values.
+
+
+def _find_masks(span: Span, start: jax.Array, size: int, dtype: jnp.dtype) -> _Masks:
+    columns = jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
+    is_used = is_visible = _is_within(start + columns, span.begin, span.end)
+    if span.positions is not None:
+        newest = span.positions - start
+        is_visible = (columns <= newest) & (columns > newest - span.window)
+    return _Masks(
+        is_visible, is_used, _bits_of_rows(span.begin - start, span.end - start, size, dtype)
+    )
+
+
+def _fold(weights: jax.Array) -> jax.Array:
+    """To [rows, LANES] with the same sums. Adding whole tiles is cheaper than crossing lanes."""
+    if weights.shape[1] % LANES:
+        return weights.sum(axis=1, keepdims=True) / LANES
+    first, *rest = (weights[:, lane : lane + LANES] for lane in range(0, weights.shape[1], LANES))
+    return sum(rest, first)
 
 
 def _is_within(values: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:

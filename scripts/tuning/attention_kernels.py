@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     tokens: int
     keys: int
     skips_future: bool = True
+    shorter_loops: int = 0  # Of the same kernel, for another phase.
     tail: tuple[int, int] | None = (
         None  # Ours has a second loop: its keys, and where it takes over.
     )
@@ -44,6 +45,8 @@ class Candidate(NamedTuple):
             tiles = range(self.tokens, CONTEXT + self.tokens, self.tokens)
             ends = [min(end, CONTEXT) if self.skips_future else CONTEXT for end in tiles]
         small, limit = self.tail or (self.keys, 0)
+        if self.tail and phase == "prefill":  # Large blocks stop short of the diagonal.
+            limit = self.keys + self.tokens - 2
         large = [len(range(0, end - limit, self.keys)) for end in ends]
         rest = [len(range(n * self.keys, end, small)) for n, end in zip(large, ends, strict=True)]
         return KV_HEADS // self.heads * sum(large), KV_HEADS // self.heads * sum(rest)
@@ -171,7 +174,8 @@ def tpu_inference(chip: str, head_dim: int, phase: str) -> Iterator[Candidate]:
             **sizes,
         )
         blocks = f"{tokens} tokens, {keys} keys"
-        yield Candidate(blocks, function, arguments, "RPA", KV_HEADS, tokens, keys)
+        shorter = int(bool(suffix) and phase == "prefill")
+        yield Candidate(blocks, function, arguments, "RPA", KV_HEADS, tokens, keys, True, shorter)
 
 
 KERNELS = {"jax-engine": ours, "JAX": bundled, "tpu-inference": tpu_inference}

@@ -28,8 +28,7 @@ class Result(NamedTuple):
 def measure(chip: str, phase: str, candidate: Candidate) -> Result:
     schedules.compile_for(chip, candidate.function, candidate.arguments)
     loops, (turns, tail_turns) = schedules.read_loops(candidate.kernel), candidate.turns(phase)
-    # A peer's kernel may have a loop for each phase. The least that could be meant is counted.
-    loop = loops[0] if candidate.tail else min(loops)
+    loop = loops[0] if candidate.tail else sorted(loops)[candidate.shorter_loops]
     keys = workloads.CONTEXT * (workloads.DECODES if phase == "decode" else 1)
     whole, arithmetic = (
         (own * turns + tail * tail_turns) / keys

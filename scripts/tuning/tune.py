@@ -18,7 +18,7 @@ from typing import Any
 
 DECODE_KEYS = (512, 1024, 2048)
 PREFILL_KEYS = (256, 512, 1024)
-PREFILL_ROWS = (256, 512, 1024)
+PREFILL_ROWS = (512, 1024)  # More would be mostly padding for short prompts.
 
 Cost = Callable[[str, Any], float]  # Of a phase, with a Tuning.
 

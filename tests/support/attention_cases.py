@@ -52,14 +52,16 @@ CASES = {
     "page edges": Case(((15, 16, 17, 31, 32, 33), (1,) * 6, (1,) * 6), kv_heads=1),
     "odd bfloat16 tails": Case(((15, 16, 17), (1, 1, 1), (1, 2, 3)), dtype="bfloat16"),
     "many decodes": Case((tuple(range(1, 12)), (1,) * 11), kv_heads=1, group=2),
-    "several blocks": Case(((300, 3), (290, 1), (1, 1)), kv_heads=1, group=1, page_size=64),
+    "several blocks": Case(
+        ((300, 3), (220, 1), (70, 2), (1, 1)), kv_heads=1, group=1, page_size=64
+    ),
     "no grouping": Case(MIXED, kv_heads=3, group=1),
     "one kv head": Case(MIXED, kv_heads=1, group=8),
     "group of 7": Case(MIXED, kv_heads=1, group=7, dtype="bfloat16"),
     "window": Case(((50, 9), (1, 30), (1, 1)), window=21),
     "window of one": Case(MIXED, window=1),
     "window over blocks": Case(
-        ((330,), (270,), (1,)), kv_heads=1, group=2, page_size=64, window=70, dtype="bfloat16"
+        ((530,), (70,), (1,)), kv_heads=1, group=2, page_size=64, window=70, dtype="bfloat16"
     ),
     "soft cap": Case(MIXED, soft_cap=2.0),
     "wide soft cap": Case(MIXED, soft_cap=50.0, window=20, query_scale=4),
@@ -79,7 +81,12 @@ CASES = {
     ),
     "int8": Case(MIXED, codes="int8", page_size=128, soft_cap=5.0, window=21),
     "int8 in bfloat16, over blocks": Case(
-        ((330, 2), (270, 1), (1, 3)), codes="int8", page_size=128, head_dim=128, dtype="bfloat16"
+        ((530, 2), (20, 1), (1, 3)),
+        codes="int8",
+        page_size=128,
+        head_dim=128,
+        group=1,
+        dtype="bfloat16",
     ),
 }
 
