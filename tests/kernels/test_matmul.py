@@ -75,6 +75,19 @@ def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
         np.testing.assert_array_equal(out[rows:], 0)
 
 
+@pytest.mark.main_only
+@pytest.mark.parametrize("layout", LAYOUTS[1:5], ids=name_of)
+@pytest.mark.parametrize("name", CPU_KERNELS)
+def test_extreme_activations_stay_in_their_own_rows(name, layout):
+    kernel = KERNELS[name](dtype=DTYPES[1], quantization=layout)
+    x, matrices, stack = coded_operands(kernel, 6, 40, 200)
+    x[0, 7], x[1, 199], x[2], x[3], x[4] = np.nan, -np.inf, 0, x[3] * 2.0**-60, x[4] * 2.0**60
+    x[5] = np.sign(matrices[1, 0])  # The largest products, which must not saturate.
+    out = multiply(kernel, x, stack, 40, 6)
+    assert not np.isfinite(out[:2]).any()
+    matmul_cases.assert_product(kernel, out[2:], x[2:], matrices[1])
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_come_back_out_of_the_packed_weight(name, dtype):

@@ -3,9 +3,12 @@
 //   kTileRows       the most rows whose sums for one panel fit in registers
 //   kWideTileRows   the same for two panels
 //   kHasBf16Dot     whether it defines bf16_dot(sums, left pairs, right pairs)
+//   kByteTileRows   the same for byte_dot<Bits>(sums, codes, signed bytes), or 0 if it has none
 #include "simd.inc"
+#include "tasks.inc"
 #include "strip.inc"
 #include "codes.inc"
+#include "bytes.inc"
 #include "matmul.inc"
 #include "pages.inc"
 #include "coded_pages.inc"

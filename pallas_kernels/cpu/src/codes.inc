@@ -23,29 +23,38 @@ INLINE Floats code_values(Words codes, const float* table) {
   }
 }
 
+// An integer code's weight is (code - zero) * scale + offset.
+struct Group {
+  Floats scale, zero, offset;
+};
+
+template <int Bits>
+INLINE Group read_group(Zeros zeros, Words words) {
+  constexpr uint32_t kMask = (1u << Bits) - 1;
+  const Floats middle = splat(1 << (Bits - 1));
+  if (zeros == Zeros::kNone) return {(Floats)words, middle, Floats{}};
+  if (zeros == Zeros::kOffset) {
+    return {(Floats)(words & 0xffff0000u), middle, (Floats)(words << 16)};
+  }
+  const Floats zero = __builtin_convertvector((Ints)(words & kMask), Floats);
+  return {(Floats)(words & ~kMask), zero, Floats{}};
+}
+
 // Widens `lines` lines of codes, whose columns have the group words in the line `group`.
 template <Codes Kind, typename Out>
 void widen_lines(const Coding& coding, const uint32_t* codes, const uint32_t* group, int64_t lines,
                  Out* out) {
   constexpr int kBits = bits_of(Kind), kFields = 32 / kBits;
   constexpr uint32_t kMask = (1u << kBits) - 1;
-  constexpr float kMiddle = Kind == Codes::kFp8 || Kind == Codes::kTable ? 0 : 1 << (kBits - 1);
   for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const Words words = load<Words>(group + lane);
-    Floats scale = (Floats)words, zero = splat(kMiddle), offset{};
-    if (coding.zeros == Zeros::kPoint) {
-      scale = (Floats)(words & ~kMask);
-      zero = __builtin_convertvector((Ints)(words & kMask), Floats);
-    } else if (coding.zeros == Zeros::kOffset) {
-      scale = (Floats)(words & 0xffff0000u);
-      offset = (Floats)(words << 16);
-    }
+    const Group own = read_group<kBits>(coding.zeros, load<Words>(group + lane));
+    const Floats zero = Kind == Codes::kFp8 || Kind == Codes::kTable ? Floats{} : own.zero;
     for (int64_t line = 0; line < lines; ++line) {
       __builtin_prefetch(codes + (line + 32) * kPanel);
       const Words fields = load<Words>(codes + line * kPanel + lane);
       const auto weight = [&](int field) __attribute__((always_inline)) {
-        return (code_values<Kind>(fields >> field * kBits & kMask, coding.table) - zero) * scale +
-               offset;
+        const Floats value = code_values<Kind>(fields >> field * kBits & kMask, coding.table);
+        return (value - zero) * own.scale + own.offset;
       };
       UNROLL for (int field = 0; field < kFields; field += kPerWord<Out>) {
         Floats word = weight(field);

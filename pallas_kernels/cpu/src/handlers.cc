@@ -24,7 +24,9 @@ std::vector<const InstructionSet*> detect_instruction_sets() {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   if (avx512 && sets.empty()) {
-    if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&kAvx512Bf16);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      sets.push_back(&kAvx512Bf16);
+    }
     sets.push_back(&kAvx512);
   }
   if (avx2) sets.push_back(&kAvx2);

@@ -1,4 +1,6 @@
 #if defined(__x86_64__)
+#include <immintrin.h>
+
 #include "kernels.h"
 
 // EMULATE_AVX512 builds the same 16-lane code from narrower instructions, for the tests.
@@ -9,8 +11,23 @@ TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
 #endif
 namespace jax_engine {
 namespace {
-constexpr int kLanes = 16, kTileRows = 8, kWideTileRows = 8;
+constexpr int kLanes = 16, kTileRows = 8, kWideTileRows = 8, kByteTileRows = 4;
 constexpr bool kHasBf16Dot = false;
+
+template <int Bits, typename Sums, typename Bytes>
+inline __attribute__((always_inline)) Sums byte_dot(Sums sums, Bytes codes, Bytes left) {
+#if defined(EMULATE_AVX512)
+  return plain_byte_dot(sums, codes, left);
+#else
+  const auto dot = [&](Bytes small, short factor) __attribute__((always_inline)) {
+    const __m512i pairs = _mm512_maddubs_epi16((__m512i)small, (__m512i)left);
+    return (Sums)_mm512_madd_epi16(pairs, _mm512_set1_epi16(factor));
+  };
+  if constexpr (Bits < 8) return sums + dot(codes, 1);
+  return sums + dot(codes & 0x0f0f0f0f, 1) + dot(codes >> 4 & 0x0f0f0f0f, 16);
+#endif
+}
+
 #include "all_kernels.inc"
 }  // namespace
 

@@ -3,7 +3,7 @@
 
 namespace jax_engine {
 namespace {
-constexpr int kLanes = 4, kWideTileRows = 1;
+constexpr int kLanes = 4, kWideTileRows = 1, kByteTileRows = 0;
 #if defined(__aarch64__)
 constexpr int kTileRows = 5;
 #else

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -34,6 +35,16 @@ constexpr int kStrip = 2 * kPanel;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Adds to each lane the products of its four unsigned codes and four signed bytes.
+template <typename Sums, typename Bytes>
+Sums plain_byte_dot(const Sums& sums, const Bytes& codes, const Bytes& left) {
+  Sums total = sums;
+  for (int bit = 0; bit < 32; bit += 8) {
+    total += (Sums)(codes >> bit & 0xff) * ((Sums)(left << (24 - bit)) >> 24);
+  }
+  return total;
+}
 
 // Quantized weights, as matmul/quantization.py describes them. Their panels are lines of 16 words:
 // first the codes, as many steps in depth to a word as fit, and then a line for each group.

@@ -1,11 +1,5 @@
 // out = x times a packed weight.
 
-// A task's rows of x stay in the second-level cache while the weight streams past them.
-constexpr int64_t kRowBlockBytes = 256 << 10;
-// Enough tasks that a thread which loses its core for a moment delays little.
-constexpr int64_t kTasksPerThread = 16;
-constexpr int64_t kPrefetchBytes = 1024;
-
 template <typename Element>
 const Operand<Element>* left_operand(const MatmulArgs& args) {
   if constexpr (std::is_same_v<Operand<Element>, float>) {
@@ -13,11 +7,8 @@ const Operand<Element>* left_operand(const MatmulArgs& args) {
   } else {
     thread_local std::vector<char> memory;
     bf16* narrowed = grow<bf16>(memory, args.rows * args.depth);
-    constexpr int64_t kRowsPerTask = 16;
-    parallel_for(ceil_div(args.rows, kRowsPerTask), [&](int64_t task) {
-      const int64_t start = task * kRowsPerTask * args.depth;
-      const int64_t rows = std::min(kRowsPerTask, args.rows - task * kRowsPerTask);
-      narrow_all(args.x + start, rows * args.depth, narrowed + start);
+    for_each_row(args.rows, [&](int64_t row) {
+      narrow_all(args.x + row * args.depth, args.depth, narrowed + row * args.depth);
     });
     return narrowed;
   }
@@ -29,8 +20,8 @@ void multiply_plain(const MatmulArgs& args, int64_t strip, const Operand<Element
                     int64_t rows) {
   const Element* panel = static_cast<const Element*>(args.weight) + strip * kStrip * args.depth;
   const Element* second = panel + kPanel * args.depth;
-  constexpr int64_t kAhead = kPrefetchBytes / sizeof(Element);
-  const Segment<Element> whole{{panel, second}, args.depth, {panel + kAhead, second + kAhead}};
+  const int64_t ahead = kStrip * args.depth;
+  const Segment<Element> whole{{panel, second}, args.depth, {panel + ahead, second + ahead}};
   multiply_strip<Element>({left, args.depth, &whole, 1, out, args.columns, false}, rows);
 }
 
@@ -64,25 +55,17 @@ void multiply_coded(const MatmulArgs& args, int64_t strip, const Left* left, flo
 template <typename Element>
 void matmul(const MatmulArgs& args) {
   if (args.rows == 0) return;
+  // In float32 the activations are never rounded.
+  if constexpr (kByteTileRows > 0 && std::is_same_v<Element, bf16>) {
+    if (args.coding.codes == Codes::kInt2) return multiply_bytes<2>(args);
+    if (args.coding.codes == Codes::kInt4) return multiply_bytes<4>(args);
+    if (args.coding.codes == Codes::kInt8) return multiply_bytes<8>(args);
+  }
   const Operand<Element>* left = left_operand<Element>(args);
-  const int64_t depth = args.depth;
   const bool is_plain = args.coding.codes == Codes::kNone;
   const auto multiply = is_plain ? multiply_plain<Element> : multiply_coded<Operand<Element>>;
-
-  const int64_t rows_in_cache = kRowBlockBytes / (depth * sizeof(Operand<Element>));
-  const int64_t row_blocks = ceil_div(args.rows, std::max<int64_t>(rows_in_cache, 48));
-  const int64_t block_rows = round_up(ceil_div(args.rows, row_blocks), kTileRows);
-  const int64_t strips = args.columns / kStrip;
-  const int64_t task_strips = std::clamp<int64_t>(
-      strips * row_blocks / (kTasksPerThread * thread_count()), 1, 16);
-  const int64_t column_blocks = ceil_div(strips, task_strips);
-
-  parallel_for(ceil_div(args.rows, block_rows) * column_blocks, [&](int64_t task) {
-    const int64_t row = task / column_blocks * block_rows;
-    const int64_t first = task % column_blocks * task_strips;
-    for (int64_t strip = first; strip < std::min(first + task_strips, strips); ++strip) {
-      multiply(args, strip, left + row * depth, args.out + row * args.columns + strip * kStrip,
-               std::min(block_rows, args.rows - row));
-    }
+  for_each_strip(args, sizeof *left, kTileRows, [&](int64_t strip, int64_t row, int64_t rows) {
+    float* out = args.out + row * args.columns + strip * kStrip;
+    multiply(args, strip, left + row * args.depth, out, rows);
   });
 }

@@ -8,6 +8,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRoundingBias = 12582912.0f;  // 1.5 * 2^23 leaves an integer in the low bits.
 
 template <typename Value>
 INLINE Value load(const void* address) {
@@ -17,6 +18,9 @@ INLINE Value load(const void* address) {
 }
 
 INLINE void store(float* address, Floats value) { std::memcpy(address, &value, sizeof value); }
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -39,7 +43,6 @@ INLINE float max_lanes(Floats value) {
 
 // e^x for x <= 0, to about one unit in the last place. Minus infinity gives 0, and NaN stays NaN.
 INLINE Floats exp_nonpositive(Floats x) {
-  constexpr float kRoundingBias = 12582912.0f;  // 1.5 * 2^23 leaves the integer in the low bits.
   const Floats biased = x * 1.44269504f + kRoundingBias;
   const Floats n = biased - kRoundingBias;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two exact parts.

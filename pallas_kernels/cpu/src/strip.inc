@@ -22,7 +22,7 @@ template <typename Element>
 struct Segment {
   const Element* panels[2];
   int64_t depth;
-  const Element* upcoming[2];  // Memory to prefetch, line for line, while each panel is read.
+  const Element* upcoming[2];  // Panels of the same size, to prefetch while these are read.
 };
 
 template <typename Element>
@@ -66,12 +66,13 @@ INLINE void add_word(Floats (&sums)[Rows][Vectors], const Operand<Element>* left
 }
 
 template <typename Element, int Rows, int Panels>
-INLINE void multiply_tile(const StripProduct<Element>& product, int64_t row, int first_panel) {
+INLINE void multiply_tile(const StripProduct<Element>& product, const Tile& tile, int first_panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   const int64_t stride = product.left_stride, out_stride = product.out_stride;
-  const Operand<Element>* left = product.left + row * stride;
-  float* out = product.out + row * out_stride + first_panel * kPanel;
+  const Operand<Element>* left = product.left + tile.row * stride;
+  float* out = product.out + tile.row * out_stride + first_panel * kPanel;
 
+  const int64_t pace = tile.pace;
   Floats sums[Rows][kVectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -80,14 +81,16 @@ INLINE void multiply_tile(const StripProduct<Element>& product, int64_t row, int
   }
   for (int s = 0; s < product.segment_count; ++s) {
     const Segment<Element>& segment = product.segments[s];
-    const Element *panels[Panels], *upcoming[Panels];
+    const Element* panels[Panels];
+    const char* upcoming[Panels];
+    const int64_t lines = segment.depth / kPerWord<Element>;
     UNROLL for (int p = 0; p < Panels; ++p) {
       panels[p] = segment.panels[first_panel + p];
-      upcoming[p] = segment.upcoming[first_panel + p];
+      upcoming[p] = tile.own_part(segment.upcoming[first_panel + p], lines);
     }
     const int64_t end = segment.depth * kPanel;
     for (int64_t offset = 0; offset < end; offset += kPanel * kPerWord<Element>) {
-      UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(upcoming[p] + offset);
+      UNROLL for (int p = 0; p < Panels; ++p) prefetch(upcoming[p] += pace);
       add_word<Element>(sums, left, stride, panels, offset);
       left += kPerWord<Element>;
     }
@@ -97,25 +100,22 @@ INLINE void multiply_tile(const StripProduct<Element>& product, int64_t row, int
   }
 }
 
-// Picks the tile of exactly `rows` rows, both panels wide if the registers allow.
+// Picks the code for exactly the tile's rows, both panels wide if the registers allow.
 template <typename Element, int Rows = kTileRows>
-INLINE void multiply_rows(const StripProduct<Element>& product, int64_t row, int64_t rows) {
+INLINE void multiply_rows(const StripProduct<Element>& product, const Tile& tile) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_rows<Element, Rows - 1>(product, row, rows);
+    if (tile.rows < Rows) return multiply_rows<Element, Rows - 1>(product, tile);
   }
   if constexpr (Rows <= kWideTileRows) {
-    multiply_tile<Element, Rows, 2>(product, row, 0);
+    multiply_tile<Element, Rows, 2>(product, tile, 0);
   } else {
-    for (int panel = 0; panel < 2; ++panel) multiply_tile<Element, Rows, 1>(product, row, panel);
+    for (int panel = 0; panel < 2; ++panel) multiply_tile<Element, Rows, 1>(product, tile, panel);
   }
 }
 
 template <typename Element>
 __attribute__((noinline)) void multiply_strip(const StripProduct<Element>& product, int64_t rows) {
-  // Tiles of nearly equal height: a short last tile would wait on the multiplier's latency.
-  for (int64_t row = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
-    const int64_t height = std::min<int64_t>(kTileRows, ceil_div(rows - row, tiles));
-    multiply_rows(product, row, height);
-    row += height;
-  }
+  for_each_tile(rows, kTileRows, [&](const Tile& tile) __attribute__((always_inline)) {
+    multiply_rows(product, tile);
+  });
 }

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace jax_engine {
 namespace {
@@ -30,8 +31,8 @@ bool spin_once(const Ready& ready) {
 
 class Pool {
  public:
-  explicit Pool(int threads) : threads_(threads) {
-    for (int i = 1; i < threads; ++i) std::thread([this] { work(); }).detach();
+  explicit Pool(int threads) : threads_(threads), shares_(threads) {
+    for (int i = 1; i < threads; ++i) std::thread([this, i] { work(i); }).detach();
   }
 
   int threads() const { return threads_; }
@@ -42,40 +43,53 @@ class Pool {
     if (!owner) return false;
     task_ = task;
     context_ = context;
-    count_ = count;
     std::fegetenv(&float_mode_);
     unfinished_ = count;
-    unclaimed_ = count;
+    for (int i = 0; i < threads_; ++i) {
+      shares_[i].end = count * (i + 1) / threads_;
+      shares_[i].unclaimed = shares_[i].end - count * i / threads_;
+    }
     if (sleepers_ > 0) {
       std::lock_guard lock(sleep_);
       wake_.notify_all();
     }
-    drain(nullptr);
+    drain(0, nullptr);
     while (!spin_once([this] { return unfinished_ == 0; })) {
     }
     return true;
   }
 
  private:
+  // A thread takes its own consecutive tasks first, so that it reads memory in one stream.
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed{0};
+    int64_t end = 0;
+  };
+
   // The loop's fields are read only while a task is held, when its owner cannot have moved on.
-  void drain(std::fenv_t* own_mode) {
-    for (int64_t left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      // XLA flushes denormals; a result must not depend on the thread that computed it.
-      if (own_mode != nullptr && std::memcmp(own_mode, &float_mode_, sizeof float_mode_) != 0) {
-        std::fesetenv(&(*own_mode = float_mode_));
+  void drain(int thread, std::fenv_t* own_mode) {
+    int64_t done = 0;
+    for (int i = 0; i < threads_; ++i) {
+      Share& share = shares_[(thread + i) % threads_];
+      for (int64_t left = share.unclaimed; left > 0;) {
+        if (!share.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+        // XLA flushes denormals; a result must not depend on the thread that computed it.
+        if (own_mode != nullptr && std::memcmp(own_mode, &float_mode_, sizeof float_mode_) != 0) {
+          std::fesetenv(&(*own_mode = float_mode_));
+        }
+        task_(context_, share.end - left);
+        ++done;
+        left = share.unclaimed;
       }
-      task_(context_, count_ - left);
-      --unfinished_;
-      left = unclaimed_;
     }
+    unfinished_ -= done;
   }
 
-  void work() {
-    const auto has_work = [this] { return unclaimed_ > 0; };
+  void work(int thread) {
+    const auto has_work = [&] { return shares_[thread].unclaimed > 0; };
     std::fenv_t own_mode{};
     for (;;) {
-      drain(&own_mode);
+      drain(thread, &own_mode);
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       while (!spin_once(has_work)) {
         if (std::chrono::steady_clock::now() < deadline) continue;
@@ -89,13 +103,12 @@ class Pool {
   }
 
   const int threads_;
+  std::vector<Share> shares_;
   std::mutex owner_, sleep_;
   std::condition_variable wake_;
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
-  int64_t count_ = 0;
   std::fenv_t float_mode_{};
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   std::atomic<int> sleepers_{0};
 };

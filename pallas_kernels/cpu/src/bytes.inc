@@ -1,0 +1,164 @@
+// Products of integer codes and activations rounded to 8 bits, summed exactly within each block.
+//
+// A word of a panel already holds the four bytes that a lane of byte_dot takes. Narrower codes are
+// masked out of it field by field, and the activations are stored in the order that this gives.
+
+// A block of one row's activations is `scale` times its bytes.
+struct ByteBlock {
+  float scale;
+  float sum;      // Of the bytes.
+  int32_t start;  // What takes the middle of the codes' range out of a dot product.
+};
+
+struct ByteRows {
+  int8_t* bytes;      // [rows][depth]
+  ByteBlock* blocks;  // [rows][row_blocks]
+  int64_t block_size, row_blocks;
+};
+
+// Smaller blocks are more exact, and each costs a conversion of every sum.
+constexpr int64_t kLargestBlock = 64;
+
+INLINE int64_t byte_block_size(const MatmulArgs& args) {
+  const int64_t group_size = args.coding.group_size;
+  return group_size == args.depth ? kLargestBlock : std::gcd(group_size, kLargestBlock);
+}
+
+template <int Bits>
+void round_row(const float* x, int64_t depth, int64_t block_size, int8_t* bytes,
+               ByteBlock* blocks) {
+  constexpr int kFields = 8 / Bits, kLine = 4 * kFields;
+  for (int64_t start = 0; start < depth; start += block_size, ++blocks) {
+    const int count = std::min(block_size, depth - start);
+    uint32_t top_bits = 0;  // As bits, a NaN is the largest, and so it reaches the scale.
+    for (int i = 0; i < count; ++i) {
+      top_bits = std::max(top_bits, load<uint32_t>(x + start + i) & 0x7fffffff);
+    }
+    const float top = load<float>(&top_bits), inverse = top > 1e-30f ? 127 / top : 0;
+    int8_t rounded[kLargestBlock];
+    int32_t sum = 0;
+    for (int i = 0; i < count; ++i) {
+      const float biased = x[start + i] * inverse + kRoundingBias;
+      sum += rounded[i] = load<int32_t>(&biased);
+    }
+    for (int line = 0; line < count; line += kLine) {
+      UNROLL for (int i = 0; i < kLine; ++i) {
+        bytes[start + line + i] = rounded[line + i % 4 * kFields + i / 4];
+      }
+    }
+    *blocks = {top / 127, static_cast<float>(sum), -sum * (1 << (Bits - 1))};
+  }
+}
+
+template <int Bits>
+ByteRows round_to_bytes(const MatmulArgs& args) {
+  thread_local std::vector<char> memory[2];
+  const int64_t size = byte_block_size(args), count = ceil_div(args.depth, size);
+  const ByteRows rows{grow<int8_t>(memory[0], args.rows * args.depth),
+                      grow<ByteBlock>(memory[1], args.rows * count), size, count};
+  for_each_row(args.rows, [&](int64_t row) {
+    round_row<Bits>(args.x + row * args.depth, args.depth, size, rows.bytes + row * args.depth,
+                    rows.blocks + row * count);
+  });
+  return rows;
+}
+
+// Adds a block's dot products to the sums, with each column's word for the block's group.
+template <int Bits, Zeros Kind, int Rows, int Vectors>
+INLINE void add_block(Floats (&sums)[Rows][Vectors], const Ints (&dots)[Rows][Vectors],
+                      const Words (&groups)[Vectors], const ByteBlock* blocks, int64_t stride) {
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    const auto [scale, zero, offset] = read_group<Bits>(Kind, groups[v]);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const ByteBlock& block = blocks[r * stride];
+      Floats dot = __builtin_convertvector(dots[r][v], Floats);
+      if (Kind == Zeros::kPoint) dot -= (zero - (1 << (Bits - 1))) * block.sum;
+      dot *= scale;
+      if (Kind == Zeros::kOffset) dot += offset * block.sum;
+      sums[r][v] += dot * block.scale;
+    }
+  }
+}
+
+template <int Bits, Zeros Kind, int Rows>
+void multiply_byte_tile(const MatmulArgs& args, const ByteRows& left, const Tile& tile,
+                        int64_t column) {
+  constexpr int kVectors = 2, kLine = 32 / Bits;
+  constexpr uint32_t kMask = 0x01010101u * ((1 << Bits) - 1);
+  const int64_t depth = args.depth, group_size = args.coding.group_size;
+  const int64_t code_words = depth / kLine * kPanel;
+  const int64_t panel_words = code_words + depth / group_size * kPanel;
+  // The second vector is in the same panel or the next.
+  const int64_t next = kLanes == kPanel ? panel_words : kLanes;
+  const auto* strip = static_cast<const uint32_t*>(args.weight) + column / kStrip * 2 * panel_words;
+  const uint32_t* codes = strip + column % kStrip / kPanel * panel_words;
+  const uint32_t* group = codes + code_words;
+  const int8_t* bytes = left.bytes + tile.row * depth;
+  const ByteBlock* blocks = left.blocks + tile.row * left.row_blocks;
+  // The next strip, as one stream: each line that is read, of codes or of groups, stands for two.
+  const char* upcoming = tile.own_part(strip + 2 * panel_words, 2 * panel_words / kPanel);
+  const int64_t pace = tile.pace;
+  const auto look_ahead = [&]() __attribute__((always_inline)) {
+    UNROLL for (int i = 0; i < 2; ++i) prefetch(upcoming += pace);
+  };
+
+  Floats sums[Rows][kVectors] = {};
+  for (int64_t start = 0, group_end = group_size; start < depth; ++blocks) {
+    Ints dots[Rows][kVectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      dots[r][0] = dots[r][1] = blocks[r * left.row_blocks].start + Ints{};
+    }
+    const int64_t stop = std::min(depth, start + left.block_size);
+    do {
+      look_ahead();
+      const Words words[] = {load<Words>(codes), load<Words>(codes + next)};
+      UNROLL for (int field = 0; field < 8 / Bits; ++field) {
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Words four = load<uint32_t>(bytes + r * depth + 4 * field) + Words{};
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            dots[r][v] = byte_dot<Bits>(dots[r][v], words[v] >> field * Bits & kMask, four);
+          }
+        }
+      }
+      codes += kPanel, bytes += kLine;
+    } while ((start += kLine) < stop);
+    const Words groups[] = {load<Words>(group), load<Words>(group + next)};
+    add_block<Bits, Kind>(sums, dots, groups, blocks, left.row_blocks);
+    if (start == group_end) look_ahead(), group += kPanel, group_end += group_size;
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    float* out = args.out + (tile.row + r) * args.columns + column;
+    UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
+  }
+}
+
+template <int Bits, Zeros Kind, int Rows = kByteTileRows>
+INLINE void multiply_byte_rows(const MatmulArgs& args, const ByteRows& left, const Tile& tile,
+                               int64_t strip) {
+  if constexpr (Rows > 1) {
+    if (tile.rows < Rows) return multiply_byte_rows<Bits, Kind, Rows - 1>(args, left, tile, strip);
+  }
+  for (int column = 0; column < kStrip; column += 2 * kLanes) {
+    multiply_byte_tile<Bits, Kind, Rows>(args, left, tile, strip * kStrip + column);
+  }
+}
+
+template <int Bits, Zeros Kind>
+void multiply_bytes(const MatmulArgs& args) {
+  const ByteRows left = round_to_bytes<Bits>(args);
+  for_each_strip(args, 1, kByteTileRows, [&](int64_t strip, int64_t first, int64_t rows) {
+    for_each_tile(rows, kByteTileRows, [&](Tile tile) {
+      tile.row += first;
+      multiply_byte_rows<Bits, Kind>(args, left, tile, strip);
+    });
+  });
+}
+
+template <int Bits>
+void multiply_bytes(const MatmulArgs& args) {
+  switch (args.coding.zeros) {
+    case Zeros::kNone: return multiply_bytes<Bits, Zeros::kNone>(args);
+    case Zeros::kPoint: return multiply_bytes<Bits, Zeros::kPoint>(args);
+    case Zeros::kOffset: return multiply_bytes<Bits, Zeros::kOffset>(args);
+  }
+}
