@@ -12,6 +12,7 @@ from jax_engine.device.exhaustion import Stages
 from jax_engine.device.hardware import Hardware
 from jax_engine.device.runner import DeviceRunner, free
 from jax_engine.engine import Engine
+from jax_engine.errors import InvalidInputError
 from jax_engine.generating.factory import GenerationFactory
 from jax_engine.hosts import agreement
 from jax_engine.hosts.group import Group
@@ -22,6 +23,7 @@ from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
 from jax_engine.options import EngineOptions
 from jax_engine.pooling.factory import PoolingFactory
+from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.scheduler import Scheduler
 from jax_engine.source import ModelSource
 from jax_engine.text.prompts import PromptEncoder
@@ -55,6 +57,10 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
     if group is not None:
         agreement.agree_on_config(group, source.description.config)
     draw_up(source.description, options, devices, hardware=hardware())
+    if options.speculative_config and source.description.spec.pooler:
+        raise InvalidInputError(
+            "speculative_config is for models that generate, and this one pools"
+        )
     defaults = source.generation_defaults()
 
     checkpoint = source.open_checkpoint()
@@ -86,7 +92,8 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
         factory = PoolingFactory(prompts, spec.pooler, options.pooling, spec.hidden_size)
 
     runner = _load(blueprint, contents, show_progress=source.shows_progress)
-    scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching)
+    lookup = PromptLookup.of(options.speculative_config) if options.speculative_config else None
+    scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching, lookup=lookup)
     engine = Engine(scheduler, runner, spec.num_layers)
     member = None
     if group is not None:

@@ -20,7 +20,10 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 
 def integer(low: float = -math.inf) -> Check[int]:
     def check(name: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        # The first test spares a long list of ids the second, which is slow.
+        if type(value) is not int and (
+            isinstance(value, bool) or not isinstance(value, numbers.Integral)
+        ):
             refuse(name, "an integer", value)
         if int(value) < low:
             refuse(name, f"at least {low}", value)

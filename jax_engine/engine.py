@@ -62,9 +62,20 @@ class Engine:
                 if step is not None:
                     step.sample(self._masks(plan))
                 self._unread = step
+                if step is not None and self.scheduler.lookup and plan.has_drafts:
+                    self._follow_drafts(step)
         except BaseException as error:
             self._start_afresh(f"a step failed: {first_line(error)}")
             raise
+
+    def _follow_drafts(self, step: Step) -> None:
+        """Each token is drawn as it would be without drafts. A right one only spares the trunk."""
+        self._unread = None
+        self._deliver(step)
+        while (plan := self.scheduler.follow_drafts(step.plan)).chunks:
+            step = step.follow(plan)
+            step.sample(self._masks(plan))
+            self._deliver(step)
 
     def _masks(self, plan: Plan) -> dict[int, TokenMask]:
         masks = {}
@@ -78,7 +89,8 @@ class Engine:
         row, scored = -1, range(0)
         for chunk, fault in zip(step.plan.chunks, result.faults, strict=True):
             row += chunk.samples
-            scored = range(scored.stop, scored.stop + len(chunk.scored))
+            if scored or chunk.scored:
+                scored = range(scored.stop, scored.stop + len(chunk.scored))
             if (owner := self._owners.get(chunk.request)) is None:
                 continue  # It ended while this step was in flight.
             job, completion, _ = owner
@@ -120,7 +132,7 @@ class Engine:
     def _start_afresh(self, cause: str) -> None:
         """After a step that broke off anywhere, neither the books nor the pool can be trusted."""
         old = self.scheduler
-        self.scheduler = Scheduler(old.limits, prefix_caching=old.prefix_caching)
+        self.scheduler = Scheduler(old.limits, prefix_caching=old.prefix_caching, lookup=old.lookup)
         self.runner.reset()
         owners, self._owners, self._unread = self._owners, {}, None
         for job, completion, listener in owners.values():

@@ -14,6 +14,7 @@ from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError
 from jax_engine.peers import Peers, check_address, find_peers
 from jax_engine.pooling_params import PoolerConfig, check_pooler_config
+from jax_engine.speculative_config import check_speculative_config
 
 # vLLM's options that are accepted only at values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -22,7 +23,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": (None,),
     "enable_lora": (False, None),
     "pipeline_parallel_size": (1,),
-    "speculative_config": (None,),
     "tokenizer_mode": ("auto", "hf"),
 }
 # vLLM's options that tune its speed or its logs, and cannot change a result.
@@ -151,6 +151,9 @@ class EngineOptions:
         0, checks.number(0, 2**20), "GiB of each device's weights to keep in the host's memory"
     )
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
+    speculative_config: dict[str, Any] | None = _option(
+        None, check_speculative_config, 'Such as {"method": "ngram", "num_speculative_tokens": 4}'
+    )
     tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")
     enable_expert_parallel: bool = _option(
         False, checks.flag, "Give each device whole experts, and not a part of every one"

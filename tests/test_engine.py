@@ -118,7 +118,8 @@ def test_many_overlapping_prompts_in_a_small_pool(llm, tiny_model):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_nothing_compiles_after_warmup(tiny_model, devices):
+def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
+    monkeypatch.setenv("JAX_ENGINE_CACHE_DIR", "")
     every_option = [
         greedy(3, prompt_logprobs=5),
         seeded(n=3, top_k=7, top_p=0.5, min_p=0.1, temperature=0.3, logprobs=20),

@@ -84,8 +84,8 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
     ("place", "stage"),
     [
         ((programs.Programs, "lower"), "compiling the trunk program of size 8"),
-        ((runner.DeviceRunner, "send"), "running a step"),
-        ((runner.DeviceRunner, "send_masks"), "running a step"),
+        ((runner.DeviceRunner, "run"), "running a step"),
+        ((runner.DeviceRunner, "_send_masks"), "running a step"),
     ],
 )
 def test_a_failure_in_a_call_frees_the_pool_and_the_next_call_works(

@@ -9,6 +9,7 @@ from jax_engine.engine import Engine
 from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.generating.factory import GenerationFactory
 from jax_engine.scheduling.page_pool import PagePool, page_hash
+from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.scheduler import Limits, Scheduler
 from jax_engine.text.prompts import PromptEncoder
 from tests.support import fake_runner
@@ -18,7 +19,9 @@ MAX_LENGTH = 24
 
 
 class Rig:
-    def __init__(self, *, seqs=4, tokens=16, page_size=4, spare_pages=40, caching=True):
+    def __init__(
+        self, *, seqs=4, tokens=16, page_size=4, spare_pages=40, caching=True, lookup=None
+    ):
         pages = -(-MAX_LENGTH // page_size) + spare_pages
         limits = Limits(
             max_seqs=seqs,
@@ -28,7 +31,7 @@ class Rig:
             num_pages=pages,
         )
         self.runner = FakeRunner(limits)
-        self.scheduler = Scheduler(limits, prefix_caching=caching)
+        self.scheduler = Scheduler(limits, prefix_caching=caching, lookup=lookup)
         self.engine = Engine(self.scheduler, self.runner, num_layers=1)
         defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
         encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
@@ -108,6 +111,7 @@ rigs = st.fixed_dictionaries(
         "page_size": st.sampled_from([1, 2, 4, 7]),
         "spare_pages": st.integers(0, 8),
         "caching": st.sampled_from([True, True, False]),
+        "lookup": st.sampled_from([None, None, PromptLookup(1, 2, 2), PromptLookup(5, 1, 3)]),
     }
 )
 
@@ -157,6 +161,21 @@ def test_a_step_starts_before_the_one_before_it_is_read():
     rig.add([1, 2], max_tokens=3)
     rig.drain()
     assert rig.runner.events == ["start", "start", "read", "start", "read", "read"]
+
+
+def test_right_drafts_spare_steps_and_without_a_match_steps_still_overlap(monkeypatch):
+    monkeypatch.setattr(fake_runner, "next_token", lambda context: context[-1] % 5 + 1)
+
+    def events_of(lookup, max_tokens):
+        rig = Rig(lookup=lookup)
+        generation = rig.add([1, 2, 3, 4, 5, 1], max_tokens=max_tokens)
+        rig.drain()
+        assert_right(generation)
+        return rig.runner.events
+
+    events = events_of(PromptLookup(4, 1, 2), 16)
+    assert (events.count("start"), events.count("follow")) == (4, 12)
+    assert events_of(PromptLookup(4, 9, 9), 5) == events_of(None, 5)
 
 
 def test_a_long_prompt_is_chunked_beside_a_decode():

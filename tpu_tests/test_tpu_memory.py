@@ -22,10 +22,7 @@ from tests.support.compiling import (
 )
 from tests.support.helpers import refused
 
-pytestmark = [
-    pytest.mark.tpu_compiler,
-    pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache"),
-]
+pytestmark = pytest.mark.tpu_compiler
 MIB = 2**20
 
 

@@ -8,10 +8,7 @@ import pytest
 from jax_engine.device.programs import Program
 from tests.support.compiling import LLAMA_70B, QWEN_30B_A3B, blueprint_for, devices_of
 
-pytestmark = [
-    pytest.mark.tpu_compiler,
-    pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache"),
-]
+pytestmark = pytest.mark.tpu_compiler
 
 TOKENS = 64
 KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"

@@ -4,7 +4,10 @@ The buffer has the same size in every step. Each program slices off what its buc
 trunk and the heads are compiled apart and their counts add.
 """
 
+import functools
+import itertools
 import math
+from array import array
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -13,7 +16,7 @@ import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import RaggedLayout
 from jax_engine.sampling_params import SamplingParams
-from jax_engine.scheduling.request import Chunk, Plan
+from jax_engine.scheduling.request import Chunk, Plan, Request
 from jax_engine.scheduling.runner_interface import Array
 from jax_engine.scheduling.scheduler import Limits
 
@@ -40,6 +43,7 @@ class Rows(NamedTuple, Generic[Array]):
     presence_penalty: Array
 
 
+_FIRST_SETTING = Rows._fields.index("key_high")
 _FLOAT_FIELDS = Rows._fields[Rows._fields.index("top_p") :]
 
 
@@ -92,70 +96,88 @@ class BatchFormat:
 
     @property
     def num_words(self) -> int:
-        return sum(map(math.prod, self._shapes()))
+        return self._fields[-1][0].stop
 
     def unpack(self, words: Array) -> Batch[Array]:
-        fields: list[Any] = []
-        offset = 0
-        for shape in self._shapes():
-            fields.append(words[offset : offset + math.prod(shape)].reshape(shape))
-            offset += math.prod(shape)
+        fields: list[Any] = [words[place].reshape(shape) for place, shape in self._fields]
         return Batch(*fields)
 
     def pack(self, plan: Plan) -> np.ndarray:
         words = np.zeros(self.num_words, np.int32)
-        batch, chunks = self.unpack(words), plan.chunks
-        count = len(chunks)
-        kv_lens = np.array([chunk.end for chunk in chunks])
-        lengths = kv_lens - [chunk.start for chunk in chunks]
-        ends = np.cumsum(lengths)
-        total = ends[-1]
+        batch, count = self.unpack(words), len(plan.chunks)
+        requests, slots, starts, ends, samples, _, drafts = zip(*plan.chunks, strict=True)
+        num_drafts = np.fromiter(map(len, drafts), np.int32, count)
+        kv_lens = num_drafts + ends
+        lengths = kv_lens - starts
+        stops = lengths.cumsum()
+        total = stops[-1]
 
         batch.num_seqs[...] = count
-        batch.query_starts[1 : count + 1] = ends
+        batch.query_starts[1 : count + 1] = stops
         batch.kv_lens[:count] = kv_lens
-        batch.slots[:count] = [chunk.slot for chunk in chunks]
-        batch.is_long[:count] = [chunk.request.is_long for chunk in chunks]
-        batch.second_texts[:count] = [chunk.request.second_text or chunk.end for chunk in chunks]
-        batch.token_seqs[:total] = np.repeat(np.arange(count), lengths)
-        batch.positions[:total] = np.arange(total) + np.repeat(kv_lens - ends, lengths)
+        batch.slots[:count] = slots
+        batch.is_long[:count] = [each.is_long for each in requests]
+        batch.second_texts[:count] = [each.second_text or each.max_length for each in requests]
+        batch.token_seqs[:total] = np.arange(count).repeat(lengths)
+        batch.positions[:total] = np.arange(total) + (kv_lens - stops).repeat(lengths)
         tokens: list[int] = []
         scored: list[int] = []
         targets: list[int] = []
-        for seq, chunk in enumerate(chunks):
-            request = chunk.request
-            batch.page_table[seq, : len(request.pages)] = request.pages
-            if chunk.scored:
-                scored += (len(tokens) + position - chunk.start for position in chunk.scored)
+        # A memoryview takes a short slice several times faster than NumPy does.
+        table, width = batch.page_table.ravel().data, batch.page_table.shape[1]
+        for seq, (request, _, start, end, _, own, guesses) in enumerate(plan.chunks):
+            table[seq * width : seq * width + len(request.pages)] = request.pages
+            if own:
+                scored += (len(tokens) + position - start for position in own)
                 # A pooling model also scores the last position, which has no next token.
-                following = request.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
-                targets += following + [0] * (len(chunk.scored) - len(following))
-            tokens += request.tokens[chunk.start : chunk.end] or [UNREAD_TOKEN]
+                following = request.tokens[own.start + 1 : own.stop + 1]
+                targets += following + [0] * (len(own) - len(following))
+            tokens += request.tokens[start:end] or (UNREAD_TOKEN,)
+            tokens += guesses
         batch.tokens[:total] = tokens
-        batch.num_scored[...] = len(scored)
-        batch.scored_tokens[: len(scored)] = scored
-        batch.scored_targets[: len(scored)] = targets
-
-        last_tokens = ends[[chunk.samples for chunk in chunks]] - 1
-        batch.num_rows[...] = len(last_tokens)
-        _fill_rows(row_views(batch.rows[:, : len(last_tokens)]), plan.sampling, last_tokens)
+        if scored:
+            batch.num_scored[...] = len(scored)
+            batch.scored_tokens[: len(scored)] = scored
+            batch.scored_targets[: len(scored)] = targets
+        _fill_rows(batch, plan.sampling, (stops - 1 - num_drafts).compress(samples))
         return words
 
-    def _shapes(self) -> list[tuple[int, ...]]:
+    def pack_drafts(self, earlier: np.ndarray, plan: Plan) -> np.ndarray:
+        """The batch `earlier`, with rows for the chunks of `plan`, which lie among its drafts."""
+        words = earlier.copy()
+        batch = self.unpack(words)
+        ends = dict(
+            zip(batch.slots[: batch.num_seqs].tolist(), batch.query_starts[1:], strict=False)
+        )
+        last_tokens = [ends[chunk.slot] - 1 - len(chunk.drafts) for chunk in plan.chunks]
+        batch.rows[...] = 0
+        _fill_rows(batch, plan.sampling, np.array(last_tokens))
+        return words
+
+    @functools.cached_property
+    def _fields(self) -> list[tuple[slice, tuple[int, ...]]]:
         seqs, tokens = self.limits.max_seqs, self.limits.max_tokens
         pages = self.limits.pages_for(self.limits.max_model_len)
         per_seq = [(seqs + 1,), *[(seqs,)] * 4]
-        return [*[()] * 3, *per_seq, *[(tokens,)] * 5, (len(Rows._fields), seqs), (seqs, pages)]
+        shapes = [*[()] * 3, *per_seq, *[(tokens,)] * 5, (len(Rows._fields), seqs), (seqs, pages)]
+        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        return [(slice(*edge), shape) for edge, shape in zip(edges, shapes, strict=True)]
 
 
-def _fill_rows(rows: Rows[np.ndarray], chunks: list[Chunk], last_tokens: np.ndarray) -> None:
-    params = [chunk.request.params for chunk in chunks]
-    rows.tokens[:] = last_tokens
-    rows.slots[:] = [chunk.slot for chunk in chunks]
-    rows.positions[:] = [chunk.end for chunk in chunks]
-    rows.key_high[:] = [chunk.request.noise_key[0] for chunk in chunks]
-    rows.key_low[:] = [chunk.request.noise_key[1] for chunk in chunks]
-    rows.uses_slot_tables[:] = [uses_slot_tables(each) for each in params]
-    rows.wants_logprobs[:] = [each.logprobs is not None for each in params]
-    for name in ("top_k", *_FLOAT_FIELDS):
-        getattr(rows, name)[:] = [getattr(each, name) for each in params]
+def _fill_rows(batch: Batch[np.ndarray], chunks: list[Chunk], last_tokens: np.ndarray) -> None:
+    batch.num_rows[...] = len(chunks)
+    rows = batch.rows[:, : len(chunks)]
+    rows[:_FIRST_SETTING] = last_tokens, [c.slot for c in chunks], [c.end for c in chunks]
+    packed = [chunk.request.packed_settings or _pack_settings(chunk.request) for chunk in chunks]
+    settings = rows[_FIRST_SETTING:].T
+    settings[:] = np.frombuffer(b"".join(packed), np.int32).reshape(settings.shape)
+
+
+def _pack_settings(request: Request) -> bytes:
+    """The fields of its row that never change."""
+    params = request.params
+    flags = uses_slot_tables(params), params.logprobs is not None
+    integers = array("i", [*request.noise_key, *flags, params.top_k])
+    floats = array("f", [getattr(params, name) for name in _FLOAT_FIELDS])
+    request.packed_settings = integers.tobytes() + floats.tobytes()
+    return request.packed_settings

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine.console import progress_bar
+from jax_engine.device.program_cache import compile_or_load
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
@@ -140,10 +141,12 @@ class ProgramTable:
             self._compile(missing)
 
     def _compile(self, programs: list[Program]) -> None:
-        count = len(programs)
+        count, devices = len(programs), list(self._programs.mesh.devices.flat)
         style = {"unit": "program", "leave": count > 1}
         with progress_bar("Compiling", count, show=self._show_progress, **style) as bar:
             for program in programs:
                 with self._guard(f"the {program.kind} program of size {program.size}"):
-                    self._compiled[program] = self._programs.lower(program).compile()
+                    self._compiled[program] = compile_or_load(
+                        self._programs.lower(program), devices
+                    )
                 bar.update()

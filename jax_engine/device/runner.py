@@ -10,12 +10,14 @@ import numpy as np
 from jax_engine.device.batch import uses_slot_tables
 from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.exhaustion import Stages
-from jax_engine.device.programs import SLOT_ENTRIES, Kind, Program, ProgramTable, weights_for
+from jax_engine.device.program_cache import compile_or_load
+from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState
+from jax_engine.device.steps import PoolingStep, SamplingStep
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.scheduling.request import Plan
-from jax_engine.scheduling.runner_interface import Step, StepResult, TokenMask
+from jax_engine.scheduling.runner_interface import Step, TokenMask
 
 
 class DeviceRunner:
@@ -39,18 +41,23 @@ class DeviceRunner:
             return (PoolingStep if self.programs.model.spec.pooler else SamplingStep)(self, plan)
 
     def run(self, program: Program, *inputs: Any) -> Any:
-        """The inputs are on the host. A trunk's batch stays on the device, for the heads."""
+        """The inputs are on the host. A trunk's batch stays on the device, for the heads.
+
+        The sampler takes its masks, and for drafts a batch that replaces the trunk's.
+        """
         if self.before_run is not None:
             self.before_run(program, inputs)
         compiled = self.table[program]
-        if program.kind == "trunk":
-            self._words, inputs = self._send(*inputs), ()
-        elif program.kind == "sample":
-            inputs = (self._send_masks(inputs[0], program.size),)
-        if program.kind != "load_slot":
+        if program.kind == "sample":
+            masks, *batch = inputs
+            self._words = self._send(*batch) if batch else self._words
+            inputs = (self._send_masks(masks, program.size),)
+        if program.kind not in ("trunk", "load_slot"):
             inputs = self._words, *inputs
         state = self.state or self._zero_state()
         self.state, result = compiled(self.weights[program.kind], state, *inputs)
+        if program.kind == "trunk":
+            result, self._words = result
         return result
 
     def _send(self, array: np.ndarray) -> jax.Array:
@@ -89,75 +96,14 @@ class DeviceRunner:
 
 
 def zeros_like(abstract: DeviceState) -> DeviceState:
-    return jax.jit(
+    lowered = jax.jit(
         lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract),
         out_shardings=jax.tree.map(lambda array: array.sharding, abstract),
-    )()
+    ).lower()
+    return compile_or_load(lowered, list(abstract.hidden.sharding.mesh.devices.flat))()  # type: ignore[attr-defined]
 
 
 def free(arrays: Any) -> None:
     """At once, even if a traceback still refers to them."""
     for array in jax.tree.leaves(arrays):
         array.delete()
-
-
-class DeviceStep:
-    """A step in flight: the trunk, and the head for single tokens of the prompts."""
-
-    def __init__(self, runner: DeviceRunner, plan: Plan, token_head: Kind) -> None:
-        self.plan = plan
-        self._runner = runner
-        programs = runner.programs
-        words = programs.functions.format.pack(plan)
-        num_tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
-        self._faults = runner.run(programs.fitting("trunk", num_tokens), words)
-
-        scorer = programs.fitting(token_head, 1)
-        starts = range(0, sum(len(chunk.scored) for chunk in plan.chunks), scorer.size)
-        self._pieces = [runner.run(scorer, np.int32(i)) for i in starts]
-        self._results: Any = None
-
-    def _finish(self, results: Any) -> None:
-        self._results = results
-        for array in jax.tree.leaves((self._faults, self._pieces, results)):
-            array.copy_to_host_async()
-
-    def _fetch(self) -> tuple[list[int], Any, Any]:
-        """The chunks' faults, the single tokens' results, and the rest."""
-        with self._runner.stages.step():  # The device reports a failure when its result is read.
-            arrays = self._faults, self._pieces, self._results
-            faults, pieces, results = jax.tree.map(np.asarray, arrays)
-        joined = jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
-        return faults[: len(self.plan.chunks)].tolist(), joined, results
-
-
-class SamplingStep(DeviceStep):
-    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
-        super().__init__(runner, plan, "score")
-
-    def sample(self, masks: dict[int, TokenMask]) -> None:
-        runner, tokens, scores = self._runner, None, None
-        with runner.stages.step():
-            if sampling := self.plan.sampling:
-                program = runner.programs.fitting("sample", len(sampling))
-                tokens, scores = runner.run(program, masks)
-            wants_scores = any(chunk.request.params.logprobs is not None for chunk in sampling)
-            self._finish((tokens, scores if wants_scores else None))
-
-    def read(self) -> StepResult:
-        faults, prompt_scores, (tokens, scores) = self._fetch()
-        return StepResult(faults, [] if tokens is None else tokens.tolist(), scores, prompt_scores)
-
-
-class PoolingStep(DeviceStep):
-    def __init__(self, runner: DeviceRunner, plan: Plan) -> None:
-        super().__init__(runner, plan, "project")
-        self._finish(runner.run(runner.programs.fitting("pool", 1)))
-
-    def sample(self, masks: dict[int, TokenMask]) -> None:
-        pass
-
-    def read(self) -> StepResult:
-        faults, token_vectors, vectors = self._fetch()
-        ended = [index for index, chunk in enumerate(self.plan.chunks) if chunk.samples]
-        return StepResult(faults, [], None, None, vectors[ended], token_vectors)

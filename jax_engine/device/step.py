@@ -25,8 +25,11 @@ class StepFunctions:
 
     def trunk(
         self, tokens: int, model: Decoder, state: DeviceState, words: jax.Array
-    ) -> tuple[DeviceState, jax.Array]:
-        """Runs the model on a bucket of `tokens`. Returns each sequence's fault [max_seqs]."""
+    ) -> tuple[DeviceState, tuple[jax.Array, jax.Array]]:
+        """Runs the model on a bucket of `tokens`.
+
+        Returns each sequence's fault [max_seqs], and `words`, which so stays on the device.
+        """
         batch = self.format.unpack(words)
         layout = ragged_layout(batch, tokens)
         ids = batch.tokens[:tokens]
@@ -44,7 +47,7 @@ class StepFunctions:
         )
         faults = jnp.full_like(batch.kv_lens, sound).at[layout.token_seqs].min(stages)
         state = state._replace(pools=out.pools, hidden=state.hidden.at[:tokens].set(out.hidden))
-        return state, jnp.where(faults == sound, NO_FAULT, faults)
+        return state, (jnp.where(faults == sound, NO_FAULT, faults), words)
 
     def sample(
         self,

@@ -1,5 +1,6 @@
 """The scheduler's record of a sequence, and the plans that it makes."""
 
+import functools
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from jax_engine.sampling_params import SamplingParams
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    """One sample of one prompt. Only the scheduler writes it."""
+    """One sample of one prompt. Only the scheduler writes it, but for the two memos at its end."""
 
     tokens: list[int]  # The prompt, then the output that has been read from the device.
     num_prompt_tokens: int
@@ -33,6 +34,8 @@ class Request:
     num_published: int = 0  # Pages that have been offered to the prefix cache.
     unread_steps: int = 0
     unread_tokens: int = 0
+    history: bytearray = field(default_factory=bytearray)  # For the prompt lookup.
+    packed_settings: bytes = b""  # For the batch.
 
     @property
     def length(self) -> int:
@@ -48,6 +51,7 @@ class Chunk(NamedTuple):
     end: int
     samples: bool  # It reaches the request's end, where a token is drawn or a vector is pooled.
     scored: range
+    drafts: tuple[int, ...] = ()  # Guesses for the positions from `end` on, which are computed too.
 
 
 @dataclass(frozen=True)
@@ -56,5 +60,9 @@ class Plan:
     admitted: tuple[Request, ...]  # Those that took their slot in this step.
 
     @property
+    def has_drafts(self) -> bool:
+        return any(chunk.drafts for chunk in self.chunks)
+
+    @functools.cached_property
     def sampling(self) -> list[Chunk]:
         return [chunk for chunk in self.chunks if chunk.samples]

@@ -52,6 +52,9 @@ class Step(Protocol):
     def sample(self, masks: dict[int, TokenMask]) -> None:
         """Dispatches the sampler, with masks by row. Call it before the next step starts."""
 
+    def follow(self, plan: Plan) -> "Step":
+        """A step for chunks that this one has already computed, as drafts. It only samples."""
+
     def read(self) -> StepResult:
         """Waits for the device."""
 

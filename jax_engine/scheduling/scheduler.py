@@ -9,6 +9,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from jax_engine.scheduling.page_pool import PagePool, page_hash
+from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.request import Chunk, Plan, Request
 
 
@@ -31,9 +32,12 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, limits: Limits, *, prefix_caching: bool, lookup: PromptLookup | None = None
+    ) -> None:
         self.limits = limits
         self.prefix_caching = prefix_caching
+        self.lookup = lookup
         self.pool = PagePool(limits.num_pages)
         self.num_preemptions = 0
         self._waiting: OrderedDict[Request, None] = OrderedDict()
@@ -55,17 +59,36 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         chunks: list[Chunk] = []
-        budget = self.limits.max_tokens
+        budget, page_size = self.limits.max_tokens, self.limits.page_size
+        may_switch = self.limits.rope_switch is not None
         preemptions = self.num_preemptions
         for request in list(self._running):
-            has_work = request.num_computed < request.length < request.max_length
-            if has_work and request.is_long != self.limits.is_long(request.length):
+            length = request.length
+            if not request.num_computed < length < request.max_length:
+                continue
+            if may_switch and request.is_long != self.limits.is_long(length):
                 self._send_back(request)
-            elif budget and has_work and request in self._running and self._grow(request):
-                chunks.append(self._cut_chunk(request, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+            elif not budget or request.slot is None:
+                continue
+            elif length <= len(request.pages) * page_size or self._grow(request):
+                chunks.append(chunk := self._cut_chunk(request, budget))
+                budget -= chunk.end - chunk.start
         admitted = self._admit(budget) if preemptions == self.num_preemptions else []
+        if self.lookup is not None:  # Drafts take only what no real token wants.
+            budget -= sum(chunk.end - chunk.start for chunk in admitted)
+            for index, chunk in enumerate(chunks):
+                if drafts := self._draft(self.lookup, chunk, budget):
+                    chunks[index], budget = chunk._replace(drafts=drafts), budget - len(drafts)
         return Plan((*chunks, *admitted), tuple(chunk.request for chunk in admitted))
+
+    def follow_drafts(self, plan: Plan) -> Plan:
+        """After `plan` is complete: the next position of each chunk whose first draft was drawn."""
+        chunks = [
+            self._cut_chunk(request, 1)._replace(drafts=drafts[1:])
+            for request, *_, drafts in plan.chunks
+            if drafts and request in self._running and request.tokens[-1] == drafts[0]
+        ]
+        return Plan(tuple(chunks), ())
 
     def complete(self, chunk: Chunk, token: int | None) -> None:
         """Records a sound result: the chunk's pages can now be shared."""
@@ -76,9 +99,9 @@ class Scheduler:
             request.tokens.append(token)
         full_pages = chunk.end // self.limits.page_size
         if (
-            self._shares(request)
+            request.num_published < full_pages
             and request.slot is not None
-            and request.num_published < full_pages
+            and self._shares(request)
         ):
             hashes = self._hash_pages(request)
             for index in range(request.num_published, full_pages):
@@ -97,20 +120,38 @@ class Scheduler:
 
     def _cut_chunk(self, request: Request, budget: int) -> Chunk:
         assert request.slot is not None
-        start, end = request.num_computed, min(request.length, request.num_computed + budget)
-        samples = end == request.length
-        scored = request.unscored[: max(0, end - request.unscored.start)]
-        request.unscored = request.unscored[len(scored) :]
+        start, length = request.num_computed, request.length
+        samples = length - start <= budget
+        end = length if samples else start + budget
+        if scored := request.unscored:
+            scored = scored[: max(0, end - scored.start)]
+            request.unscored = request.unscored[len(scored) :]
         request.num_computed = end
         request.unread_steps += 1
         request.unread_tokens += samples
         return Chunk(request, request.slot, start, end, samples, scored)
 
+    def _draft(self, lookup: PromptLookup, chunk: Chunk, budget: int) -> tuple[int, ...]:
+        request, limits = chunk.request, self.limits
+        longest = request.max_length - 1
+        if limits.rope_switch is not None and not request.is_long:
+            longest = min(longest, limits.rope_switch)
+        room = min(lookup.most_drafts, budget, longest - chunk.end)
+        if room < 1 or not chunk.samples:
+            return ()
+        if (start := lookup.continuation(request.history, request.tokens)) is None:
+            return ()
+        start += chunk.end - len(request.tokens)  # A token in flight is taken to have matched.
+        drafts = tuple(request.tokens[start : start + room])
+        missing = limits.pages_for(chunk.end + len(drafts)) - len(request.pages)
+        if (pages := self.pool.take(max(0, missing))) is None:
+            return ()
+        request.pages.extend(pages)
+        return drafts
+
     def _grow(self, request: Request) -> bool:
         """Finds room for the request's next token. The newest requests give way, itself at last."""
         missing = self.limits.pages_for(request.length) - len(request.pages)
-        if missing == 0:
-            return True
         while (pages := self.pool.take(missing)) is None:
             newest = next(reversed(self._running))
             self._send_back(newest)

@@ -13,6 +13,8 @@ class StopStrings:
 
     def push(self, piece: str, *, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is now final, and the stop string if one ended in this piece."""
+        if not self._stops:
+            return piece, None
         text = self._held + piece
         matches = [
             (start + len(stop), start, stop)
@@ -23,7 +25,7 @@ class StopStrings:
             end, start, stop = min(matches)  # The first to end, so that the cut is the same
             self._held = ""  # however the text was tokenized.
             return text[: end if self._keep_stop else start], stop
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min(_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe], None
 

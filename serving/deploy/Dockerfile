@@ -9,7 +9,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 FROM python:3.13-slim AS base
 RUN useradd --uid 10001 --create-home engine && install -d -o engine /cache
 ENV HF_HOME=/cache/huggingface \
-    JAX_COMPILATION_CACHE_DIR=/cache/compiled \
+    JAX_ENGINE_CACHE_DIR=/cache/compiled \
     PIP_NO_CACHE_DIR=1
 EXPOSE 8000 50051
 ENTRYPOINT ["jax-engine"]

@@ -39,7 +39,6 @@ def _keep_libtpu_offline():
 
 def _share_compiled_programs():
     """Many tests build the same programs. The cache lasts for one run, and its workers share it."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    if "JAX_ENGINE_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_ENGINE_CACHE_DIR"] = tempfile.mkdtemp()
         atexit.register(shutil.rmtree, folder, ignore_errors=True)

@@ -4,6 +4,7 @@ The next token is a function of the context as read back through the page table,
 shared, freed or reused at the wrong time changes the output.
 """
 
+import copy
 import zlib
 
 import numpy as np
@@ -52,8 +53,9 @@ class FakeStep:
         limits = runner.limits
         assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= limits.max_tokens
         assert len({chunk.slot for chunk in plan.chunks}) == len(plan.chunks)
-        batch_format = BatchFormat(limits)
-        self.batch = batch = batch_format.unpack(batch_format.pack(plan))
+        self.format, self.is_follower = BatchFormat(limits), False
+        self.words = self.format.pack(plan)
+        self.batch = batch = self.format.unpack(self.words)
         self.contexts = [
             self._run_token(index) for index in range(batch.query_starts[batch.num_seqs])
         ]
@@ -63,9 +65,18 @@ class FakeStep:
         self.tokens = [next_token(self.contexts[index]) for index in rows.tokens]
         self.runner.last_tokens[rows.slots] = self.tokens
 
+    def follow(self, plan):
+        self.runner.events.append("follow")
+        step = copy.copy(self)
+        step.plan, step.is_follower = plan, True
+        step.batch = self.format.unpack(self.format.pack_drafts(self.words, plan))
+        return step
+
     def read(self):
         self.runner.events.append("read")
         batch = self.batch
+        if self.is_follower:
+            return StepResult([NO_FAULT] * len(self.tokens), self.tokens, None, None)
         ends = batch.query_starts[1 : batch.num_seqs + 1]
         faults = [UNTRACED_FAULT if POISON in self.contexts[end - 1] else NO_FAULT for end in ends]
         pairs = zip(batch.scored_tokens, batch.scored_targets[: batch.num_scored], strict=False)

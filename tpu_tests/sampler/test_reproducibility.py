@@ -9,7 +9,10 @@ from jax_engine import SamplingParams, StructuredOutputsParams
 from jax_engine.device import backend
 from jax_engine.pallas_kernels.attention import tpu
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
+from jax_engine.scheduling.prompt_lookup import PromptLookup
+from jax_engine.scheduling.scheduler import Scheduler
 from tests.support.helpers import (
+    assert_no_page_is_held,
     assert_same_outputs,
     generate,
     greedy,
@@ -58,6 +61,35 @@ def test_after_preemption(llm, tiny_model, alone):
     with small_llm(tiny_model, kv_cache_memory_bytes=pool_bytes_for(llm, 96)) as crowded:
         assert_same_outputs(generate(crowded, PROMPTS, PARAMS), alone)
         assert scheduler_of(crowded).num_preemptions >= 3
+
+
+@pytest.mark.parametrize("pool_tokens", [96, 1024])
+def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
+    """A random model repeats nothing, so the drafts are its outputs, with every seventh wrong."""
+    known = [[*each.prompt_token_ids, *out.token_ids] for each in alone for out in each.outputs]
+    propose, follow, followed = Scheduler._draft, Scheduler.follow_drafts, []
+
+    def draft(self, lookup, chunk, budget):
+        tokens = chunk.request.tokens
+        own = next(each for each in known if each[: len(tokens)] == tokens)
+        places = range(chunk.end, chunk.end + len(propose(self, lookup, chunk, budget)))
+        return tuple(own[i] if i % 7 and i < len(own) else 5 for i in places)
+
+    def count_followed(self, plan):
+        followed.extend((following := follow(self, plan)).chunks)
+        return following
+
+    monkeypatch.setattr(PromptLookup, "continuation", lambda *_: 0)
+    monkeypatch.setattr(Scheduler, "_draft", draft)
+    monkeypatch.setattr(Scheduler, "follow_drafts", count_followed)
+    config = {"method": "ngram", "num_speculative_tokens": 4}
+    pool = pool_bytes_for(llm, pool_tokens)
+    with small_llm(tiny_model, speculative_config=config, kv_cache_memory_bytes=pool) as drafting:
+        poison_device_memory(drafting)
+        assert_same_outputs(generate(drafting, PROMPTS, PARAMS), alone)
+        assert_no_page_is_held(drafting)
+    assert len({(chunk.request.params.seed, chunk.request.max_length) for chunk in followed}) == 6
+    assert len(followed) > sum(map(len, tokens_of(alone))) / 2
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")

@@ -62,6 +62,8 @@ spec:
         {{- include "engine.args" . | nindent 8 }}
       env:
         - {name: HF_HOME, value: /cache/huggingface}
+        {{- /* The engine's own cache needs a private folder, which a bucket is not. */}}
+        - {name: JAX_ENGINE_CACHE_DIR, value: ""}
         - {name: JAX_COMPILATION_CACHE_DIR, value: /cache/compiled}
         {{- range $variable, $name := dict "HF_TOKEN" "hubToken" "JAX_ENGINE_API_KEY" "apiKey" }}
         {{- $secret := get $values $name }}

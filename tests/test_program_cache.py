@@ -1,0 +1,133 @@
+"""Compiled programs outlive a process, and a cache that is stale or broken changes no output."""
+
+import errno
+import os
+import subprocess
+import sys
+import tempfile
+
+import jax
+import pytest
+
+from jax_engine.console import notice
+from jax_engine.device import program_cache
+from tests.support.helpers import generate, random_prompts, recorded_compiles, seeded, small_llm
+from tests.support.tiny_models import write_model
+
+PROGRAMS = 3  # The state's zeros, a trunk and a sampler.
+WARM_UP = """
+import sys, jax
+from jax_engine import LLM
+from tests.support.helpers import recorded_compiles
+settings, sizes = dict(jax.config.values), {"max_num_seqs": 1, "max_num_batched_tokens": 1}
+with recorded_compiles() as compiles, LLM(sys.argv[1], **sizes) as llm:
+    llm.warmup()
+    print(len(compiles), llm.generate("a b", use_tqdm=False)[0].outputs[0].token_ids)
+assert settings.items() <= jax.config.values.items()
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(program_cache.VARIABLE, str(tmp_path / "cache"))
+    notice.cache_clear()
+    return tmp_path / "cache/programs"
+
+
+def run(model, **options):
+    """How many programs were compiled, and the output."""
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 1, "skip_tokenizer_init": True}
+    with recorded_compiles() as compiles, small_llm(model, **sizes, **options) as llm:
+        output = generate(llm, random_prompts(3), seeded(0, 3, logprobs=2))
+    return len(compiles), output
+
+
+def test_a_second_process_compiles_nothing(tiny_model, folder):
+    command = [sys.executable, "-c", WARM_UP, tiny_model]
+    first, second = (subprocess.check_output(command, text=True).split(" ", 1) for _ in range(2))
+    assert int(first[0]) == len(list(folder.iterdir())) > 0
+    assert second == ["0", first[1]]
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monkeypatch):
+    count, expected = run(tiny_model)
+    assert (count, run(tiny_model)) == (PROGRAMS, (0, expected))
+    # Neither of these changes any array's shape.
+    for changed in (
+        run(tiny_model, hf_overrides={"rms_norm_eps": 0.5}),
+        run(tiny_model, logprobs_mode="raw_logits"),
+    ):
+        assert changed[0] == 1
+        assert changed[1] != expected
+    assert run(write_model(tmp_path / "wider", intermediate_size=96))[0] == 1
+
+
+@pytest.mark.parametrize("change", ["version", "processor", "flags", "device"])
+def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change):
+    def compiles(device):
+        array = jax.ShapeDtypeStruct(
+            (), "float32", sharding=jax.sharding.SingleDeviceSharding(device)
+        )
+        with recorded_compiles() as found:
+            program_cache.compile_or_load(jax.jit(lambda x: x + 1).lower(array), [device])
+        return len(found)
+
+    first, second, *_ = jax.devices()
+    assert (compiles(first), compiles(first)) == (1, 0)
+    if change == "version":
+        monkeypatch.setattr(program_cache.metadata, "version", lambda _: "99")
+    elif change == "processor":
+        monkeypatch.setattr(program_cache, "_processor", lambda: ["flags: sse2"])
+    elif change == "flags":
+        monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    assert compiles(second if change == "device" else first) == 1
+
+
+def test_damaged_files_are_replaced(tiny_model, folder):
+    _, expected = run(tiny_model)
+    cut, flipped, swapped = sorted(folder.iterdir())
+    content = bytearray(flipped.read_bytes())
+    swapped.write_bytes(content)
+    content[len(content) // 2] ^= 1
+    flipped.write_bytes(content)
+    cut.write_bytes(b"")
+    assert run(tiny_model) == (PROGRAMS, expected)
+    assert run(tiny_model) == (0, expected)
+
+
+def test_a_folder_that_cannot_be_used_costs_only_time(tiny_model, folder, monkeypatch, caplog):
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "mkstemp", read_only)
+        count, expected = run(tiny_model)
+    assert (count, caplog.text.count("Read-only file system")) == (PROGRAMS, 1)
+
+    assert run(tiny_model) == (PROGRAMS, expected)
+    folder.chmod(0o777)
+    assert run(tiny_model) == (PROGRAMS, expected)
+    assert "other users can write to" in caplog.text
+
+
+@pytest.mark.parametrize("value", ["", "/dev/null/cache"])
+def test_without_a_folder_programs_are_compiled(monkeypatch, tmp_path, value):
+    monkeypatch.setenv(program_cache.VARIABLE, value)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert program_cache.compile_or_load(jax.jit(lambda: 7).lower(), jax.devices()[:1])() == 7
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_least_recently_used_programs_go_first(folder, monkeypatch):
+    def use(value):
+        with recorded_compiles() as found:
+            program_cache.compile_or_load(jax.jit(lambda: value).lower(), jax.devices()[:1])
+        return len(found)
+
+    assert (use(1), use(2)) == (1, 1)
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    monkeypatch.setattr(program_cache, "MOST_BYTES", 1.25 * size)
+    assert [use(1), use(3), use(1), use(2)] == [0, 1, 0, 1]
