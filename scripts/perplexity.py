@@ -3,17 +3,26 @@
     .venvs/run/bin/python scripts/perplexity.py [MODEL]
 
 The text is the start of Python's language reference, from `pydoc_data`. It differs a little from
-one Python to the next, so its digest is printed too.
+one Python to the next, so its digest is printed too. As in llama.cpp, the second half of each
+window is scored, and its figures follow ours if scripts/compare has built it.
 """
 
 import hashlib
 import math
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
+
+from peers.engines import CORES, GGUF_TYPES, gguf_of, local_folder
 
 from jax_engine import LLM, SamplingParams
 
 WINDOWS, WINDOW_TOKENS = 8, 1024
+SCORED = slice(WINDOW_TOKENS // 2 + 1, None)
+ENVS = Path(__file__).parents[1] / ".venvs"
 SETTINGS = [
     {},
     *({"quantization": method} for method in ("int8", "fp8", "int4")),
@@ -30,10 +39,19 @@ def perplexity(llm: LLM, text: str) -> float:
         entry[token].logprob
         for result in llm.generate(prompts, params, use_tqdm=False)
         for token, entry in zip(
-            result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True
+            result.prompt_token_ids[SCORED], result.prompt_logprobs[SCORED], strict=True
         )
     ]
     return math.exp(-sum(logprobs) / len(logprobs))
+
+
+def llama_cpp_perplexity(gguf: Path, text: str) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(text, file=file, flush=True)
+        command = [ENVS / "llama.cpp/build/bin/llama-perplexity", "-m", gguf, "-f", file.name]
+        command += ["--no-escape", "-c", WINDOW_TOKENS, "--chunks", WINDOWS, "-t", len(CORES)]
+        output = subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT)
+    return float(re.findall(rb"PPL = ([\d.]+)", output)[-1])
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
@@ -49,6 +67,13 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         name = ", ".join(f"`{key}={each!r}`" for key, each in options.items()) or "bfloat16"
         sizes = f"{plan.weight_bytes / 2**20:.0f} | {plan.kv_pool_bytes // plan.kv_pool_tokens:,}"
         print(f"| {name} | {value:.3f} | {value / plain - 1:+.2%} | {sizes} |", flush=True)
+    if (ENVS / "llama.cpp/stamp").exists():
+        plain = None
+        for precision, name in GGUF_TYPES.items():
+            gguf = gguf_of(ENVS, local_folder(model), precision, subprocess.DEVNULL)
+            value, size = llama_cpp_perplexity(gguf, text), gguf.stat().st_size / 2**20
+            plain = plain or value
+            print(f"| llama.cpp {name} | {value:.3f} | {value / plain - 1:+.2%} | {size:.0f} | |")
 
 
 if __name__ == "__main__":

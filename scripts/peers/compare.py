@@ -1,6 +1,7 @@
-"""Times jax-engine and its peers in bf16, taking turns so that they meet the same machine."""
+"""Times jax-engine and its peers, taking turns so that they meet the same machine."""
 
 import argparse
+import functools
 import json
 import math
 import random
@@ -10,26 +11,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engines import CORES, LlamaCpp, Worker
+from engines import CORES, GGUF_TYPES, LlamaCpp, Worker, local_folder
 
-from jax_engine.loaders.model_files import ModelFiles
-from jax_engine.loaders.weight_files import open_tensors
-from jax_engine.serving.bench.workloads import WORKLOADS, Job
+from jax_engine.serving.bench import workloads
+from jax_engine.serving.bench.workloads import Job
 
 OURS = "jax-engine"
+WORKLOADS = {**workloads.WORKLOADS, "long": workloads.uniform(1, 8000, 128, workloads.GREEDY)}
 # The others cannot take requests of different lengths, or these sampling settings, as one batch.
 SERVING_ENGINES = (OURS, "vLLM")
 SERVING_WORKLOADS = ("mixed", "batch-sampled")
+FAMILIES = (OURS, "vLLM", "llama.cpp", "llama.cpp with flash attention", "transformers")
 LOADING_SECONDS = 1800
 
 Engine = Worker | LlamaCpp
-Times = dict[str, dict[str, list[float]]]  # By workload and engine. Infinity: it was given up.
+Entrant = tuple[str, str]  # An engine's name and its precision.
+Times = dict[str, dict[Entrant, list[float]]]  # By workload. Infinity: it was given up.
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/compare", description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="By default all")
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="By default all but long"
+    )
+    parser.add_argument("--precision", action="append", choices=GGUF_TYPES, help="By default bf16")
+    parser.add_argument("--without", action="append", choices=FAMILIES[1:], default=[])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--give-up",
@@ -44,39 +51,53 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(
-    starters: dict[str, Callable[[], Engine]], vocab: int, arguments: argparse.Namespace
-) -> tuple[Times, dict[str, Any]]:
+    starters: dict[Entrant, Callable[[], Engine]], vocab: int, arguments: argparse.Namespace
+) -> tuple[Times, dict[Entrant, Any]]:
     rng = random.Random(0)
-    times: Times = {name: {} for name in arguments.workload or WORKLOADS}
-    engines: dict[str, Engine] = {}
+    times: Times = {name: {} for name in arguments.workload or workloads.WORKLOADS}
+    engines: dict[Entrant, Engine] = {}
     facts = {}
     try:
-        for _ in range(arguments.runs):
+        for turn in range(arguments.runs):
             for workload, results in times.items():
                 jobs = WORKLOADS[workload](rng, vocab)
-                for name in SERVING_ENGINES if workload in SERVING_WORKLOADS else starters:
-                    runs = results.setdefault(name, [])
-                    if math.inf in runs:
+                for entrant, start in starters.items():
+                    name, precision = entrant
+                    if workload in SERVING_WORKLOADS and name not in SERVING_ENGINES:
                         continue
-                    if name not in engines:
-                        engines[name] = starters[name]()
-                    if isinstance(engines[name], Worker):  # llama.cpp warms itself up.
-                        engines[name].time(warm_up_jobs(jobs, rng, vocab), LOADING_SECONDS)
-                    facts[name] = engines[name].facts
-                    limit = (
-                        86_400 if name == OURS else max(60, arguments.give_up * results[OURS][-1])
-                    )
+                    if turn and is_outrun(entrant, results):
+                        continue
+                    engine = engines[entrant] = engines.get(entrant) or start()
+                    if isinstance(engine, Worker):  # llama.cpp warms itself up.
+                        engine.time(warm_up_jobs(jobs, rng, vocab), LOADING_SECONDS)
+                    limit = 86_400
+                    if name != OURS:
+                        limit = max(60, arguments.give_up * results[OURS, precision][-1])
                     try:
-                        runs.append(engines[name].time(jobs, limit))
-                        facts[name] = engines[name].facts
+                        seconds = engine.time(jobs, limit)
                     except TimeoutError:
-                        runs.append(math.inf)
-                        del engines[name]
-                    print(f"{workload}, {name}: {runs[-1]:.2f} s", file=sys.stderr)
+                        seconds = math.inf
+                        del engines[entrant]
+                    results.setdefault(entrant, []).append(seconds)
+                    facts[entrant] = engine.facts
+                    print(f"{workload}, {name}, {precision}: {seconds:.2f} s", file=sys.stderr)
     finally:
         for engine in engines.values():
             engine.close()
     return times, facts
+
+
+def fastest_peer(results: dict[Entrant, list[float]], precision: str | None = None) -> float:
+    peers = (
+        runs for (name, own), runs in results.items() if name != OURS and precision in (None, own)
+    )
+    return min(map(statistics.median, peers), default=math.nan)
+
+
+def is_outrun(entrant: Entrant, results: dict[Entrant, list[float]]) -> bool:
+    """A peer that is far behind the fastest of its precision cannot decide a ratio."""
+    behind = min(results[entrant]) > 1.3 * fastest_peer(results, entrant[1])
+    return entrant[0] != OURS and (behind or math.inf in results[entrant])
 
 
 def warm_up_jobs(jobs: list[Job], rng: random.Random, vocab: int) -> list[Job]:
@@ -84,47 +105,50 @@ def warm_up_jobs(jobs: list[Job], rng: random.Random, vocab: int) -> list[Job]:
     return [Job(rng.choices(range(vocab), k=2), {**job.params, "max_tokens": 2}) for job in jobs]
 
 
-def print_report(times: Times, facts: dict[str, Any], give_up: float) -> None:
-    names = list(facts)
-    print(f"Median seconds on {len(CORES)} cores.\n")
-    print("| Workload |", " | ".join(names), "| Our speed over the fastest peer's |")
-    print("|---" * (len(names) + 2) + "|")
+def print_report(times: Times, facts: dict[Entrant, Any]) -> None:
+    names = list(dict.fromkeys(name for name, _ in facts))
+
+    def cell(runs: list[float] | None) -> str:
+        if runs is None or math.inf in runs:
+            return "" if runs is None else "stopped"
+        return f"{statistics.median(runs):.2f}" + "*" * (len(runs) == 1)
+
+    print(f"Median seconds on {len(CORES)} cores. A star marks a single run.\n")
+    print("| Workload |", " | ".join(names), "| Over the fastest peer | At any precision |")
+    print("|---" * (len(names) + 3) + "|")
     for workload, results in times.items():
-        medians = {name: statistics.median(runs) for name, runs in results.items()}
-        cells = [f"{medians[name]:.2f}" if name in medians else "" for name in names]
-        ratio = min(value for name, value in medians.items() if name != OURS) / medians[OURS]
-        print(
-            "|",
-            " | ".join([workload, *cells, f"{ratio:.2f}"]).replace("inf", f"over {give_up:g}x"),
-            "|",
-        )
-    ours = facts[OURS]
-    print(
-        f"\n{OURS}'s peak memory: {ours['peak_bytes'] / 2**30:.2f} GiB, "
-        f"of which weights and KV pool {ours['weights_and_pool_bytes'] / 2**30:.2f} GiB."
-    )
-    print("Versions:", "; ".join(f"{name} {each['version']}" for name, each in facts.items()))
+        for precision in (own for name, own in results if name == OURS):
+            ours = statistics.median(results[OURS, precision])
+            cells = [cell(results.get((name, precision))) for name in names]
+            ratios = [f"{fastest_peer(results, each) / ours:.2f}" for each in (precision, None)]
+            print("|", " | ".join([f"{workload}, {precision}", *cells, *ratios]), "|")
+    for (name, precision), own in facts.items():
+        print(f"\n{name}, {precision}: {own}")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    files = ModelFiles(arguments.model, show_progress=True)
-    open_tensors(files, "safetensors", "cpu")  # Downloads them.
-    model, envs = files.folder.resolve(), arguments.envs
+    model, envs = local_folder(arguments.model), arguments.envs
     with (envs / "compare.log").open("w") as log:
-        llama = envs / "llama.cpp", envs / "transformers", model, log
-        starters: dict[str, Callable[[], Engine]] = {
-            OURS: lambda: Worker(OURS, envs / "run", model, log),
-            "llama.cpp": lambda: LlamaCpp(*llama, flash_attention=False),
-            "llama.cpp, flash attention": lambda: LlamaCpp(*llama, flash_attention=True),
-            "vLLM": lambda: Worker("vLLM", envs / "vllm", model, log),
-            "transformers": lambda: Worker("transformers", envs / "transformers", model, log),
-        }
-        times, facts = measure(starters, files.config()["vocab_size"], arguments)
-    print_report(times, facts, arguments.give_up)
+        starters: dict[Entrant, Callable[[], Engine]] = {}
+        for precision in arguments.precision or ["bf16"]:
+            worker = functools.partial(Worker, model=model, precision=precision, log=log)
+            llama = functools.partial(LlamaCpp, envs, model, precision, log)
+            own = {
+                OURS: functools.partial(worker, OURS, envs / "run"),
+                FAMILIES[2]: functools.partial(llama, flash_attention=False),
+                FAMILIES[3]: functools.partial(llama, flash_attention=True),
+            }
+            if precision == "bf16":
+                for name in ("vLLM", "transformers"):
+                    own[name] = functools.partial(worker, name, envs / name.lower())
+            starters |= {(n, precision): own[n] for n in own if n not in arguments.without}
+        vocab = json.loads((model / "config.json").read_text())["vocab_size"]
+        times, facts = measure(starters, vocab, arguments)
+    print_report(times, facts)
     if arguments.json:
-        record = json.dumps({"seconds": times, "engines": facts}, indent=2)
-        arguments.json.write_text(record.replace("Infinity", "null"))
+        runs = {each: {", ".join(k): v for k, v in times[each].items()} for each in times}
+        arguments.json.write_text(json.dumps(runs, indent=2).replace("Infinity", "null"))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import IO, Any
 
+from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.weight_files import open_tensors
 from jax_engine.serving.bench.workloads import Job
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -24,16 +26,40 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
 }
+GGUF_TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+
+
+def local_folder(model: str) -> Path:
+    files = ModelFiles(model, show_progress=True)
+    open_tensors(files, "safetensors", "cpu")  # Downloads them.
+    return files.folder.resolve()
+
+
+def gguf_of(envs: Path, model: Path, precision: str, log: IO[str]) -> Path:
+    """Made by llama.cpp's own converter and quantizer, with their defaults."""
+    env = envs / "llama.cpp"
+    gguf = env / f"{model.name}-{precision}.gguf"
+    if not gguf.exists():
+        partial = gguf.with_suffix(".partial")
+        converter = env / "src/vendor/llama.cpp/convert_hf_to_gguf.py"
+        command = [envs / "transformers/bin/python", converter, model, "--outtype", "bf16"]
+        command += ["--outfile", partial]
+        if precision != "bf16":
+            whole = gguf_of(envs, model, "bf16", log)
+            command = [env / "build/bin/llama-quantize", whole, partial, GGUF_TYPES[precision]]
+        subprocess.run(command, stdout=log, stderr=log, env=ENVIRONMENT, check=True)
+        partial.rename(gguf)
+    return gguf
 
 
 class Worker:
     """An engine in a process of its own, which is stopped while the others are timed."""
 
-    def __init__(self, name: str, env: Path, model: Path, log: IO[str]) -> None:
+    def __init__(self, name: str, env: Path, model: Path, precision: str, log: IO[str]) -> None:
         self.facts: dict[str, Any] = {}
         self._log_name = log.name
         self._process = subprocess.Popen(
-            [env / "bin/python", Path(__file__).with_name("worker.py"), name, model],
+            [env / "bin/python", Path(__file__).with_name("worker.py"), name, model, precision],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -70,23 +96,9 @@ class LlamaCpp:
     """llama.cpp's own batched benchmark, which draws its own prompts and does no sampling."""
 
     def __init__(
-        self, env: Path, converter_env: Path, model: Path, log: IO[str], *, flash_attention: bool
+        self, envs: Path, model: Path, precision: str, log: IO[str], *, flash_attention: bool
     ) -> None:
-        gguf = env / f"{model.name}.gguf"
-        if not gguf.exists():
-            converter = env / "src/vendor/llama.cpp/convert_hf_to_gguf.py"
-            partial = gguf.with_suffix(".partial")
-            command = [
-                converter_env / "bin/python",
-                converter,
-                model,
-                "--outtype",
-                "bf16",
-                "--outfile",
-                partial,
-            ]
-            subprocess.run(command, stdout=log, stderr=log, env=ENVIRONMENT, check=True)
-            partial.rename(gguf)
+        env, gguf = envs / "llama.cpp", gguf_of(envs, model, precision, log)
         self.facts = {"version": next((env / "src").glob("*.tar.gz")).name.removesuffix(".tar.gz")}
         self._log = log
         self._command = [

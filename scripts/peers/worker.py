@@ -1,7 +1,7 @@
 """Holds one engine, in that engine's environment, and times the jobs that it is sent.
 
-Usage: worker.py ENGINE MODEL_FOLDER. Each line in is a JSON list of [prompt, params], and each
-line out is a JSON object.
+Usage: worker.py ENGINE MODEL_FOLDER PRECISION. Each line in is a JSON list of [prompt, params], and
+each line out is a JSON object.
 """
 
 import json
@@ -29,7 +29,7 @@ def with_vllm_interface(llm: Any, sampling_params: Any) -> Generate:
 def load_jax_engine(model: str) -> tuple[Generate, dict[str, Any]]:
     from jax_engine import LLM, SamplingParams
 
-    llm = LLM(model, dtype="bfloat16")
+    llm = LLM(model, dtype="bfloat16", quantization=None if sys.argv[3] == "bf16" else sys.argv[3])
     llm.warmup()
     planned = llm.memory_plan.weight_bytes + llm.memory_plan.kv_pool_bytes
     facts = {"version": llm.info.matmul_kernel, "weights_and_pool_bytes": planned}
@@ -39,7 +39,7 @@ def load_jax_engine(model: str) -> tuple[Generate, dict[str, Any]]:
 def load_vllm(model: str) -> tuple[Generate, dict[str, Any]]:
     import vllm
 
-    llm = vllm.LLM(model, dtype="bfloat16", max_model_len=4096, disable_log_stats=True)
+    llm = vllm.LLM(model, dtype="bfloat16", max_model_len=8192, disable_log_stats=True)
     return with_vllm_interface(llm, vllm.SamplingParams), {"version": vllm.__version__}
 
 

@@ -1,0 +1,61 @@
+"""Times the host's share of a step, with a device that answers at once. This bounds a TPU.
+
+    .venvs/run/bin/python scripts/time_host.py
+
+All is real but the calls of the compiled programs: scheduling, packing, detokenizing and outputs.
+"""
+
+import statistics
+import time
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_engine import LLM, SamplingParams
+from jax_engine.device.programs import ProgramTable
+from jax_engine.scheduling.runner_interface import NO_FAULT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+rng = np.random.default_rng(0)
+FAULTS, TOKENS = (
+    jnp.full(256, NO_FAULT),
+    [jnp.asarray(rng.integers(99, 9999, 256)) for _ in range(64)],
+)
+
+
+def fake_program(table, program):
+    def run(weights, state, *inputs):
+        return state, (FAULTS, None) if program.kind == "trunk" else (
+            TOKENS[rng.integers(64)],
+            None,
+        )
+
+    return run
+
+
+def engine(seqs: int) -> LLM:
+    # A TPU's defaults, with one layer so that the pool is small.
+    sizes = {"max_num_seqs": seqs, "max_num_batched_tokens": 2048, "block_size": 128}
+    return LLM(MODEL, load_format="dummy", hf_overrides={"num_hidden_layers": 1}, **sizes)
+
+
+def seconds(llm: LLM, requests: int, tokens: int) -> float:
+    prompts = [
+        {"prompt_token_ids": ids} for ids in rng.integers(99, 9999, (requests, 128)).tolist()
+    ]
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True, top_p=0.9)
+    start = time.perf_counter()
+    llm.generate(prompts, params, use_tqdm=False)
+    return time.perf_counter() - start
+
+
+ProgramTable.__getitem__ = fake_program
+for running in (64, 256):
+    with engine(running) as llm:
+        # The difference leaves the requests' arrival out.
+        steps = [(seconds(llm, running, 544) - seconds(llm, running, 32)) / 512 for _ in range(5)]
+        print(f"{running} running: {1000 * statistics.median(steps):.2f} ms a step")
+with engine(64) as llm:
+    turns = [[seconds(llm, count, 16) for count in (2000, 20_000)] for _ in range(3)]
+few, many = map(statistics.median, zip(*turns, strict=True))
+print(f"2,000 queued: {few:.2f} s; 20,000: {many:.2f} s; ratio {many / few:.1f}")
