@@ -17,16 +17,16 @@ EDIT = (
 CASES = {
     "copy and edit": (
         EDIT.format(inspect.getsource(textwrap.dedent)),
-        SamplingParams(temperature=0, max_tokens=256),
+        SamplingParams(temperature=0, max_tokens=200),
     ),
     "a story": (
         "Write a story about a lighthouse.",
-        SamplingParams(temperature=0, max_tokens=256),
+        SamplingParams(temperature=0, max_tokens=200),
     ),
     # The penalty keeps any token from coming twice.
     "no match": (
         "Write a story about a lighthouse.",
-        SamplingParams(temperature=0, max_tokens=256, repetition_penalty=50, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=200, repetition_penalty=50, ignore_eos=True),
     ),
 }
 
@@ -47,7 +47,7 @@ for each in engines:
     each.warmup()
 print("| Prompt | Tokens | Same | Without | With | Ratio |\n" + "|---" * 6 + "|")
 for name, case in CASES.items():
-    turns = [[run(each, *case) for each in engines] for _ in range(5)]
+    turns = [[run(each, *case) for each in engines] for _ in range(3)]
     plain, drafting = (statistics.median(turn[i][0] for turn in turns) for i in (0, 1))
     (_, tokens), (_, others) = turns[0]
     cells = name, len(tokens), tokens == others, f"{plain:.2f}", f"{drafting:.2f}"

@@ -19,7 +19,7 @@ from jax_engine.serving.bench.workloads import Job
 OURS = "jax-engine"
 WORKLOADS = {**workloads.WORKLOADS, "long": workloads.uniform(1, 8000, 128, workloads.GREEDY)}
 # The others cannot take requests of different lengths, or these sampling settings, as one batch.
-SERVING_ENGINES = (OURS, "vLLM")
+SERVING_ENTRANTS = ((OURS, "bf16"), ("vLLM", "bf16"))
 SERVING_WORKLOADS = ("mixed", "batch-sampled")
 FAMILIES = (OURS, "vLLM", "llama.cpp", "llama.cpp with flash attention", "transformers")
 LOADING_SECONDS = 1800
@@ -63,7 +63,7 @@ def measure(
                 jobs = WORKLOADS[workload](rng, vocab)
                 for entrant, start in starters.items():
                     name, precision = entrant
-                    if workload in SERVING_WORKLOADS and name not in SERVING_ENGINES:
+                    if workload in SERVING_WORKLOADS and entrant not in SERVING_ENTRANTS:
                         continue
                     if turn and is_outrun(entrant, results):
                         continue
@@ -121,9 +121,14 @@ def print_report(times: Times, facts: dict[Entrant, Any]) -> None:
             ours = statistics.median(results[OURS, precision])
             cells = [cell(results.get((name, precision))) for name in names]
             ratios = [f"{fastest_peer(results, each) / ours:.2f}" for each in (precision, None)]
-            print("|", " | ".join([f"{workload}, {precision}", *cells, *ratios]), "|")
+            print(
+                "|",
+                " | ".join([f"{workload}, {precision}", *cells, *ratios]).replace("nan", ""),
+                "|",
+            )
     for (name, precision), own in facts.items():
-        print(f"\n{name}, {precision}: {own}")
+        peak = f", peak memory {own['peak_bytes'] / 2**30:.2f} GiB" if name == OURS else ""
+        print(f"\n{name}, {precision}: {own['version']}{peak}")
 
 
 def main() -> None:

@@ -31,9 +31,7 @@ def load_jax_engine(model: str) -> tuple[Generate, dict[str, Any]]:
 
     llm = LLM(model, dtype="bfloat16", quantization=None if sys.argv[3] == "bf16" else sys.argv[3])
     llm.warmup()
-    planned = llm.memory_plan.weight_bytes + llm.memory_plan.kv_pool_bytes
-    facts = {"version": llm.info.matmul_kernel, "weights_and_pool_bytes": planned}
-    return with_vllm_interface(llm, SamplingParams), facts
+    return with_vllm_interface(llm, SamplingParams), {"version": llm.info.matmul_kernel}
 
 
 def load_vllm(model: str) -> tuple[Generate, dict[str, Any]]:
