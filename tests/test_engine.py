@@ -52,6 +52,7 @@ def test_options_do_not_change_the_output(llm, tiny_model, options):
         assert_same_outputs(generate(other, PROMPTS, PARAMS), generate(llm, PROMPTS, PARAMS))
 
 
+@pytest.mark.newest_only
 @pytest.mark.parametrize(("devices", "tokens"), [(1, 32), (2, 3)])
 def test_the_interpreted_tpu_kernel_generates_the_same_tokens(llm, tiny_model, devices, tokens):
     prompts, params = random_prompts(3, 45), greedy(tokens, logprobs=0, prompt_logprobs=0)

@@ -52,6 +52,7 @@ def test_quantized_weights(name, devices):
     assert_offload_changes_nothing(FOLDER / name, tensor_parallel_size=devices)
 
 
+@pytest.mark.newest_only
 @pytest.mark.parametrize(
     "options",
     [

@@ -215,12 +215,10 @@ def test_auto_holds_strict_tools_to_their_schemas(engine, parser):
         assert_valid([call for calls in done for call in calls])
         # With a response_format, a reply is either.
         wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 5}}}
-        request |= {"response_format": wanted, "logit_bias": bias(engine, eos=20, call=2), "n": 12}
-        replies = ask(served, **request)
-        assert {(content, reason) for _, content, _, reason in replies} == {
-            ("5", "stop"),
-            (None, "tool_calls"),
-        }
+        for leaning, expected in ((12, (None, "tool_calls")), (-100, ("5", "stop"))):
+            biases = bias(engine, eos=20, call=leaning) | dict.fromkeys(brace, leaning)
+            replies = ask(served, **request | {"response_format": wanted, "logit_bias": biases})
+            assert {(content, reason) for _, content, _, reason in replies} == {expected}
 
 
 @pytest.mark.parametrize("ending", ["<think>\n", ""])

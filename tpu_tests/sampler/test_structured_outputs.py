@@ -75,14 +75,16 @@ def any_llm(request, _shared_llm, tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_every_sample_conforms_and_ends_by_itself(any_llm, case):
     fields, conforms = CASES[case]
+    # A thought is free text, which a random model must be led to end.
+    end = fields.get("thinking_end")
+    bias = end and {any_llm.get_tokenizer().convert_tokens_to_ids(end): 8}
     params = [
-        structured(fields, n=8),
-        structured(fields, temperature=0),
-        structured(fields, top_k=3, top_p=0.7),
+        structured(fields, logit_bias=bias, **more)
+        for more in ({"n": 8}, {"temperature": 0}, {"top_k": 3, "top_p": 0.7})
     ]
     for result in generate(any_llm, ["the dog"] * 3, params):
         for output in result.outputs:
-            assert (output.finish_reason, output.token_ids[-1]) == ("stop", EOS)
+            assert (output.finish_reason, output.token_ids[-1]) == ("stop", EOS), output.text
             assert conforms(output.text), output.text
 
 
