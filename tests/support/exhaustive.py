@@ -28,7 +28,6 @@ _PATTERNS = (
     r"test_float32_logits_match_the_makers_dequantized_model\[.*-1\]",
     r"test_float32_matches_transformers\[(portable|forced)",
     r"test_options_do_not_change_the_output\[\{'(tensor_parallel_size': 2|attention_backend)",
-    r"test_embeddings_until_the_leader_freezes",
     r"test_sound_products_pass\[(int2|fp|nf4|int8-point|int4-none)",
     r"test_the_tpu_attention_kernel_passes\[(fp8|both)",
 )
