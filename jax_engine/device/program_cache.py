@@ -30,9 +30,8 @@ def compile_or_load(
     lowered: jax.stages.Lowered, devices: Sequence[jax.Device]
 ) -> jax.stages.Compiled:
     folder = _private_folder()
-    text = lowered.as_text()
     # A callback, as an interpreted kernel has, is an address in this process.
-    if folder is None or "python_cpu_callback" in text:
+    if folder is None or "python_cpu_callback" in (text := lowered.as_text()):
         return lowered.compile()
     key = hashlib.sha256((text + _describe_compiler(devices)).encode()).hexdigest()
     path = folder / (key + _SUFFIX)

@@ -7,21 +7,18 @@ registers.
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_engine.pallas_kernels.attention.gpu import ROWS, GpuAttention, GpuBlocks
 from jax_engine.pallas_kernels.attention.interface import Pool
-
-if TYPE_CHECKING:
-    from jax_engine.pallas_kernels.attention.gpu import GpuAttention, GpuBlocks
 
 Ref: TypeAlias = Any
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
-_ROWS = 64
 _LAYOUT: Any = plgpu.Layout.WGMMA
 
 
@@ -59,8 +56,8 @@ def split(values: jax.Array, dtype: Any, parts: int) -> list[jax.Array]:
 
 
 def attend(
-    settings: "GpuAttention",
-    blocks: "GpuBlocks",
+    settings: GpuAttention,
+    blocks: GpuBlocks,
     group: int,
     rows: jax.Array,  # [parts, kv_heads, rows, width]
     pool: Pool,
@@ -72,17 +69,17 @@ def attend(
         swizzle = min(128, 64 * jnp.dtype(dtype).itemsize)
         tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
         transforms = tiling, plgpu.SwizzleTransform(swizzle)
-        return plgpu.SMEM((count, _ROWS, width), dtype, transforms=transforms)
+        return plgpu.SMEM((count, ROWS, width), dtype, transforms=transforms)
 
     def converted(width: int) -> Any:
         return buffer(blocks.parts, width, rows.dtype) if blocks.converts else None
 
-    copies = _ROWS // blocks.rows_in_copy * 2 * len(pool)
+    copies = ROWS // blocks.rows_in_copy * 2 * len(pool)
     shared = _Shared(
         queries=buffer(blocks.parts, blocks.width, rows.dtype),
         keys=buffer(blocks.stages, blocks.width, pool[0].dtype),
         values=buffer(blocks.stages, blocks.value_width, pool[0].dtype),
-        scales=plgpu.SMEM((blocks.stages, 2, _ROWS), jnp.uint32) if len(pool) > 1 else None,
+        scales=plgpu.SMEM((blocks.stages, 2, ROWS), jnp.uint32) if len(pool) > 1 else None,
         converted_keys=converted(blocks.width),
         converted_values=converted(blocks.value_width),
         queries_arrived=plgpu.Barrier(num_arrivals=blocks.parts),
@@ -99,7 +96,7 @@ def attend(
     kv_heads, count = rows.shape[1], len(tiles.seqs)
     return plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((kv_heads, count * _ROWS, blocks.width), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.width), jnp.float32),
         scratch_types=scratch,
         grid=(count, kv_heads, blocks.width // blocks.value_width),
         grid_names=("tile", "head", "slice"),
@@ -114,8 +111,8 @@ class _Tile:
 
     def __init__(
         self,
-        settings: "GpuAttention",
-        blocks: "GpuBlocks",
+        settings: GpuAttention,
+        blocks: GpuBlocks,
         group: int,
         shared: _Shared,
         rows: Ref,
@@ -133,25 +130,25 @@ class _Tile:
         )
         self.layer, self.window = layer_and_window[0], layer_and_window[1]
         self.first = _div(self.begin, blocks.rows_in_copy) * blocks.rows_in_copy
-        self.num_blocks = _div(self.end - self.first + _ROWS - 1, _ROWS)
+        self.num_blocks = _div(self.end - self.first + ROWS - 1, ROWS)
 
     def run(self, out: Ref) -> None:
         @pl.when(self.end > 0)
         def attend() -> None:
             shared, blocks = self.shared, self.blocks
             for part in range(blocks.parts):
-                source = self.rows.at[part, self.head, pl.ds(self.first_row, _ROWS)]
+                source = self.rows.at[part, self.head, pl.ds(self.first_row, ROWS)]
                 plgpu.copy_gmem_to_smem(source, shared.queries.at[part], shared.queries_arrived)
             for index in range(blocks.stages):
                 self._fetch(jnp.int32(index))
             plgpu.barrier_wait(shared.queries_arrived)
             empty = (
-                plgpu.layout_cast(jnp.full(_ROWS, -1e30, jnp.float32), _LAYOUT.reduce(1)),
-                plgpu.layout_cast(jnp.zeros(_ROWS, jnp.float32), _LAYOUT.reduce(1)),
-                plgpu.layout_cast(jnp.zeros((_ROWS, blocks.value_width), jnp.float32), _LAYOUT),
+                plgpu.layout_cast(jnp.full(ROWS, -1e30, jnp.float32), _LAYOUT.reduce(1)),
+                plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), _LAYOUT.reduce(1)),
+                plgpu.layout_cast(jnp.zeros((ROWS, blocks.value_width), jnp.float32), _LAYOUT),
             )
             _, total, weighted = jax.lax.fori_loop(0, self.num_blocks, self._add_block, empty)
-            place = pl.ds(self.number * _ROWS, _ROWS), pl.ds(self.first_lane, blocks.value_width)
+            place = pl.ds(self.number * ROWS, ROWS), pl.ds(self.first_lane, blocks.value_width)
             out[self.head, *place] = weighted / _by_row(total, weighted)
 
     def _fetch(self, index: jax.Array) -> None:
@@ -163,9 +160,9 @@ class _Tile:
             copy = functools.partial(
                 plgpu.copy_gmem_to_smem, barrier=shared.block_arrived.at[stage]
             )
-            for row in range(0, _ROWS, size):
+            for row in range(0, ROWS, size):
                 # The barrier counts copies, so past the end the last rows are copied again.
-                position = jnp.minimum(self.first + index * _ROWS + row, self.end - 1)
+                position = jnp.minimum(self.first + index * ROWS + row, self.end - 1)
                 page = self.layer, self.page_table[self.seq, _div(position, page_size)], self.head
                 slots = pl.ds(_div(jax.lax.rem(position, jnp.int32(page_size)), size) * size, size)
                 entries, own = self.pool[0].at[*page, slots], pl.ds(row, size)
@@ -177,13 +174,13 @@ class _Tile:
 
     def _add_block(self, index: jax.Array, softmax: _Softmax) -> _Softmax:
         shared, settings, parts = self.shared, self.settings, self.blocks.parts
-        stage, start = jax.lax.rem(index, jnp.int32(self.blocks.stages)), self.first + index * _ROWS
+        stage, start = jax.lax.rem(index, jnp.int32(self.blocks.stages)), self.first + index * ROWS
         plgpu.barrier_wait(shared.block_arrived.at[stage])
         keys, values = self._operands(stage, start)
         top, total, weighted = softmax
 
         queries = [shared.queries.at[part] for part in range(parts)]
-        zeros = plgpu.layout_cast(jnp.zeros((_ROWS, _ROWS), jnp.float32), _LAYOUT)
+        zeros = plgpu.layout_cast(jnp.zeros((ROWS, ROWS), jnp.float32), _LAYOUT)
         scores = _multiply(zeros, queries, list(map(_transposed, keys)))
         if shared.scales is not None:
             scores *= self._scales(stage, 0, scores)
@@ -238,7 +235,7 @@ class _Tile:
                 convert(values, [shared.converted_values.at[part] for part in parts]),
             )
 
-        @pl.when((start < self.begin) | (start + _ROWS > self.end))
+        @pl.when((start < self.begin) | (start + ROWS > self.end))
         def clear_in_place() -> None:
             convert(values, [values])
 
