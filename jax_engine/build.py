@@ -1,7 +1,9 @@
 """Connects the parts of an engine, as a chain of values."""
 
 import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -22,6 +24,7 @@ from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
 from jax_engine.options import EngineOptions
+from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.pooling.factory import PoolingFactory
 from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.scheduler import Scheduler
@@ -41,7 +44,7 @@ class Built:
 
 
 def build(model: str, options: EngineOptions) -> Built:
-    with joined(options) as group:
+    with joined(options) as group, own_settings():
         return _build(model, options, group)
 
 
@@ -61,7 +64,8 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
         raise InvalidInputError(
             "speculative_config is for models that generate, and this one pools"
         )
-    defaults = source.generation_defaults()
+    if not source.files.has_weights_here():
+        source.generation_defaults()  # Loads the tokenizer.
 
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
@@ -81,30 +85,41 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
             f"max_model_len is lowered from {spec.usual_length} to {limits.max_model_len}, which "
             "is what the KV pool holds; kv_cache_memory_bytes sets its size"
         )
-    prompts = PromptEncoder(source.tokenizer, spec.vocab_size, limits.max_model_len)
-    factory: GenerationFactory | PoolingFactory
-    if spec.pooler is None:
-        most_logprobs = programs.functions.sampler.max_logprobs
-        factory = GenerationFactory(
-            prompts, defaults, max_logprobs=most_logprobs, seed=options.seed
-        )
-    else:
-        factory = PoolingFactory(prompts, spec.pooler, options.pooling, spec.hidden_size)
-
-    runner = _load(blueprint, contents, show_progress=source.shows_progress)
+    # Importing transformers takes a second, which reading the weights can hide.
+    with ThreadPoolExecutor(1, "jax-engine-tokenizer") as helper:
+        text_side = helper.submit(_text_side, source, options, blueprint)
+        runner = _load(blueprint, contents, text_side, show_progress=source.shows_progress)
     lookup = PromptLookup.of(options.speculative_config) if options.speculative_config else None
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching, lookup=lookup)
     engine = Engine(scheduler, runner, spec.num_layers)
-    member = None
+    member, engine.guard = None, own_settings
     if group is not None:
         group.share(None)  # Every rank has loaded.
         member = (Leader if group.is_leader else Follower)(group, runner)
         engine.guard = member.guard
-    return Built(blueprint, source.model_info(defaults), prompts, factory, runner, engine, member)
+    return Built(blueprint, *text_side.result(), runner, engine, member)
 
 
-def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> DeviceRunner:
-    """If this fails, nothing stays allocated."""
+def _text_side(
+    source: ModelSource, options: EngineOptions, blueprint: Blueprint
+) -> tuple[ModelInfo, PromptEncoder, GenerationFactory | PoolingFactory]:
+    spec, defaults = blueprint.parts.spec, source.generation_defaults()
+    info = source.model_info(defaults)
+    prompts = PromptEncoder(source.tokenizer, spec.vocab_size, blueprint.limits.max_model_len)
+    if spec.pooler is not None:
+        return (
+            info,
+            prompts,
+            PoolingFactory(prompts, spec.pooler, options.pooling, spec.hidden_size),
+        )
+    most = blueprint.programs.functions.sampler.max_logprobs
+    return info, prompts, GenerationFactory(prompts, defaults, max_logprobs=most, seed=options.seed)
+
+
+def _load(
+    blueprint: Blueprint, contents: Contents, meanwhile: Future[Any], *, show_progress: bool
+) -> DeviceRunner:
+    """If this fails, or `meanwhile` does, nothing stays allocated."""
     programs, memory, stages = blueprint.programs, blueprint.memory, Stages(blueprint)
     recipes, structure = jax.tree.flatten(programs.model)
     total = (memory.weight_bytes + memory.offloaded_bytes) * len(programs.mesh.local_devices)
@@ -116,9 +131,12 @@ def _load(blueprint: Blueprint, contents: Contents, *, show_progress: bool) -> D
         ):
             placer, resident = Placer(contents, programs.mesh, threads, bar.update), 0
             for recipe in recipes:
+                if meanwhile.done():
+                    meanwhile.result()
                 with stages.weights(recipe, resident):
                     arrays.append(placer.place(recipe))
                 resident += 0 if recipe.on_host else recipe.device_bytes
+        meanwhile.result()
         model = jax.tree.unflatten(structure, arrays)
         return DeviceRunner(blueprint, model, show_progress=show_progress)
     except BaseException as error:

@@ -85,6 +85,9 @@ class ModelFiles:
             names += [(inside / name).as_posix() for name in files]
         return names
 
+    def has_weights_here(self) -> bool:
+        return self._is_local or any(self.folder.glob("*.safetensors"))
+
     def names(self) -> list[str]:
         """All the model's files; or, if the hub cannot be reached, those that are cached."""
         if self._is_local:

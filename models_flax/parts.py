@@ -1,7 +1,7 @@
 """What the blocks are built from, and what they are called with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ class Parts:
     devices: int
     matmul: MatmulKernel
     attention: AttentionKernel  # Each layer sets its head size.
-    layouts: Layouts
+    layouts: Layouts = field(repr=False)
     offloaded_layers: int = 0  # The first ones keep their weights on the host.
     whole_experts: bool = False  # Or else each device has a part of every expert.
 

@@ -1,5 +1,6 @@
 """Compiled programs outlive a process, and a cache that is stale or broken changes no output."""
 
+import dataclasses
 import errno
 import os
 import subprocess
@@ -7,10 +8,12 @@ import sys
 import tempfile
 
 import jax
+import numpy as np
 import pytest
 
 from jax_engine.console import notice
 from jax_engine.device import program_cache
+from jax_engine.device.programs import Programs
 from tests.support.helpers import generate, random_prompts, recorded_compiles, seeded, small_llm
 from tests.support.tiny_models import write_model
 
@@ -45,7 +48,7 @@ def run(model, **options):
 def test_a_second_process_compiles_nothing(tiny_model, folder):
     command = [sys.executable, "-c", WARM_UP, tiny_model]
     first, second = (subprocess.check_output(command, text=True).split(" ", 1) for _ in range(2))
-    assert int(first[0]) == len(list(folder.iterdir())) > 0
+    assert int(first[0]) == len(list(folder.glob("*.program"))) > 0
     assert second == ["0", first[1]]
     assert folder.stat().st_mode & 0o077 == 0
 
@@ -63,6 +66,47 @@ def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monk
     assert run(write_model(tmp_path / "wider", intermediate_size=96))[0] == 1
 
 
+def test_a_second_start_traces_only_if_the_source_or_a_setting_changed(
+    tiny_model, folder, monkeypatch
+):
+    lower, traced = Programs.lower, []
+    monkeypatch.setattr(Programs, "lower", lambda *given: traced.append(1) or lower(*given))
+
+    def traces():
+        traced.clear()
+        assert run(tiny_model) == (0, expected)
+        return len(traced)
+
+    _, expected = run(tiny_model)
+    assert traces() == 0
+    with jax.threefry_partitionable(False):
+        assert traces() == 2
+    for path in folder.glob("*.trace"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert (traces(), traces()) == (2, 0)
+    monkeypatch.setattr(program_cache, "_SOURCE", "edited")
+    assert traces() == 2
+
+
+def test_the_description_of_programs_leaves_nothing_out(llm):
+    """A field that is hidden from `repr`, or an abridged array, could load a stale program."""
+
+    def check(value):
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                if field.name != "layouts":
+                    assert field.repr, field
+                    check(getattr(value, field.name))
+        elif isinstance(value, tuple | list):
+            for each in value:
+                check(each)
+        else:
+            assert isinstance(value, str | int | float | range | np.dtype | None), value
+
+    programs = llm._runner.programs
+    check([programs.functions, programs.parts, jax.tree.leaves(programs.model)])
+
+
 @pytest.mark.parametrize("change", ["version", "processor", "flags", "device"])
 def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change):
     def compiles(device):
@@ -70,7 +114,9 @@ def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change
             (), "float32", sharding=jax.sharding.SingleDeviceSharding(device)
         )
         with recorded_compiles() as found:
-            program_cache.compile_or_load(jax.jit(lambda x: x + 1).lower(array), [device])
+            program_cache.compile_or_load(
+                lambda: jax.jit(lambda x: x + 1).lower(array), [device], "+"
+            )
         return len(found)
 
     first, second, *_ = jax.devices()
@@ -86,7 +132,7 @@ def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change
 
 def test_damaged_files_are_replaced(tiny_model, folder):
     _, expected = run(tiny_model)
-    cut, flipped, swapped = sorted(folder.iterdir())
+    cut, flipped, swapped = sorted(folder.glob("*.program"))
     content = bytearray(flipped.read_bytes())
     swapped.write_bytes(content)
     content[len(content) // 2] ^= 1
@@ -115,14 +161,14 @@ def test_a_folder_that_cannot_be_used_costs_only_time(tiny_model, folder, monkey
 def test_without_a_folder_programs_are_compiled(monkeypatch, tmp_path, value):
     monkeypatch.setenv(program_cache.VARIABLE, value)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert program_cache.compile_or_load(jax.jit(lambda: 7).lower(), jax.devices()[:1])() == 7
+    assert program_cache.compile_or_load(jax.jit(lambda: 7).lower, jax.devices()[:1])() == 7
     assert list(tmp_path.iterdir()) == []
 
 
 def test_the_least_recently_used_programs_go_first(folder, monkeypatch):
     def use(value):
         with recorded_compiles() as found:
-            program_cache.compile_or_load(jax.jit(lambda: value).lower(), jax.devices()[:1])
+            program_cache.compile_or_load(jax.jit(lambda: value).lower, jax.devices()[:1])
         return len(found)
 
     assert (use(1), use(2)) == (1, 1)

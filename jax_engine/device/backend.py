@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,13 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jax_engine.console import notice
-from jax_engine.device.chips import HOPPER
 from jax_engine.device.hardware import Hardware
 from jax_engine.device.sampler import Sampler
 from jax_engine.errors import InvalidInputError
 from jax_engine.models_flax.sharding import MESH_AXIS
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
-from jax_engine.pallas_kernels.attention import cpu, gpu, tpu
+from jax_engine.pallas_kernels.attention import cpu
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
@@ -26,9 +25,7 @@ from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
-from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
-from jax_engine.pallas_kernels.tpu_generations import GENERATIONS, SMALLEST
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +33,11 @@ class Defaults:
     max_seqs: int
     max_tokens: int
     min_page_size: int
+
+
+class Choice(NamedTuple):
+    name: str  # Of a kernel, as its option spells it.
+    why: str
 
 
 _CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16)
@@ -52,8 +54,12 @@ def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
             f"{devices[0].platform} device(s)"
         )
     if size < len(devices):  # Part of a slice has no ring for JAX to order it by.
-        return Mesh(np.array(devices[:size]), (MESH_AXIS,), axis_types=(AxisType.Auto,))
+        return mesh_in_order(devices[:size])
     return jax.make_mesh((size,), (MESH_AXIS,), (AxisType.Auto,), devices=devices)
+
+
+def mesh_in_order(devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices), (MESH_AXIS,), axis_types=(AxisType.Auto,))
 
 
 def defaults_for(platform: str) -> Defaults:
@@ -83,42 +89,51 @@ def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:
 
 
 def choose_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> MatmulKernel:
-    def obstacle(name: str) -> str | None:
-        return _cpu_obstacle(dtype) if name == "cpu" else None
-
-    name = _settle("matmul_backend", options.matmul_backend, _PLATFORMS_MATMULS, hardware, obstacle)
+    name = settle_matmul(options, dtype, hardware).name
     if name == "cpu":
         return CpuMatmul(dtype=dtype, instruction_set=library.instruction_sets()[0])
     if name == "xla":
         return (SlicedXlaMatmul if hardware.platform == "cpu" else XlaMatmul)(dtype=dtype)
-    return TpuMatmul(dtype=dtype, **_tpu_settings(name, hardware))
+    from jax_engine.device import pallas_choices
+
+    return pallas_choices.matmul(name, dtype, hardware)
 
 
 def choose_attention(
     options: EngineOptions, dtype: np.dtype, page_size: int, largest_head: int, hardware: Hardware
 ) -> AttentionKernel:
     """Each layer then sets its own head size and scale."""
-    codes = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    shape: dict[str, Any] = {"dtype": dtype, "page_size": page_size, "codes": codes}
-    shape |= {"head_dim": largest_head, "scale": 1}
+    codes: Any = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    plain = XlaAttention(
+        dtype=dtype, page_size=page_size, codes=codes, head_dim=largest_head, scale=1
+    )
+    name = settle_attention(options, plain, hardware).name
+    if name == "cpu":
+        return cpu.CpuAttention(instruction_set=library.instruction_sets()[0], **plain.settings)
+    if name == "xla":
+        return plain
+    from jax_engine.device import pallas_choices
 
+    return pallas_choices.attention(name, plain, hardware)
+
+
+def settle_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> Choice:
     def obstacle(name: str) -> str | None:
-        multiple = {"cpu": cpu, "cuda": gpu}.get(name, tpu).PAGE_MULTIPLE
-        if name == "tpu" and codes is not None:
-            multiple = tpu.CODED_PAGE_MULTIPLES[codes]
-        if page_size % multiple:
-            return f"block_size {page_size} is no multiple of {multiple}"
-        if name == "cuda":
-            return _cuda_obstacle(gpu.GpuAttention(**shape), hardware)
         return _cpu_obstacle(dtype) if name == "cpu" else None
 
+    return _settle("matmul_backend", options.matmul_backend, _PLATFORMS_MATMULS, hardware, obstacle)
+
+
+def settle_attention(options: EngineOptions, like: AttentionKernel, hardware: Hardware) -> Choice:
+    def obstacle(name: str) -> str | None:
+        if name == "cpu":
+            return like.page_obstacle(cpu.PAGE_MULTIPLE) or _cpu_obstacle(like.dtype)
+        from jax_engine.device import pallas_choices
+
+        return pallas_choices.attention_obstacle(name, like, hardware)
+
     asked = options.attention_backend
-    name = _settle("attention_backend", asked, _PLATFORMS_ATTENTIONS, hardware, obstacle)
-    if name == "cpu":
-        return cpu.CpuAttention(instruction_set=library.instruction_sets()[0], **shape)
-    if name.startswith("tpu"):
-        return tpu.TpuAttention(**_tpu_settings(name, hardware), **shape)
-    return (gpu.GpuAttention if name == "cuda" else XlaAttention)(**shape)
+    return _settle("attention_backend", asked, _PLATFORMS_ATTENTIONS, hardware, obstacle)
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:
@@ -143,33 +158,23 @@ def _settle(
     tuned: dict[str, str],  # By platform.
     hardware: Hardware,
     find_obstacle: Callable[[str], str | None],
-) -> str:
+) -> Choice:
     """A kernel that was asked for by name is used or refused."""
     name = tuned.get(hardware.platform, "xla") if asked == "auto" else asked
+    why = (
+        f"it is the one for {hardware.platform} devices" if asked == "auto" else f"{option} says so"
+    )
     if name == "xla":
-        return name
+        return Choice(name, why)
     obstacle: str | None = f"the devices are of type {hardware.platform}"
     if hardware.platform == {"tpu": "tpu", "cuda": "gpu"}.get(name, "cpu"):
         obstacle = find_obstacle(name)
     if obstacle is None:
-        return name
+        return Choice(name, why)
     if asked != "auto":
         raise InvalidInputError(f"{option}={asked!r} cannot be used: {obstacle}")
     notice(f"using the slower XLA path: {obstacle}")
-    return "xla"
-
-
-def _tpu_settings(name: str, hardware: Hardware) -> dict[str, Any]:
-    generation = GENERATIONS.get(hardware.generation, SMALLEST)
-    return {"generation": generation, "interpret": name == "tpu_interpret"}
-
-
-def _cuda_obstacle(kernel: gpu.GpuAttention, hardware: Hardware) -> str | None:
-    if hardware.generation != HOPPER:
-        return f"the CUDA kernel needs a Hopper GPU, such as an H100, and this is {hardware.name}"
-    if kernel.blocks.shared_bytes > gpu.SHARED_BYTES:
-        return f"these heads of {kernel.head_dim} do not fit in a GPU's shared memory"
-    return None
+    return Choice("xla", obstacle)
 
 
 def _cpu_obstacle(dtype: np.dtype) -> str | None:

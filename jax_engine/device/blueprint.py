@@ -62,6 +62,7 @@ def draw_up(
             debug_nans=options.debug_nans,
         ),
         mesh=mesh,
+        parts=parts,
         model=sizing.model,
         state=abstract_state(parts, limits, mesh),
         token_buckets=backend.choose_buckets(parts.matmul, platform, limits.max_tokens),

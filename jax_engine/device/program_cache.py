@@ -1,52 +1,96 @@
 """Keeps compiled programs between runs, in a folder that only this user can write.
 
 A program's key is its whole lowered text, with everything else that the compiler goes by, so
-nothing has to remember which options matter. Whatever goes wrong here costs a compile, and no more.
+nothing has to remember which options matter. Tracing takes time too, so a second file leads to that
+key from all that the trace was made of. Whatever goes wrong here costs a compile, and no more.
 """
 
 import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import platform
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import flax
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
+from jax_engine import device, models_flax, pallas_kernels, scheduling
 from jax_engine.console import logger, notice
 from jax_engine.errors import first_line
 
 VARIABLE = "JAX_ENGINE_CACHE_DIR"
 MOST_BYTES = 4 * 2**30
-_SUFFIX = ".program"
+_PROGRAM, _TRACE = ".program", ".trace"
 _DIGEST_BYTES = 32
 
 
+class _Trace(NamedTuple):
+    program: str  # The name of its file.
+    in_tree: Any
+    out_tree: Any
+
+
 def compile_or_load(
-    lowered: jax.stages.Lowered, devices: Sequence[jax.Device]
+    lower: Callable[[], jax.stages.Lowered],
+    devices: Sequence[jax.Device],
+    description: str | None = None,  # Of every value that `lower` depends on.
 ) -> jax.stages.Compiled:
-    folder = _private_folder()
-    # A callback, as an interpreted kernel has, is an address in this process.
-    if folder is None or "python_cpu_callback" in (text := lowered.as_text()):
-        return lowered.compile()
-    key = hashlib.sha256((text + _describe_compiler(devices)).encode()).hexdigest()
-    path = folder / (key + _SUFFIX)
+    if (folder := _private_folder()) is None:
+        return lower().compile()
+    compiler = _describe_compiler(devices)
+    shortcut = folder / (_digest(description, _describe_tracer(), compiler) + _TRACE)
     # Loading and saving go through pickle and a PJRT plugin, which can raise anything.
+    with contextlib.suppress(Exception):
+        return _load(folder, pickle.loads(_read(shortcut)), devices)
+
+    lowered = lower()
+    # A callback, as an interpreted kernel has, is an address in this process.
+    if "python_cpu_callback" in (text := lowered.as_text()):
+        return lowered.compile()
+    trace = _Trace(_digest(text, compiler) + _PROGRAM, lowered.in_tree, lowered.out_tree)
     try:
-        return _load(path, lowered, devices)
+        loaded = _load(folder, trace, devices)
     except Exception as error:
         logger.debug("jax-engine: compiling, because %s", first_line(error))
-    compiled = lowered.compile()
+        loaded = None
+    compiled = loaded or lowered.compile()
     try:
-        _save(path, compiled)
+        if loaded is None:
+            _write(folder / trace.program, serialize_executable.serialize(compiled)[0])
+        if description is not None:
+            _write(shortcut, pickle.dumps(trace))
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) else first_line(error)
         notice(f"compiled programs cannot be kept in {folder}: {cause}")
     return compiled
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _digest_source() -> str:
+    packages = (device, models_flax, pallas_kernels, scheduling)
+    folders = [Path(package.__path__[0]) for package in packages]
+    paths = (path for each in folders for kind in ("*.py", "*.json") for path in each.rglob(kind))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+
+
+# At import, because the files may be upgraded or edited while this process runs.
+_SOURCE = _digest_source()
+
+
+def _describe_tracer() -> str:
+    versions = [module.__version__ for module in (jax, flax, np)]
+    return repr((_SOURCE, versions, sorted(jax.config.values.items())))
 
 
 def _private_folder() -> Path | None:
@@ -104,24 +148,25 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def _load(
-    path: Path, lowered: jax.stages.Lowered, devices: Sequence[jax.Device]
-) -> jax.stages.Compiled:
+def _load(folder: Path, trace: _Trace, devices: Sequence[jax.Device]) -> jax.stages.Compiled:
+    return serialize_executable.deserialize_and_load(
+        _read(folder / trace.program), trace.in_tree, trace.out_tree, devices[0].client, devices
+    )
+
+
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
         checksum, payload = file.read(_DIGEST_BYTES), file.read()
         if not _is_private(os.fstat(file.fileno())) or checksum != _checksum(path, payload):
             raise ValueError(f"{path} is damaged, or another user's")
     with contextlib.suppress(OSError):
         path.touch()
-    return serialize_executable.deserialize_and_load(
-        payload, lowered.in_tree, lowered.out_tree, devices[0].client, devices
-    )
+    return payload
 
 
-def _save(path: Path, compiled: jax.stages.Compiled) -> None:
-    payload = serialize_executable.serialize(compiled)[0]
+def _write(path: Path, payload: bytes) -> None:
     # Under another name first, so that no other process reads half of it.
-    handle, partial = tempfile.mkstemp(_SUFFIX, dir=path.parent)
+    handle, partial = tempfile.mkstemp(path.suffix, dir=path.parent)
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(_checksum(path, payload) + payload)
@@ -134,7 +179,8 @@ def _save(path: Path, compiled: jax.stages.Compiled) -> None:
 
 def _prune(folder: Path) -> None:
     """Keeps the most recently used."""
-    files, total = {path: path.stat() for path in folder.glob("*" + _SUFFIX)}, 0
+    own = (path for path in folder.iterdir() if path.suffix in (_PROGRAM, _TRACE))
+    files, total = {path: path.stat() for path in own}, 0
     for path in sorted(files, key=lambda each: -files[each].st_mtime_ns):
         total += files[path].st_size
         if total > MOST_BYTES:

@@ -1,6 +1,7 @@
 """The table of compiled programs. A shape that is not planned here fails, and never compiles."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.heads import Head
+from jax_engine.models_flax.parts import Parts
 from jax_engine.pallas_kernels.numerics import ceil_div
+from jax_engine.pallas_kernels.settings import own_settings
 
 Kind = Literal["trunk", "sample", "score", "load_slot", "pool", "project"]
 SCORE_ROWS = 128
@@ -39,7 +42,8 @@ class Programs:
 
     functions: StepFunctions
     mesh: Mesh
-    model: Decoder  # Of recipes.
+    parts: Parts
+    model: Decoder  # Of recipes, built from `parts`.
     state: DeviceState  # Abstract.
     token_buckets: list[int]
     row_buckets: list[int]
@@ -59,6 +63,14 @@ class Programs:
     @functools.cached_property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    @functools.cached_property
+    def description(self) -> str:
+        """All that the programs are traced from. The recipes show the weights' layouts."""
+        facts = repr(
+            (self.functions, self.mesh, self.parts, jax.tree.leaves(self.model), self.state)
+        )
+        return re.sub(r"(<function \S+) at 0x\w+", r"\1", facts)
 
     def __iter__(self) -> Iterator[Program]:
         return (Program(kind, size) for kind, sizes in self.sizes.items() for size in sizes)
@@ -91,8 +103,7 @@ class Programs:
             out_specs=(partitions[1], PartitionSpec()),
             check_vma=False,
         )
-        # The kernels index in 32 bits, whatever the caller's own code has switched on.
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), jax.enable_x64(False):
+        with own_settings(), jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             traced = jax.jit(sharded, donate_argnums=1, keep_unused=True).trace(*arguments)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
@@ -145,8 +156,11 @@ class ProgramTable:
         style = {"unit": "program", "leave": count > 1}
         with progress_bar("Compiling", count, show=self._show_progress, **style) as bar:
             for program in programs:
-                with self._guard(f"the {program.kind} program of size {program.size}"):
-                    self._compiled[program] = compile_or_load(
-                        self._programs.lower(program), devices
-                    )
+                lower = functools.partial(self._programs.lower, program)
+                description = f"{program} of {self._programs.description}"
+                with (
+                    self._guard(f"the {program.kind} program of size {program.size}"),
+                    own_settings(),
+                ):
+                    self._compiled[program] = compile_or_load(lower, devices, description)
                 bar.update()

@@ -4,16 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.device.batch import uses_slot_tables
 from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.exhaustion import Stages
-from jax_engine.device.program_cache import compile_or_load
 from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
 from jax_engine.device.slot_tables import slot_entries
-from jax_engine.device.state import DeviceState
+from jax_engine.device.state import DeviceState, new_state
 from jax_engine.device.steps import PoolingStep, SamplingStep
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.scheduling.request import Plan
@@ -90,17 +88,11 @@ class DeviceRunner:
         free((self.weights, self.state, self._words, self._empty_masks))
 
     def _zero_state(self) -> DeviceState:
-        abstract = self.programs.state
+        programs = self.programs
         with self.stages.pool():
-            return jax.block_until_ready(zeros_like(abstract))
-
-
-def zeros_like(abstract: DeviceState) -> DeviceState:
-    lowered = jax.jit(
-        lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract),
-        out_shardings=jax.tree.map(lambda array: array.sharding, abstract),
-    ).lower()
-    return compile_or_load(lowered, list(abstract.hidden.sharding.mesh.devices.flat))()  # type: ignore[attr-defined]
+            return jax.block_until_ready(
+                new_state(programs.state, programs.parts.attention, programs.mesh)
+            )
 
 
 def free(arrays: Any) -> None:

@@ -21,6 +21,7 @@ from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionKe
 from jax_engine.pallas_kernels.matmul import reference as plain_matmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+from jax_engine.pallas_kernels.settings import own_settings
 
 CHECKED_KERNELS = ("tpu", "cuda")
 
@@ -45,7 +46,7 @@ def find_faults(blueprint: Blueprint) -> dict[str, str]:
         kernels = {each.kernel for each in recipes if isinstance(each, MatrixRecipe)}
         checks["matmul_backend"] = [functools.partial(check_matmul, each) for each in kernels]
     faults = {}
-    with jax.default_device(blueprint.programs.mesh.local_devices[0]), jax.enable_x64(False):
+    with jax.default_device(blueprint.programs.mesh.local_devices[0]), own_settings():
         for option, own in checks.items():
             try:
                 for check in own:

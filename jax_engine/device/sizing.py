@@ -16,7 +16,6 @@ from jax_engine.models_flax.parts import Layouts, Parts
 from jax_engine.models_flax.pools import page_bytes_of
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
-from jax_engine.pallas_kernels.attention import tpu
 from jax_engine.pallas_kernels.numerics import ceil_div
 from jax_engine.scheduling.scheduler import Limits
 
@@ -71,7 +70,9 @@ def size_up(
         num_pages=memory.kv_pool_tokens // wanted.page_size,
     )
     if parts.attention.name == "tpu" and problem is None:
-        problem = _page_table_problem(limits)
+        from jax_engine.device import pallas_choices
+
+        problem = pallas_choices.tpu_page_table_problem(limits)
     return Sizing(parts, model, limits, memory, problem)
 
 
@@ -131,13 +132,3 @@ def _page_size(smallest: int, seqs: int, length: int) -> int:
     while size < length and 4 * seqs * ceil_div(length, size) > _PAGE_TABLE_BYTES:
         size *= 2
     return size
-
-
-def _page_table_problem(limits: Limits) -> str | None:
-    size = 4 * limits.max_seqs * limits.pages_for(limits.max_model_len)
-    if size <= tpu.MAX_PAGE_TABLE_BYTES:
-        return None
-    return (
-        f"the page table takes {size} bytes, and a TPU's scalar memory has room for "
-        f"{tpu.MAX_PAGE_TABLE_BYTES}"
-    )

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jax_engine.device.program_cache import compile_or_load
 from jax_engine.models_flax.parts import Parts
 from jax_engine.models_flax.pools import PoolSpec, find_pools
 from jax_engine.models_flax.sharding import MESH_AXIS
-from jax_engine.pallas_kernels.attention.interface import Pool
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel, Pool
 from jax_engine.pallas_kernels.numerics import round_up
+from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.scheduling.scheduler import Limits
 
 
@@ -55,3 +57,20 @@ def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
         bias=array((sampling, spec.vocab_size), jnp.float32),
         pooled=array((pooling, spec.hidden_size), jnp.float32),
     )
+
+
+def new_state(abstract: DeviceState, attention: AttentionKernel, mesh: Mesh) -> DeviceState:
+    def share(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
+
+    def make() -> DeviceState:
+        shares = jax.tree.map(share, abstract)
+        tables = jax.tree.map(jnp.zeros_like, shares._replace(pools=()))
+        return tables._replace(pools=jax.tree.map(attention.empty_pages, shares.pools))
+
+    shardings = jax.tree.map(lambda array: array.sharding, abstract)
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    sharded = jax.shard_map(make, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
+    with own_settings():
+        lower = jax.jit(sharded, out_shardings=shardings).lower
+        return compile_or_load(lower, list(mesh.devices.flat), repr((abstract, attention)))()

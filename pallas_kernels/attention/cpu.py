@@ -37,6 +37,10 @@ class CpuAttention(AttentionKernel):
         words = elements // library.per_word(self.dtype)
         return (jax.ShapeDtypeStruct((2, words), library.word_dtype(self.dtype)),)
 
+    def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
+        # Zeroing takes a second for each GiB. The side effect keeps two pools from becoming one.
+        return jax.ffi.ffi_call(library.RESERVE, pages, has_side_effect=True)()
+
     def __call__(
         self,
         queries: jax.Array,

@@ -1,10 +1,11 @@
 """What a ragged paged attention kernel provides."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 MAX_HEAD_DIM = 512
@@ -53,9 +54,23 @@ class AttentionKernel(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields that every kernel has."""
+        return {field.name: getattr(self, field.name) for field in fields(AttentionKernel)}
+
+    def page_obstacle(self, multiple: int) -> str | None:
+        if self.page_size % multiple:
+            return f"block_size {self.page_size} is no multiple of {multiple}"
+        return None
+
     @abstractmethod
     def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shapes and dtypes of one KV head of one page."""
+
+    def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
+        """A new array of a pool. It may hold anything."""
+        return jnp.zeros(pages.shape, pages.dtype)
 
     @abstractmethod
     def __call__(

@@ -4,6 +4,7 @@
 //   kWideTileRows   the same for two panels
 //   kHasBf16Dot     whether it defines bf16_dot(sums, left pairs, right pairs)
 //   kByteTileRows   the same for byte_dot<Bits>(sums, codes, signed bytes), or 0 if it has none
+//   NARROW_LANES    a macro, if one instruction rounds a vector to bfloat16
 #include "simd.inc"
 #include "tasks.inc"
 #include "strip.inc"

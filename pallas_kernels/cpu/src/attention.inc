@@ -4,7 +4,8 @@ constexpr int64_t kQueryRows = 48;
 
 // The running softmax of one query row.
 struct Softmax {
-  float top, sum;
+  Floats sums;  // Each lane has its own positions' part of the sum.
+  float top;
 };
 
 // Turns `width` raw scores, of which [begin, end) are visible, into weights relative to the row's
@@ -31,9 +32,9 @@ INLINE float update_softmax(const AttentionArgs& args, float* scores, int width,
     sums += weight;
     store(scores + i, weight);
   }
-  const float shrink = exp_nonpositive(splat(state.top - top))[0];
-  state = {top, state.sum * shrink + sum_lanes(sums)};
-  return shrink;
+  const Floats shrink = exp_nonpositive(splat(state.top - top));
+  state = {state.sums * shrink + sums, top};
+  return shrink[0];
 }
 
 // Attends for `tokens` consecutive tokens and the query heads of one KV head: a row for each pair.
@@ -59,7 +60,7 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
   std::memset(sums, 0, rows * dim * sizeof(float));
   for (int64_t row = 0; row < rows; ++row) {
     narrow_all(args.queries + offset_of(row), args.head_dim, queries + row * dim);
-    softmax[row] = {std::numeric_limits<float>::lowest(), 0};
+    softmax[row] = {Floats{}, std::numeric_limits<float>::lowest()};
   }
 
   const int64_t first_position =
@@ -78,7 +79,9 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
           update_softmax(args, row_scores, width, visible_begin, visible_end, softmax[row]);
       paged.scale_weights(row_scores, start, stop);
       if (kNarrows) narrow_all(row_scores, width, weights + row * kKvBlock);
-      for (int64_t d = 0; d < dim; ++d) sums[row * dim + d] *= shrink;
+      for (float* sum = sums + row * dim; sum < sums + (row + 1) * dim; sum += kLanes) {
+        store(sum, load<Floats>(sum) * shrink);
+      }
     }
     paged.add_values(weights, rows, start, stop, sums);
     start = stop;
@@ -86,7 +89,7 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
 
   for (int64_t row = 0; row < rows; ++row) {
     float* out = args.out + offset_of(row);
-    const float inverse = 1 / softmax[row].sum;
+    const float inverse = 1 / sum_lanes(softmax[row].sums);
     for (int64_t d = 0; d < args.head_dim; ++d) out[d] = sums[row * dim + d] * inverse;
   }
 }

@@ -1,4 +1,6 @@
 // The library's surface: the XLA custom calls, and the choice of instruction set.
+#include <sys/mman.h>
+
 #include <string_view>
 
 #include "kernels.h"
@@ -153,6 +155,17 @@ ffi::Error cutoff(F32 logits, F32 min_p, S32 top_k, F32 top_p, ffi::Result<F32> 
   return ffi::Error::Success();
 }
 
+// Writes nothing, so the system gives the array memory only as it is used.
+ffi::Error reserve([[maybe_unused]] ffi::Result<ffi::AnyBuffer> array) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePage = 2 << 20;
+  const intptr_t start = reinterpret_cast<intptr_t>(array->untyped_data());
+  const intptr_t first = round_up(start, kHugePage), end = start + array->size_bytes();
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jax_engine
 
@@ -181,6 +194,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_cutoff, jax_engine::cutoff,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Ret<F32>()
         .Attr<std::string_view>("isa"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_engine_reserve, jax_engine::reserve,
+                              ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 // The name of the index-th usable instruction set, or null past the last.
 extern "C" const char* jax_engine_instruction_set(size_t index) {

@@ -7,6 +7,7 @@
 TARGET_BEGIN("sse2")
 #else
 TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
+#define NARROW_LANES(floats) _mm512_cvtneps_pbh((__m512)(floats))
 #endif
 namespace jax_engine {
 namespace {

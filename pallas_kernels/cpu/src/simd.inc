@@ -35,10 +35,14 @@ INLINE float sum_lanes(Floats value) {
   return sum;
 }
 
+// By halves, so that few steps wait for one another.
 INLINE float max_lanes(Floats value) {
-  float top = value[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) top = value[i] > top ? value[i] : top;
-  return top;
+  float tops[kLanes];
+  store(tops, value);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) tops[i] = std::max(tops[i], tops[i + half]);
+  }
+  return tops[0];
 }
 
 // e^x for x <= 0, to about one unit in the last place. Minus infinity gives 0, and NaN stays NaN.
@@ -81,11 +85,15 @@ template <typename Element>
 INLINE void narrow_all(const float* from, int64_t count, Element* to) {
   int64_t i = 0;
   if constexpr (std::is_same_v<Element, bf16>) {
-    typedef bf16 Narrow __attribute__((vector_size(2 * kLanes)));
     for (; i + kLanes <= count; i += kLanes) {
+#if defined(NARROW_LANES)
+      const auto narrowed = NARROW_LANES(load<Floats>(from + i));
+#else
+      typedef bf16 Narrow __attribute__((vector_size(2 * kLanes)));
       const Words bits = load<Words>(from + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
       const Narrow narrowed =
           __builtin_convertvector((Floats)bits != (Floats)bits ? Words{} + 0x7fc0 : rounded, Narrow);
+#endif
       std::memcpy(to + i, &narrowed, sizeof narrowed);
     }
   }
