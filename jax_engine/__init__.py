@@ -26,6 +26,7 @@ from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 if TYPE_CHECKING:
     from jax_engine.async_llm import AsyncLLM
     from jax_engine.converting import convert
+    from jax_engine.diagnosis import doctor
     from jax_engine.llm import LLM
     from jax_engine.output_stream import OutputStream
     from jax_engine.planning.report import plan
@@ -54,6 +55,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "convert",
+    "doctor",
     "plan",
 ]
 # Most of these bring in JAX, which takes seconds that `--help` should not.
@@ -62,6 +64,7 @@ _LAZY = {
     "AsyncLLM": "async_llm",
     "OutputStream": "output_stream",
     "convert": "converting",
+    "doctor": "diagnosis",
     "plan": "planning.report",
 }
 

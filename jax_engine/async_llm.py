@@ -10,6 +10,8 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from jax.sharding import Mesh
+
 from jax_engine import checks
 from jax_engine.engine_thread import EngineThread, Subscription
 from jax_engine.errors import InvalidInputError
@@ -42,10 +44,15 @@ class AsyncLLM(LoadedModel):
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, step_timeout: float | None = None, **options: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        mesh: Mesh | None = None,
+        step_timeout: float | None = None,
+        **options: Any,
     ) -> None:
         checks.optional(checks.number(0, math.inf, open_below=True))("step_timeout", step_timeout)
-        self._thread = EngineThread(self._load(model, options), step_timeout)
+        self._thread = EngineThread(self._load(model, mesh, options), step_timeout)
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "jax-engine-prepare")
         self._aborters: dict[str, set[Callable[[], None]]] = {}
         weakref.finalize(self, self._thread.end, _CLOSED)
@@ -177,6 +184,17 @@ class AsyncLLM(LoadedModel):
     async def reset_prefix_cache(self) -> bool:
         self._thread.reset_prefix_cache()
         return True
+
+    async def update_weights(self, source: Any) -> None:
+        """Like `sleep` and `wake_up`, it is `LLM`'s. Calls that come later wait for it."""
+        chore = await self._off_the_loop(lambda: self._keeper.update(source))
+        await asyncio.wrap_future(self._thread.when_idle(chore))
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.wrap_future(self._thread.when_idle(self._keeper.sleep(level)))
+
+    async def wake_up(self) -> None:
+        await asyncio.wrap_future(self._thread.when_idle(self._keeper.wake_up))
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError`, with the cause, if the engine can serve no more."""

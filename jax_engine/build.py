@@ -1,11 +1,13 @@
 """Connects the parts of an engine, as a chain of values."""
 
+import functools
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jax_engine.console import notice, progress_bar
 from jax_engine.device import self_check
@@ -30,6 +32,7 @@ from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.scheduler import Scheduler
 from jax_engine.source import ModelSource
 from jax_engine.text.prompts import PromptEncoder
+from jax_engine.weight_keeper import WeightKeeper
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,28 @@ class Built:
     prompts: PromptEncoder
     factory: GenerationFactory | PoolingFactory
     runner: DeviceRunner
+    keeper: WeightKeeper
     engine: Engine
     member: Member | None  # On several hosts.
 
 
-def build(model: str, options: EngineOptions) -> Built:
+def build(model: str, options: EngineOptions, mesh: Mesh | None) -> Built:
     with joined(options) as group, own_settings():
-        return _build(model, options, group)
+        return _build(model, options, mesh, group)
 
 
-def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
+def _build(model: str, options: EngineOptions, mesh: Mesh | None, group: Group | None) -> Built:
     """Whatever is cheap to refuse comes before the weights are downloaded."""
     source = ModelSource(model, options)
-    devices = jax.local_devices() if group is None else jax.devices()
+    if mesh is None:
+        devices = jax.local_devices() if group is None else jax.devices()
+    elif group is None and mesh.is_multi_process:
+        raise InvalidInputError("mesh has other hosts' devices: also give num_processes")
+    else:
+        devices = list(mesh.devices.flat)
+    draw = functools.partial(
+        draw_up, source.description, devices=devices, in_order=mesh is not None
+    )
 
     def hardware() -> Hardware:
         own = Hardware.of(devices, options.tensor_parallel_size)
@@ -59,7 +71,7 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
 
     if group is not None:
         agreement.agree_on_config(group, source.description.config)
-    draw_up(source.description, options, devices, hardware=hardware())
+    draw(options, hardware=hardware())
     if options.speculative_config and source.description.spec.pooler:
         raise InvalidInputError(
             "speculative_config is for models that generate, and this one pools"
@@ -69,13 +81,13 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
 
     checkpoint = source.open_checkpoint()
     spec = checkpoint.spec
-    blueprint = draw_up(source.description, options, devices, checkpoint, hardware())
+    blueprint = draw(options, checkpoint=checkpoint, hardware=hardware())
     faults = self_check.find_faults(blueprint)
     if group is not None:
         faults = {option: why for own in group.share(faults) for option, why in own.items()}
     if faults:
         options = self_check.without_faulty_kernels(options, faults)
-        blueprint = draw_up(source.description, options, devices, checkpoint, blueprint.hardware)
+        blueprint = draw(options, checkpoint=checkpoint, hardware=blueprint.hardware)
     limits, programs = blueprint.limits, blueprint.programs
     contents = find_contents(programs.model, checkpoint)
     if group is not None:
@@ -92,12 +104,13 @@ def _build(model: str, options: EngineOptions, group: Group | None) -> Built:
     lookup = PromptLookup.of(options.speculative_config) if options.speculative_config else None
     scheduler = Scheduler(limits, prefix_caching=options.enable_prefix_caching, lookup=lookup)
     engine = Engine(scheduler, runner, spec.num_layers)
-    member, engine.guard = None, own_settings
+    keeper, member = WeightKeeper(source, options, runner), None
+    engine.guard, engine.check_ready = own_settings, keeper.check_ready
     if group is not None:
         group.share(None)  # Every rank has loaded.
         member = (Leader if group.is_leader else Follower)(group, runner)
         engine.guard = member.guard
-    return Built(blueprint, *text_side.result(), runner, engine, member)
+    return Built(blueprint, *text_side.result(), runner, keeper, engine, member)
 
 
 def _text_side(
@@ -121,7 +134,7 @@ def _load(
 ) -> DeviceRunner:
     """If this fails, or `meanwhile` does, nothing stays allocated."""
     programs, memory, stages = blueprint.programs, blueprint.memory, Stages(blueprint)
-    recipes, structure = jax.tree.flatten(programs.model)
+    recipes = jax.tree.leaves(programs.model)
     total = (memory.weight_bytes + memory.offloaded_bytes) * len(programs.mesh.local_devices)
     arrays: list[jax.Array] = []
     try:
@@ -137,8 +150,7 @@ def _load(
                     arrays.append(placer.place(recipe))
                 resident += 0 if recipe.on_host else recipe.device_bytes
         meanwhile.result()
-        model = jax.tree.unflatten(structure, arrays)
-        return DeviceRunner(blueprint, model, show_progress=show_progress)
+        return DeviceRunner(blueprint, arrays, show_progress=show_progress)
     except BaseException as error:
         free(arrays)
         traceback.clear_frames(error.__traceback__)

@@ -17,7 +17,9 @@ def notice(message: str) -> None:
 
 
 def someone_is_watching() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    ipython = sys.modules.get("IPython")
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def progress_bar(description: str, total: int, *, show: bool, **style: Any) -> "tqdm[Any]":

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,6 +19,7 @@ class Driver:
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()
+        self._entrance = threading.Lock()
         self._abandoned: deque[Job[Any]] = deque()
 
     @contextlib.contextmanager
@@ -34,6 +35,15 @@ class Driver:
                 self._engine.abort(self._abandoned.popleft())
             yield self._engine
 
+    def when_idle(self, chore: Callable[[Engine], None]) -> None:
+        """Runs the open requests to their end, and then `chore`. New calls wait."""
+        with self._entrance:
+            while True:
+                with self.turn() as engine:
+                    if not engine.is_busy:
+                        return chore(engine)
+                    engine.step()
+
     def close(self) -> None:
         with self._next_in_line, self._lock:
             self._engine = None
@@ -42,7 +52,8 @@ class Driver:
         """Yields after each step: the new parts if `stream`, or else the finished requests."""
         call = Call(jobs, stream=stream)
         try:
-            with self.turn() as engine:
+            with self._entrance, self.turn() as engine:
+                engine.check_ready()
                 for job in jobs:
                     engine.add(job, call.hear)
             while call.open_jobs:

@@ -29,6 +29,7 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.check_ready: Callable[[], None] = lambda: None  # Call it before `add`.
         self._num_layers = num_layers
         self._owners: dict[Request, _Owner] = {}
         self._unread: Step | None = None
@@ -47,6 +48,11 @@ class Engine:
             if owner := self._owners.get(completion.request):
                 completion.abort()
                 self._report(owner)
+
+    def forget(self) -> None:
+        """Drops all that an idle engine has left of its requests."""
+        self.scheduler.pool.forget_all()
+        self._unread = None
 
     def step(self) -> None:
         """Starts a step, and reads the one before it while the device is busy.

@@ -1,23 +1,25 @@
 """Runs the engine on a thread of its own, for callers on event loops."""
 
+import contextlib
 import functools
 import queue
 import threading
 import time
 from asyncio import AbstractEventLoop
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_engine.console import logger
 from jax_engine.engine import Engine
-from jax_engine.errors import EngineDeadError, first_line
+from jax_engine.errors import EngineDeadError, JaxEngineError, first_line
 from jax_engine.info import EngineStats
 from jax_engine.scheduling.call import Call
 from jax_engine.scheduling.jobs import Job, Part
 
-News = list[Any] | EngineDeadError
+News = list[Any] | JaxEngineError
 
 
 @dataclass(eq=False)
@@ -25,6 +27,11 @@ class Subscription:
     call: Call
     loop: AbstractEventLoop
     deliver: Callable[[News], None]  # It is called on `loop`.
+
+
+class _Held(NamedTuple):
+    order: Callable[[], object]
+    needs_idle: bool
 
 
 class EngineThread:
@@ -36,11 +43,13 @@ class EngineThread:
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Subscription] = set()
+        self._chores: set[Future[None]] = set()
         self._unscheduled = 0  # The sequences in `_orders`.
         self._cause_of_death: str | None = None
         self._ended = threading.Event()
         # Only the thread itself writes these.
         self._changed: dict[Subscription, None] = {}
+        self._held: deque[_Held] = deque()  # A chore, and the orders that came after it.
         self._step_began: float | None = None
 
         self._thread = threading.Thread(target=self._run, name="jax-engine", daemon=True)
@@ -54,11 +63,22 @@ class EngineThread:
             self.check_health()
             self._open.add(subscription)
             self._unscheduled += sequences
-        self._orders.put(functools.partial(self._add, subscription, sequences))
+        add = functools.partial(self._add, subscription, sequences)
+        self._orders.put(lambda: self._held.append(_Held(add, needs_idle=False)))
 
     def abort(self, subscription: Subscription) -> None:
         """It takes no lock, so the garbage collector may call it at any moment."""
         self._orders.put(functools.partial(self._abort, subscription))
+
+    def when_idle(self, chore: Callable[[Engine], None]) -> Future[None]:
+        """It runs after the calls that are open, and before those that start later."""
+        done = Future[None]()
+        with self._lock:
+            self.check_health()
+            self._chores.add(done)
+        run = functools.partial(self._do, chore, done)
+        self._orders.put(lambda: self._held.append(_Held(run, needs_idle=True)))
+        return done
 
     def reset_prefix_cache(self) -> None:
         self._orders.put(lambda: self._engine.scheduler.pool.forget_all())
@@ -82,9 +102,13 @@ class EngineThread:
         with self._lock:
             self._cause_of_death = self._cause_of_death or cause
             ended, self._open = self._open, set()
+            chores, self._chores = self._chores, set()
         self._ended.set()
         self._orders.put(lambda: None)
         self._send({each: EngineDeadError(self._cause_of_death) for each in ended})
+        for done in chores:
+            with contextlib.suppress(InvalidStateError):
+                done.set_exception(EngineDeadError(self._cause_of_death))
 
     def join(self, seconds: float) -> bool:
         self._thread.join(seconds)
@@ -93,10 +117,12 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while not self._ended.is_set():
-                if not self._engine.is_busy:
+                if not (self._engine.is_busy or self._held):
                     self._orders.get()()
                 for _ in range(self._orders.qsize()):
                     self._orders.get()()
+                while self._held and not (self._held[0].needs_idle and self._engine.is_busy):
+                    self._held.popleft().order()
                 self._publish()
                 if self._engine.is_busy and not self._ended.is_set():
                     self._step_began = time.monotonic()
@@ -122,14 +148,37 @@ class EngineThread:
             subscription.call.hear(job, completion)
             self._changed[subscription] = None
 
-        for job in subscription.call.open_jobs:
-            self._engine.add(job, listener)
+        try:
+            self._engine.check_ready()
+        except JaxEngineError as refusal:
+            self._send({subscription: refusal})
+            with self._lock:
+                self._open.discard(subscription)
+        else:
+            for job in subscription.call.open_jobs:
+                self._engine.add(job, listener)
         with self._lock:
             self._unscheduled -= sequences
 
+    def _do(self, chore: Callable[[Engine], None], done: Future[None]) -> None:
+        with contextlib.suppress(InvalidStateError):  # It was cancelled, or the engine has ended.
+            try:
+                if not done.done():
+                    chore(self._engine)
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+        with self._lock:
+            self._chores.discard(done)
+
     def _abort(self, subscription: Subscription) -> None:
-        for job in subscription.call.open_jobs:
-            self._engine.abort(job)
+        def abort() -> None:
+            for job in subscription.call.open_jobs:
+                self._engine.abort(job)
+
+        abort()
+        self._held.append(_Held(abort, needs_idle=False))  # It may not have been added yet.
 
     def _publish(self) -> None:
         changed, self._changed = self._changed, {}

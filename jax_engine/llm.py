@@ -7,7 +7,10 @@ import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from jax.sharding import Mesh
+
 from jax_engine.console import progress_bar
+from jax_engine.display import Results, Tabular
 from jax_engine.driver import Driver
 from jax_engine.generating.factory import GenerationFactory
 from jax_engine.loaded import LoadedModel, Params, as_list
@@ -18,14 +21,19 @@ from jax_engine.scheduling.jobs import Job
 from jax_engine.text.prompt_types import Conversation, Prompt
 from jax_engine.text.prompts import template_options
 
-Output = TypeVar("Output")
+Output = TypeVar("Output", bound=Tabular)
 
 
 class LLM(LoadedModel):
-    """A model, loaded from a hub name or a folder. The options are those of `EngineOptions`."""
+    """A model, loaded from a hub name or a folder. The options are those of `EngineOptions`.
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._driver = Driver(self._load(model, options))
+    With `mesh`, the model is split over all of its devices.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, mesh: Mesh | None = None, **options: Any
+    ) -> None:
+        self._driver = Driver(self._load(model, mesh, options))
 
     def generate(
         self,
@@ -163,6 +171,21 @@ class LLM(LoadedModel):
             engine.scheduler.pool.forget_all()
         return True
 
+    def update_weights(self, source: Any) -> None:
+        """Replaces the weights that `source` has, once the open requests have ended.
+
+        It is a mapping from Hugging Face's names to arrays, an iterable of such mappings or of
+        pairs, a torch module, or a folder. The values are copied.
+        """
+        self._driver.when_idle(self._keeper.update(source))
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the devices. Level 1 keeps the weights on the host, and level 2 drops them."""
+        self._driver.when_idle(self._keeper.sleep(level))
+
+    def wake_up(self) -> None:
+        self._driver.when_idle(self._keeper.wake_up)
+
     def close(self) -> None:
         """Gives the device's memory back. On a follower, it first works until the leader closes."""
         self._driver.close()
@@ -206,4 +229,4 @@ class LLM(LoadedModel):
                     rate = tokens / (time.perf_counter() - start)
                     bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
                 bar.update(len(progress.outputs))
-        return [results[job.request_id] for job in jobs]
+        return Results(results[job.request_id] for job in jobs)

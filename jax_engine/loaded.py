@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jax.sharding import Mesh
+
 from jax_engine import checks
 from jax_engine.build import build
 from jax_engine.device.memory import MemoryPlan
@@ -28,12 +30,20 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LoadedModel:
-    def _load(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Engine":
+    def _load(
+        self, model: str | os.PathLike[str], mesh: Mesh | None, options: Mapping[str, Any]
+    ) -> "Engine":
+        if mesh is not None:
+            if not isinstance(mesh, Mesh) or mesh.empty:
+                checks.refuse("mesh", "a jax.sharding.Mesh of devices", mesh)
+            options = {"tensor_parallel_size": mesh.size, **options}
+            if (size := options["tensor_parallel_size"]) != mesh.size:
+                checks.refuse("tensor_parallel_size", f"the size of mesh ({mesh.size})", size)
         self._options = EngineOptions.from_keywords(**options)
-        built = build(checks.path("model", model), self._options)
+        built = build(checks.path("model", model), self._options, mesh)
         self._blueprint, self._model_info = built.blueprint, built.model_info
         self._prompts, self._requests = built.prompts, built.factory
-        self._runner, self._member = built.runner, built.member
+        self._runner, self._keeper, self._member = built.runner, built.keeper, built.member
         return built.engine
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -46,6 +56,10 @@ class LoadedModel:
     @property
     def supported_tasks(self) -> tuple[str, ...]:
         return self._requests.tasks if isinstance(self._requests, PoolingFactory) else ("generate",)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._keeper.is_asleep
 
     @property
     def max_model_len(self) -> int:

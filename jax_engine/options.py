@@ -22,6 +22,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "data_parallel_size": (1,),
     "distributed_executor_backend": (None,),
     "enable_lora": (False, None),
+    "enable_sleep_mode": (True, False),  # Sleeping needs no preparation.
     "pipeline_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }
@@ -39,7 +40,7 @@ _NO_EFFECT = (
 LOADING_OPTIONS = (
     *("tokenizer", "revision", "tokenizer_revision", "hf_token", "download_dir", "load_format"),
     *("skip_tokenizer_init", "trust_remote_code", "pt_load_map_location", "hf_overrides"),
-    *("dtype", "quantization", "use_tqdm_on_load"),
+    *("dtype", "quantization", "lora", "use_tqdm_on_load"),
 )
 _QUANTIZATIONS = (
     *("int8", "int4", "fp8"),
@@ -122,6 +123,9 @@ class EngineOptions:
     )
     quantization: str | None = _option(
         None, _quantization, "int8, int4 or fp8 quantize while loading; or the checkpoint's method"
+    )
+    lora: str | None = _option(
+        None, checks.path, "The folder or hub name of a PEFT LoRA adapter to merge while loading"
     )
     hf_overrides: dict[str, Any] | None = _option(
         None, checks.mapping, "Values that replace those of config.json"

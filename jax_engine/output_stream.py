@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from jax_engine.console import logger
-from jax_engine.errors import EngineDeadError
+from jax_engine.errors import JaxEngineError
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 
 Output = TypeVar("Output", RequestOutput, PoolingRequestOutput)
@@ -19,13 +19,13 @@ class Mailbox:
     def __init__(self, requests: int, on_output: Callable[[Any], None] | None) -> None:
         self.unread: dict[str, Any] = {}
         self.open_requests = requests
-        self.error: EngineDeadError | None = None
+        self.error: JaxEngineError | None = None
         self.changed = asyncio.Event()
         self._on_output = on_output
 
-    def put(self, news: list[Any] | EngineDeadError) -> None:
+    def put(self, news: list[Any] | JaxEngineError) -> None:
         self.changed.set()
-        if isinstance(news, EngineDeadError):
+        if isinstance(news, JaxEngineError):
             self.error = news
             return
         for output in news:

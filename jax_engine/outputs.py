@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from jax_engine.display import Tabular
+
 if TYPE_CHECKING:
     import numpy as np
+
+_SHOWN_VALUES = 6
 
 
 @dataclass
@@ -15,7 +19,7 @@ class Logprob:
 
 
 @dataclass(kw_only=True)
-class CompletionOutput:
+class CompletionOutput(Tabular):
     """One of a request's `n` samples."""
 
     index: int
@@ -27,9 +31,13 @@ class CompletionOutput:
     stop_reason: int | str | None  # The stop string or stop token id; None for end-of-text.
     error: str | None  # The cause, when finish_reason is "error".
 
+    def _rows(self) -> list[dict[str, object]]:
+        end = self.finish_reason if self.error is None else f"error: {self.error}"
+        return [{"output": self.text or self.token_ids, "tokens": len(self.token_ids), "end": end}]
+
 
 @dataclass(kw_only=True)
-class RequestOutput:
+class RequestOutput(Tabular):
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -37,6 +45,10 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool
+
+    def _rows(self) -> list[dict[str, object]]:
+        first, *others = [row for output in self.outputs for row in output._rows()] or [{}]
+        return [{"prompt": self.prompt or self.prompt_token_ids, **first}, *others]
 
 
 @dataclass(eq=False)
@@ -57,10 +69,17 @@ class PoolingOutput:
 
 
 @dataclass(eq=False, kw_only=True)
-class PoolingRequestOutput:
+class PoolingRequestOutput(Tabular):
     request_id: str
     prompt_token_ids: list[int]
     num_cached_tokens: int
     outputs: PoolingOutput
     finished: bool
     error: str | None  # If the request failed, the cause. Its data is then NaN.
+
+    def _rows(self) -> list[dict[str, object]]:
+        data = self.outputs.data
+        values = " ".join(f"{value:.4g}" for value in data.flat[:_SHOWN_VALUES])
+        values += " ..." * (data.size > _SHOWN_VALUES)
+        shown = values if self.error is None else f"error: {self.error}"
+        return [{"tokens": len(self.prompt_token_ids), "shape": list(data.shape), "data": shown}]

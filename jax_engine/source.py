@@ -11,6 +11,7 @@ from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Checkpoint
 from jax_engine.loaders.json_files import read_json
+from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.model import Description, overridden
 from jax_engine.loaders.model_files import TOKENIZER_FILES, ModelFiles
 from jax_engine.loaders.sentence_transformers import read_embedder
@@ -43,6 +44,13 @@ class ModelSource:
             )
         if options.pooler_config is not None and generates:
             raise InvalidInputError("pooler_config needs a pooling model, or runner='pooling'")
+        self._adapter = None
+        if options.lora is not None:
+            if options.load_format == "dummy":
+                raise InvalidInputError("lora needs real weights, and load_format is 'dummy'")
+            self._adapter = Adapter(
+                dataclasses.replace(self.files, name=options.lora, revision=None)
+            )
 
     @functools.cached_property
     def tokenizer_files(self) -> ModelFiles:
@@ -60,7 +68,9 @@ class ModelSource:
         """Downloads the weights, if they are not here."""
         options = self._options
         location = options.pt_load_map_location
-        return self.description.open(self.files, options.load_format, location, self._token_id)
+        return self.description.open(
+            self.files, options.load_format, location, self.token_id, self._adapter
+        )
 
     def model_info(self, defaults: GenerationDefaults) -> ModelInfo:
         files = {}
@@ -76,7 +86,7 @@ class ModelSource:
             tokenizer_files=files,
         )
 
-    def _token_id(self, token: str) -> int:
+    def token_id(self, token: str) -> int:
         if self.tokenizer is None:
             raise InvalidInputError(
                 "classifier_from_token needs a tokenizer: unset skip_tokenizer_init"

@@ -32,15 +32,15 @@ def fill_tasks(
     if isinstance(recipe, MatrixRecipe):
         for rows in pieces_of(recipe.outputs, recipe.inputs):
             start = recipe.kernel.packed_format(rows.start, recipe.inputs).shape[0]
-            make = functools.partial(_packed_rows, recipe, contents, entry, device, rows)
+            make = functools.partial(packed_rows, recipe, contents, entry, device, rows)
             yield functools.partial(write, start, make)
     elif isinstance(recipe, OrderRecipe):
-        yield lambda: write(0, lambda: _order(recipe, contents, entry, device))
+        yield lambda: write(0, lambda: order(recipe, contents, entry, device))
     else:
-        yield lambda: write(0, lambda: _vector(recipe, contents, entry, device))
+        yield lambda: write(0, lambda: vector(recipe, contents, entry, device))
 
 
-def _vector(recipe: Recipe, contents: Contents, entry: int, device: int) -> np.ndarray:
+def vector(recipe: Recipe, contents: Contents, entry: int, device: int) -> np.ndarray:
     parts = []
     for source in recipe.sources:
         [axis], tensor = source.axes, contents.vectors.get(source.name_for(entry, device))
@@ -51,23 +51,23 @@ def _vector(recipe: Recipe, contents: Contents, entry: int, device: int) -> np.n
     return np.concatenate(parts)
 
 
-def _order(recipe: OrderRecipe, contents: Contents, entry: int, device: int) -> np.ndarray:
+def order(recipe: OrderRecipe, contents: Contents, entry: int, device: int) -> np.ndarray:
     [source], given = recipe.sources, recipe.activations
     places = np.empty(given.size, np.int32)
     shares = given.shares or (range(given.size),)
     for number, share in enumerate(shares):
         places[share.start : share.stop] = number * given.local_size + np.arange(len(share))
-    order = contents.matrices[source.name_for(entry, device)].order()
+    sorting = contents.matrices[source.name_for(entry, device)].order()
     held = source.axes[1].share(device)
-    own = (places if order is None else places[order])[held.start : held.stop]
+    own = (places if sorting is None else places[sorting])[held.start : held.stop]
     nowhere = len(shares) * given.local_size
     return np.pad(own, (0, source.axes[1].local_size - len(own)), constant_values=nowhere)
 
 
-def _packed_rows(
+def packed_rows(
     recipe: MatrixRecipe, contents: Contents, entry: int, device: int, rows: slice
 ) -> np.ndarray:
-    """`rows` counts through the device's padded shares of all the sources."""
+    """`rows` counts through the device's padded shares of all the sources. Absent ones are zero."""
     parts: list[tuple[np.ndarray, ...]] = []
     layout, inputs, first = recipe.kernel.quantization, recipe.inputs, 0
     widths = [inputs] if layout is None else [inputs, layout.num_groups(inputs)]
@@ -78,8 +78,7 @@ def _packed_rows(
         first += size
         own, columns = source.axes[0].share(device)[start:stop], source.axes[1].share(device)
         arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
-        if own and columns:
-            matrix = contents.matrices[source.name_for(entry, device)]
+        if own and columns and (matrix := contents.matrices.get(source.name_for(entry, device))):
             read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
             arrays = (
                 read if isinstance(read, CodedMatrix) else (read.astype(dtypes[0], copy=False),)

@@ -1,6 +1,8 @@
 """A checkpoint, as the vectors and matrices that a model's recipes ask for."""
 
+import functools
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -39,22 +41,34 @@ class Checkpoint(Protocol):
 
 @dataclass(frozen=True)
 class Contents:
-    """All that a model needs, checked and not yet read."""
+    """What a model needs, checked and not yet read."""
 
     matrices: dict[str, Matrix]
-    vectors: dict[str, Tensor]
+    vectors: dict[str, Tensor | None]  # None is an optional one that is absent.
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return {*self.matrices, *self.vectors}
+
+    def only(self, name: str) -> "Contents":
+        if name in self.matrices:
+            return Contents({name: self.matrices[name]}, {})
+        return Contents({}, {name: self.vectors[name]})
 
 
-def find_contents(model: Decoder, checkpoint: Checkpoint) -> Contents:
+def find_contents(
+    model: Decoder, checkpoint: Checkpoint, only: Container[str] | None = None
+) -> Contents:
     contents = Contents({}, {})
     for recipe in jax.tree.leaves(model):
         for source, name in ((each, name) for each in recipe.sources for name in each.names):
+            if only is not None and name not in only:
+                continue
             if isinstance(recipe, MatrixRecipe):
                 contents.matrices[name] = checkpoint.matrix(name, source.shape, source.form)
             elif isinstance(recipe, VectorRecipe):
                 find = checkpoint.cache_scale if recipe.is_optional else checkpoint.vector
-                if (vector := find(name, source.shape[0])) is not None:
-                    contents.vectors[name] = vector
+                contents.vectors[name] = find(name, source.shape[0])
     checkpoint.check_all_explained()
     return contents
 

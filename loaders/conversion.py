@@ -102,7 +102,8 @@ def write_weights(
     context = orbax.Context()
     context.array.saving.use_compression = False
     context.array.saving.storage_options.chunk_byte_size = _CHUNK_BYTES
-    batch = {name: np.atleast_1d(tensor[()]).copy() for name, tensor in contents.vectors.items()}
+    vectors = contents.vectors.items()
+    batch = {name: np.atleast_1d(tensor[()]).copy() for name, tensor in vectors if tensor}
     written: set[str] = set()
     with context, _no_orbax_logs(), _plain_path_to(folder) as link:
         path = link / WEIGHTS_FOLDER

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -48,7 +48,13 @@ class DenseMatrix:
     is_transposed: bool = False
 
     def read(self, rows: slice, columns: slice) -> np.ndarray:
-        return self.tensor[columns, rows].T if self.is_transposed else self.tensor[rows, columns]
+        return np.asarray(self.part(rows, columns))
+
+    def part(self, rows: slice, columns: slice) -> Any:
+        """The same, left where the tensor is."""
+        if self.is_transposed:
+            return self.tensor.part(columns, rows).T
+        return self.tensor.part(rows, columns)
 
     def order(self) -> None:
         return None

@@ -11,6 +11,7 @@ from jax_engine.loaders.containers.pytorch import MapLocation
 from jax_engine.loaders.dummy import DummyCheckpoint
 from jax_engine.loaders.formats import read_scheme
 from jax_engine.loaders.formats.scheme import Scheme
+from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.model_files import ModelFiles
 from jax_engine.loaders.naming import locate
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
@@ -58,6 +59,7 @@ class Description:
         load_format: str,
         location: MapLocation,
         token_id: Callable[[str], int],
+        adapter: Adapter | None,
     ) -> Checkpoint:
         if load_format == "dummy":
             return DummyCheckpoint(self.spec, self.layout)
@@ -65,6 +67,8 @@ class Description:
         if self.scheme is not None:
             self.scheme.prepare(tensors)
         spec = locate(self.spec, tensors)
+        if adapter is not None:
+            spec = adapter.merge_into(spec, tensors, location)
         if spec.pooler is not None:
             add_dense_modules(spec.pooler, tensors, files, location)
             spec = locate_pooler(spec, tensors, token_id)

@@ -32,7 +32,9 @@ TOKENIZER_FILES = [
     "tokenizer*",
     "vocab.*",
 ]
+ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = [
+    ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -106,10 +108,10 @@ class ModelFiles:
 
     def refuse_other_kinds(self, names: Collection[str]) -> None:
         """Explains a model without a config or weights, if its `names` show why."""
-        if "adapter_config.json" in names:
+        if ADAPTER_CONFIG in names:
             raise ModelError(
-                f"{self.name} holds only an adapter (adapter_config.json): merge it into its base "
-                "model with PEFT's merge_and_unload(), and save that"
+                f"{self.name} holds only an adapter ({ADAPTER_CONFIG}): load its base model, and "
+                "give this as `lora`"
             )
         if others := sorted(name for name in names if name.lower().endswith(".gguf")):
             raise ModelError(

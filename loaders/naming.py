@@ -2,30 +2,60 @@
 
 import dataclasses
 import functools
+import itertools
 import re
-
-import numpy as np
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from jax_engine.loaders.tensors import Tensor, Tensors
 from jax_engine.models_flax.spec import ModelSpec
+
+_BODIES = ("model", "transformer", "language_model", "bert", "roberta")
+# What torch's DDP, compiler, FSDP and checkpointing put in names.
+_WRAPPER = re.compile(r"module|_orig_mod|_\w+_wrapped_module")
 
 
 def locate(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
     """Finds the body and the head, which wrappers and multimodal models put under prefixes."""
     names = spec.names
-    unused = re.compile("|".join([*names.unused, r"inv_freq$"]))
+    tidy(spec, tensors)
+    body = prefix_of(tensors, names.layer.format(0) + names.attention_norm, names.body)
+    head = prefix_of(tensors, names.head, "") + names.head
+    names = dataclasses.replace(names, body=body, head=head)
+    spec = dataclasses.replace(spec, names=names)
+    split_experts(spec, tensors)
+    return dataclasses.replace(spec, tied_head=spec.tied_head and tie(spec, tensors))
+
+
+def tidy(spec: ModelSpec, tensors: Tensors) -> None:
+    """Drops the tensors that have no effect, and brings old names up to date."""
+    unused = re.compile("|".join([*spec.names.unused, r"inv_freq$"]))
     for name in [name for name in tensors.by_name if unused.search(name)]:
         del tensors.by_name[name]
     for name in [name for name in tensors.by_name if name.endswith((".gamma", ".beta"))]:
         module, _, old = name.rpartition(".")  # TensorFlow's names, in the first BERT checkpoints.
         tensors.add(f"{module}.{'weight' if old == 'gamma' else 'bias'}", tensors.by_name.pop(name))
 
-    body = prefix_of(tensors, names.layer.format(0) + names.attention_norm, names.body)
-    head = prefix_of(tensors, names.head, "") + names.head
-    names = dataclasses.replace(names, body=body, head=head)
-    spec = dataclasses.replace(spec, names=names)
-    _split_experts(spec, tensors)
-    return dataclasses.replace(spec, tied_head=spec.tied_head and _tie(spec, tensors))
+
+def renamer(located: ModelSpec, others: Iterable[str]) -> Callable[[str], str]:
+    """From another source's names for some of a model's tensors, to those of its checkpoint."""
+    names = located.names
+    in_layer = re.compile(rf"(.*\.|){re.escape(names.layer.partition('{')[0])}[0-9]+\.")
+    prefixes = (match[1] for name in others if (match := in_layer.match(name)))
+    known = {*_BODIES, *names.body.split("."), *min(prefixes, key=len, default="").split(".")}
+
+    def bare(name: str) -> str:
+        parts = (part for part in name.split(".") if not _WRAPPER.fullmatch(part))
+        return ".".join(itertools.dropwhile(known.__contains__, parts))
+
+    projections = located.pooler.projections if located.pooler else ()
+    heads = {bare(name): name for name in (names.head, *(each.name for each in projections))}
+
+    def rename(name: str) -> str:
+        module, dot, part = bare(name).rpartition(".")
+        return heads.get(module, names.body + module) + dot + part
+
+    return rename
 
 
 def prefix_of(tensors: Tensors, module: str, default: str) -> str:
@@ -34,7 +64,7 @@ def prefix_of(tensors: Tensors, module: str, default: str) -> str:
     return min(found, key=len, default=default)
 
 
-def _tie(spec: ModelSpec, tensors: Tensors) -> bool:
+def tie(spec: ModelSpec, tensors: Tensors) -> bool:
     """As in transformers, a stored head that differs from the embedding is used."""
     head, embedding = f"{spec.names.head}.weight", f"{spec.names.body}{spec.names.embedding}.weight"
     own = {name for name in tensors.by_name if name.startswith(f"{spec.names.head}.")}
@@ -54,7 +84,7 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     return all(first[rows].tobytes() == second[rows].tobytes() for rows in pieces)
 
 
-def _split_experts(spec: ModelSpec, tensors: Tensors) -> None:
+def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
     """transformers 5 holds a layer's experts in two tensors [experts, outputs, inputs]."""
     names, by_name = spec.names, tensors.by_name
     parts = {"gate_up_proj": names.expert_gate_up, "down_proj": (names.expert_down,)}
@@ -76,10 +106,11 @@ def _split_experts(spec: ModelSpec, tensors: Tensors) -> None:
             for expert in range(experts.count):
                 for place, module in enumerate(modules):
                     read = functools.partial(_read_expert, whole, expert, place * shape[0])
-                    own = Tensor(shape, whole.dtype, whole.file, read)
+                    own = dataclasses.replace(whole, shape=shape, read=read)
                     tensors.add(f"{prefix}{names.expert.format(expert)}{module}.weight", own)
 
 
-def _read_expert(whole: Tensor, expert: int, start: int, index: tuple[slice, ...]) -> np.ndarray:
+def _read_expert(whole: Tensor, expert: int, start: int, index: tuple[slice, ...]) -> Any:
     rows, columns = index
-    return whole[expert : expert + 1, start + rows.start : start + rows.stop, columns][0]
+    own = slice(start + rows.start, start + rows.stop)
+    return whole.part(slice(expert, expert + 1), own, columns)[0]

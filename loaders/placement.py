@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,17 +41,12 @@ class Placer:
             for number, device in enumerate(self.mesh.devices.flat)
             if device in local
         ]
-        whole = recipe.abstract(self.mesh)
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, pieces)
+        return join(recipe, self.mesh, pieces)
 
     def _place_share(self, recipe: Recipe, number: int, device: jax.Device) -> jax.Array:
         step = max(1, STAGED_BYTES * recipe.entries // recipe.device_bytes)
         if recipe.on_host or step >= recipe.entries or adopts_host_arrays(device):
-            kind = "pinned_host" if recipe.on_host else None
-            target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
-            stack = self._read(recipe, range(recipe.entries), number)
-            # Waiting lets the host's copy go before the next one is made.
-            return jax.device_put(stack, target, may_alias=True).block_until_ready()
+            return put(recipe, self._read(recipe, range(recipe.entries), number), device)
 
         array = jnp.empty((recipe.entries, *recipe.block.shape), recipe.block.dtype, device=device)
         for start in range(0, recipe.entries, step):
@@ -59,7 +55,7 @@ class Placer:
         return array
 
     def _read(self, recipe: Recipe, entries: range, number: int) -> np.ndarray:
-        stack = _aligned_empty((len(entries), *recipe.block.shape), recipe.block.dtype)
+        stack = aligned_empty((len(entries), *recipe.block.shape), recipe.block.dtype)
         tasks = [
             task
             for entry, block in zip(entries, stack, strict=True)
@@ -68,6 +64,18 @@ class Placer:
         for written in self.threads.map(operator.call, tasks):
             self.advance(written)
         return stack
+
+
+def put(recipe: Recipe, stack: np.ndarray, device: jax.Device) -> jax.Array:
+    kind = "pinned_host" if recipe.on_host else None
+    target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
+    # Waiting lets the host's copy go before the next one is made.
+    return jax.device_put(stack, target, may_alias=True).block_until_ready()
+
+
+def join(recipe: Recipe, mesh: Mesh, shares: list[Any]) -> jax.Array:
+    whole = recipe.abstract(mesh)
+    return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shares)
 
 
 def adopts_host_arrays(device: jax.Device) -> bool:
@@ -79,7 +87,7 @@ def _write_in_place(array: jax.Array, entries: jax.Array, start: jax.Array) -> j
     return jax.lax.dynamic_update_slice_in_dim(array, entries, start, axis=0)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """The CPU back end adopts a 64-byte aligned array with no copy, NumPy's huge pages and all."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)

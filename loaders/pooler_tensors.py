@@ -42,10 +42,10 @@ def locate_pooler(spec: ModelSpec, tensors: Tensors, token_id: Callable[[str], i
         each._replace(name=prefix_of(tensors, each.name, "") + each.name)
         for each in pooler.projections
     )
-    if pooler.label_tokens and f"{projections[0].name}.weight" not in tensors:
-        table = names.body + names.embedding if spec.tied_head else names.head
+    table = (names.body + names.embedding if spec.tied_head else names.head) + ".weight"
+    if pooler.label_tokens and table in tensors and f"{projections[0].name}.weight" not in tensors:
         rows = [token_id(token) for token in pooler.label_tokens]
-        score = _label_rows(tensors, f"{table}.weight", rows, projections[0].outputs)
+        score = _label_rows(tensors, table, rows, projections[0].outputs)
         tensors.add(f"{projections[0].name}.weight", score)
     spare = {f"{names.head}.", f"{names.body}pooler.dense."} - {f"{p.name}." for p in projections}
     tensors.explained.update(name for name in tensors.by_name if name.startswith(tuple(spare)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,16 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name for it.
     file: Path
-    read: Callable[[tuple[slice, ...]], np.ndarray]  # Takes a slice for each axis.
+    read: Callable[[tuple[slice, ...]], Any]  # Takes a slice for each axis.
+    is_on_device: bool = False  # Then `read` gives JAX arrays.
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
         """`tensor[()]` is all of it."""
-        given = index if isinstance(index, tuple) else (index,)
-        slices = (*given, *[slice(None)] * (len(self.shape) - len(given)))
+        return np.asarray(self.part(*index if isinstance(index, tuple) else (index,)))
+
+    def part(self, *index: slice) -> Any:
+        """The same, left where the tensor is."""
+        slices = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         pairs = zip(slices, self.shape, strict=True)
         return self.read(tuple(slice(*part.indices(size)[:2]) for part, size in pairs))
 

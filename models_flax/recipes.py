@@ -52,6 +52,10 @@ class Recipe:
         return len(self.sources[0].names) // self.sources[0].owners
 
     @property
+    def names(self) -> list[str]:
+        return [name for source in self.sources for name in source.names]
+
+    @property
     def outputs(self) -> int:
         return sum(source.axes[0].local_size for source in self.sources)
 

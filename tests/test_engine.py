@@ -1,6 +1,5 @@
 """The engine's ways of running a model must all give the same output."""
 
-import gc
 import logging
 
 import jax
@@ -14,6 +13,7 @@ from tests.support.helpers import (
     assert_same_outputs,
     generate,
     greedy,
+    live_bytes,
     pool_bytes_for,
     prompt_logprobs_of,
     random_prompts,
@@ -147,10 +147,6 @@ def test_a_shape_that_was_not_planned_fails_loudly(llm):
 
 @pytest.mark.parametrize("closes", [True, False])
 def test_memory_is_returned(tiny_model, closes):
-    def live_bytes():
-        gc.collect()
-        return sum(array.nbytes for array in jax.live_arrays())
-
     before = live_bytes()
     for _ in range(3):
         llm = small_llm(tiny_model, skip_tokenizer_init=True)
@@ -166,10 +162,9 @@ def test_memory_is_returned(tiny_model, closes):
         assert live_bytes() == before
 
 
-def test_the_pool_starts_as_zeros_and_is_sharded(tiny_model):
+def test_the_pool_is_sharded(tiny_model):
     with small_llm(tiny_model, tensor_parallel_size=4) as llm:
         [[pool]] = llm._runner.state.pools
-        assert not np.asarray(pool).any()
         assert [shard.data.nbytes for shard in pool.addressable_shards] == [
             llm.memory_plan.kv_pool_bytes
         ] * 4

@@ -187,7 +187,10 @@ def test_an_index_that_points_outside_the_folder(tmp_path):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "only an adapter.*merge_and_unload"),
+        (
+            ["adapter_config.json", "adapter_model.safetensors"],
+            "only an adapter.*give this as `lora`",
+        ),
         (["tiny-Q4_K_M.gguf"], r"GGUF format \(tiny-Q4_K_M.gguf\).*quantization="),
     ],
 )

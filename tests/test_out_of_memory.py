@@ -1,7 +1,6 @@
 """Failed allocations are explained, and leave nothing behind."""
 
 import errno
-import gc
 import re
 import subprocess
 import sys
@@ -14,15 +13,10 @@ from jax_engine import OutOfMemoryError
 from jax_engine.device import exhaustion, hardware, programs, runner
 from jax_engine.loaders import placement
 from jax_engine.loaders.containers import safetensors
-from tests.support.helpers import first_output, greedy, refused, small_llm
+from tests.support.helpers import first_output, greedy, live_bytes, refused, small_llm
 
 XLA_ERROR = "RESOURCE_EXHAUSTED: Out of memory allocating 3221225472 bytes."
 AMOUNTS = r"with [\d.]+ GiB of [\d.]+ GiB in use, of which [\d.]+ GiB was held before the engine"
-
-
-def live_bytes():
-    gc.collect()
-    return sum(array.nbytes for array in jax.live_arrays())
 
 
 def fail(monkeypatch, owner, name, error, when=lambda *_: True):

@@ -36,9 +36,11 @@ def draw_up(
     devices: Sequence[jax.Device],
     checkpoint: Checkpoint | None = None,
     hardware: Hardware | None = None,  # By default, that of the devices.
+    in_order: bool = False,  # The mesh is the devices as they are given.
 ) -> Blueprint:
     """A checkpoint's tensors have the last word on names, and on which modules are quantized."""
-    mesh = backend.make_mesh(devices, options.tensor_parallel_size)
+    count = options.tensor_parallel_size
+    mesh = backend.mesh_in_order(devices) if in_order else backend.make_mesh(devices, count)
     hardware = hardware or Hardware.of(devices, mesh.size)
     model = checkpoint or description
     sizing = size_up(model.spec, model.layout, options, hardware)

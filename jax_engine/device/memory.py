@@ -9,15 +9,18 @@ from jax_engine.device.chips import GIB
 from jax_engine.device.hardware import Hardware
 from jax_engine.device.state import table_bytes
 from jax_engine.device.temporaries import temporary_bytes
+from jax_engine.display import Shown, html_table
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.parts import Parts
 from jax_engine.models_flax.pools import page_bytes_of
 from jax_engine.options import EngineOptions
 from jax_engine.scheduling.scheduler import Limits
 
+_TITLE = "Memory on each device"
+
 
 @dataclass(frozen=True, kw_only=True)
-class MemoryPlan:
+class MemoryPlan(Shown):
     """What the engine takes of each device."""
 
     weight_bytes: int  # Those that stay on the device.
@@ -36,6 +39,15 @@ class MemoryPlan:
         return self.weight_bytes + self.kv_pool_bytes + self.step_bytes
 
     def __str__(self) -> str:
+        lines = (
+            f"  {name:<18}{amount:>12}  {note}".rstrip() for name, amount, note in self._rows()
+        )
+        return "\n".join([_TITLE, *lines])
+
+    def _repr_html_(self) -> str:
+        return html_table([_TITLE, "", ""], self._rows())
+
+    def _rows(self) -> list[tuple[str, str, str]]:
         capacity = (
             f"{self.kv_pool_tokens:,} tokens, {self.full_length_requests:,} full-length requests"
         )
@@ -49,8 +61,7 @@ class MemoryPlan:
             ("device", self.device_bytes, ""),
             ("offloaded weights", self.offloaded_bytes, "on the host"),
         ]
-        lines = (f"  {name:<18}{size(count):>12}  {note}".rstrip() for name, count, note in rows)
-        return "\n".join(["Memory on each device", *lines])
+        return [(name, size(count), note) for name, count, note in rows]
 
 
 def plan_memory(

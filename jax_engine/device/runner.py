@@ -13,21 +13,38 @@ from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weig
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState, new_state
 from jax_engine.device.steps import PoolingStep, SamplingStep
-from jax_engine.models_flax.decoder import Decoder
+from jax_engine.loaders.store import WeightStore
 from jax_engine.scheduling.request import Plan
 from jax_engine.scheduling.runner_interface import Step, TokenMask
 
 
 class DeviceRunner:
-    def __init__(self, blueprint: Blueprint, model: Decoder, *, show_progress: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, arrays: list[jax.Array], *, show_progress: bool
+    ) -> None:
+        """There is an array for each of the model's recipes."""
         self.programs = programs = blueprint.programs
         self.stages = Stages(blueprint)
         self.table = ProgramTable(programs, self.stages.compiling, show_progress=show_progress)
-        self.weights = {kind: jax.tree.leaves(weights_for(kind, model)) for kind in programs.sizes}
-        self.state: DeviceState | None = self._zero_state()
+        self.store = WeightStore(programs.model, arrays, programs.mesh, self.stages.weights)
+        self.state: DeviceState | None = None
         self.before_run: Callable[[Program, tuple[Any, ...]], None] | None = None
         self._words: jax.Array | None = None
         self._empty_masks: dict[int, jax.Array] = {}
+        self.attach()
+
+    def attach(self) -> None:
+        """Takes the store's weights, and allocates the state if there is none."""
+        model = self.store.model()
+        self.weights = {
+            kind: jax.tree.leaves(weights_for(kind, model)) for kind in self.programs.sizes
+        }
+        self.state = self.state or self._new_state()
+
+    def detach(self) -> None:
+        """Lets the store change."""
+        jax.block_until_ready(self.state)
+        self.weights = {}
 
     def start(self, plan: Plan) -> Step:
         vocab_size = self.programs.model.spec.vocab_size
@@ -52,7 +69,7 @@ class DeviceRunner:
             inputs = (self._send_masks(masks, program.size),)
         if program.kind not in ("trunk", "load_slot"):
             inputs = self._words, *inputs
-        state = self.state or self._zero_state()
+        state = self.state or self._new_state()
         self.state, result = compiled(self.weights[program.kind], state, *inputs)
         if program.kind == "trunk":
             result, self._words = result
@@ -80,14 +97,15 @@ class DeviceRunner:
         return sent
 
     def reset(self) -> None:
-        """Frees the state. The next step starts from zeros."""
-        free(self.state)
-        self.state = None
+        """Frees the state. The next step makes a new one."""
+        free((self.state, self._words, self._empty_masks))
+        self.state, self._words, self._empty_masks = None, None, {}
 
     def close(self) -> None:
-        free((self.weights, self.state, self._words, self._empty_masks))
+        self.reset()
+        self.store.free()
 
-    def _zero_state(self) -> DeviceState:
+    def _new_state(self) -> DeviceState:
         programs = self.programs
         with self.stages.pool():
             return jax.block_until_ready(

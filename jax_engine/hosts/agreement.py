@@ -22,7 +22,7 @@ from jax_engine.options import EngineOptions
 # These may differ, as may the model's path. What the files hold is compared in their place.
 _OF_ONE_HOST = (
     *("coordinator_address", "process_id", "join_timeout", "hf_token", "download_dir"),
-    *("use_tqdm_on_load", "pt_load_map_location", "tokenizer", "generation_config"),
+    *("use_tqdm_on_load", "pt_load_map_location", "tokenizer", "generation_config", "lora"),
 )
 _SAMPLED_ROWS = 4
 
@@ -50,7 +50,7 @@ def tightest_hardware(group: Group, own: Hardware) -> Hardware:
 def agree_on_model(group: Group, blueprint: Blueprint, contents: Contents) -> None:
     """The weights are compared by a sample, because no rank reads them all."""
     digest, parts = hashlib.sha256(), blueprint.parts
-    for vector in contents.vectors.values():
+    for vector in filter(None, contents.vectors.values()):
         digest.update(np.ascontiguousarray(vector[()]).tobytes())
     for recipe in jax.tree.leaves(blueprint.programs.model):
         for source in recipe.sources if isinstance(recipe, MatrixRecipe) else ():

@@ -9,6 +9,7 @@ from jax_engine import checks
 from jax_engine.device import advice
 from jax_engine.device.memory import MemoryPlan, size
 from jax_engine.device.sizing import Sizing, size_up
+from jax_engine.display import Shown
 from jax_engine.errors import InvalidInputError
 from jax_engine.loaders.model import Description
 from jax_engine.options import EngineOptions
@@ -20,7 +21,7 @@ from jax_engine.source import ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanReport:
+class PlanReport(Shown):
     target: str
     tensor_parallel_size: int
     dtype: str

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_engine import checks
+from jax_engine.display import Results
 from jax_engine.errors import InvalidInputError
 from jax_engine.outputs import PoolingOutput, PoolingRequestOutput
 from jax_engine.pooling.factory import PoolingFactory, Settings
@@ -109,7 +110,7 @@ class Scoring:
         if self.factory.pooler.task != "embed":
             return results
         count = len(self.queries)
-        return [_cosine(results[i % count], each) for i, each in enumerate(results[count:])]
+        return Results(_cosine(results[i % count], each) for i, each in enumerate(results[count:]))
 
 
 def _cosine(query: PoolingRequestOutput, document: PoolingRequestOutput) -> PoolingRequestOutput:

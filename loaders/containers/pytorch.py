@@ -129,10 +129,10 @@ def _load(path: Path, devices: _DeviceMap, *, is_zip: bool) -> dict[str, np.ndar
     if not tensors:
         raise ModelError(f"{path} holds no named tensors: save the model's state_dict()")
     with reading(path):
-        return {name: _as_array(each) for name, each in torchao_pickles.flatten(tensors, path)}
+        return {name: as_array(each) for name, each in torchao_pickles.flatten(tensors, path)}
 
 
-def _as_array(tensor: Any) -> np.ndarray:
+def as_array(tensor: Any) -> np.ndarray:
     import torch
 
     # torch gives NumPy no narrow floats, so every type crosses as integers of its size.

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
+from jax_engine.pallas_kernels.numerics import pad_axis
 
 # A matrix may be packed in pieces of a multiple of this many outputs, joined on their first axis.
 PIECE_MULTIPLE = 128
@@ -38,6 +39,16 @@ class MatmulKernel(ABC):
             return self._pack_dense(matrix)
         assert self.quantization is not None
         return self.quantization.pack(matrix, self.packed_format(*matrix.codes.shape).shape)
+
+    def pack_on_device(self, matrix: jax.Array) -> jax.Array:
+        """The same for a dense matrix. Each layout is either its rows, or panels of outputs."""
+        packed, matrix = self.packed_format(*matrix.shape), matrix.astype(self.dtype)
+        if packed.ndim == 2:
+            return matrix.view(packed.dtype)
+        panels, lines, width = packed.shape
+        depth = lines * packed.dtype.itemsize // self.dtype.itemsize
+        rows = pad_axis(pad_axis(matrix, 0, panels * width), 1, depth).view(packed.dtype)
+        return rows.reshape(panels, width, lines).swapaxes(1, 2)
 
     @abstractmethod
     def matmul(

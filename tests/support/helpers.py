@@ -1,6 +1,7 @@
 """Small helpers for tests that drive an `LLM`."""
 
 import contextlib
+import gc
 
 import jax
 import numpy as np
@@ -81,6 +82,24 @@ def assert_same_outputs(results, expected):
                 np.testing.assert_allclose(
                     output_logprobs_of(output), output_logprobs_of(wanted), atol=1e-4, rtol=0
                 )
+
+
+def assert_same_weights(llm, expected):
+    """Bit for bit."""
+    for ours, theirs in zip(
+        *(jax.tree.leaves(x._runner.weights) for x in (llm, expected)), strict=True
+    ):
+        assert (ours.shape, ours.dtype, ours.sharding) == (
+            theirs.shape,
+            theirs.dtype,
+            theirs.sharding,
+        )
+        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+
+
+def live_bytes():
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
 
 
 def scheduler_of(llm):

@@ -1,0 +1,163 @@
+"""`doctor`, and what it returns. JAX is imported late, because it may be what is broken."""
+
+import collections
+import os
+import platform
+import shutil
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import jax_engine
+from jax_engine import checks
+from jax_engine.display import Shown
+from jax_engine.errors import first_line
+from jax_engine.machine import Machine
+from jax_engine.options import EngineOptions
+
+_PACKAGES = (
+    *("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "numpy"),
+    *("transformers", "orbax-checkpoint", "torch", "torch-xla", "grpcio"),
+)
+# Stands in for a model. Its heads and its type are those of most.
+_USUAL_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 1024,
+    "hidden_size": 1024,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 256,
+}
+
+
+class Fault(NamedTuple):
+    problem: str
+    cure: str
+
+
+@dataclass(kw_only=True)
+class Diagnosis(Shown):
+    versions: dict[str, str]
+    devices: list[str] = field(default_factory=list)
+    kernels: dict[str, str] = field(default_factory=dict)  # Each one's name, and why it is chosen.
+    faults: list[Fault] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sections = {
+            "Versions": [f"{name:<19}{version}" for name, version in self.versions.items()],
+            "Devices": self.devices,
+            "Kernels": [f"{name:<19}{choice}" for name, choice in self.kernels.items()],
+            "Faults": [f"{problem}\n    Cure: {cure}" for problem, cure in self.faults] or ["none"],
+        }
+        return "\n\n".join("\n  ".join([name, *own]) for name, own in sections.items() if own)
+
+
+def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagnosis:
+    """Examines this installation. The kernels are those that `LLM(model, **options)` would use."""
+    chosen = EngineOptions.from_keywords(**options)
+    name = checks.optional(checks.path)("model", model)
+    report, machine = Diagnosis(versions=_versions()), Machine()
+    tpus = machine.tpu_chips()
+    if tpus and "libtpu" in report.versions and not _excludes("tpu"):
+        report.faults += [
+            Fault(
+                f"process {number} ({command}) holds the TPU, which only one process can use",
+                f"stop it with `kill {number}`, or restart the notebook whose kernel it is",
+            )
+            for number, command in machine.tpu_holders().items()
+        ]
+        if report.faults:  # JAX would wait for it, or fail.
+            return report
+    try:
+        import jax
+
+        devices = jax.local_devices()
+    except Exception as error:  # A plugin or a driver can raise anything.
+        report.faults.append(_start_fault(first_line(error)))
+        return report
+
+    kinds = collections.Counter(f"{each.device_kind} ({each.platform})" for each in devices)
+    report.devices = [f"{count} x {kind}" for kind, count in kinds.items()]
+    if devices[0].platform == "cpu":
+        has_cuda = any(name.startswith("jax-cuda") for name in report.versions)
+        if tpus:
+            report.faults.append(_unused("TPU", "libtpu", "libtpu" in report.versions))
+        if machine.has_nvidia_gpu():
+            report.faults.append(_unused("CUDA", "JAX's CUDA plugin", has_cuda))
+        report.faults += _library_faults()
+    _examine_kernels(report, name, chosen, devices)
+    return report
+
+
+def _versions() -> dict[str, str]:
+    versions = {"jax-engine": jax_engine.__version__}
+    versions["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    for name in _PACKAGES:
+        if found := next(iter(metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    return versions
+
+
+def _excludes(backend: str) -> bool:
+    named = os.environ.get("JAX_PLATFORMS")
+    return bool(named) and backend not in str(named).split(",")
+
+
+def _start_fault(cause: str) -> Fault:
+    cure = "check JAX_PLATFORMS, and reinstall JAX with its plugin: pip install -U 'jax[tpu]', or "
+    cure += "'jax[cuda13]', or 'jax'"
+    if any(sign in cause for sign in ("in use", "busy", "lockfile")):
+        cure = "another process holds the TPU: `sudo lsof /dev/accel* /dev/vfio/*` names it. If "
+        cure += "none does, remove /tmp/libtpu_lockfile"
+    return Fault(f"JAX cannot start: {cause}", cure)
+
+
+def _unused(kind: str, plugin: str, is_installed: bool) -> Fault:
+    problem = f"this machine has a {kind} device, and JAX is on the CPU"
+    if not is_installed:
+        extra = f"install jax-engine's [{kind.lower()}] extra, and restart Python"
+        return Fault(f"{problem}: {plugin} is missing", extra)
+    if _excludes(kind.lower()):
+        return Fault(f"{problem}: JAX_PLATFORMS leaves it out", "unset JAX_PLATFORMS")
+    return Fault(f"{problem}: {plugin} did not start", f"JAX_PLATFORMS={kind.lower()} shows why")
+
+
+def _library_faults() -> list[Fault]:
+    from jax_engine.pallas_kernels.cpu import library
+
+    if library.instruction_sets():
+        return []
+    problem = "were not built" if library.library_path() is None else "do not load on this system"
+    cure = "reinstall jax-engine with pip's --force-reinstall --no-deps --no-cache-dir -v"
+    if not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        cure = f"install a C++20 compiler, such as g++ 11 or later, and {cure}"
+    return [Fault(f"the CPU kernels {problem}, so the engine is slower", cure)]
+
+
+def _examine_kernels(
+    report: Diagnosis, model: str | None, options: EngineOptions, devices: list[Any]
+) -> None:
+    from jax_engine.device import backend, self_check
+    from jax_engine.device.blueprint import draw_up
+    from jax_engine.loaders.model import Description
+    from jax_engine.source import ModelSource
+
+    description = Description(_USUAL_CONFIG, options.quantization)
+    if model is not None:
+        description = ModelSource(model, options).description
+    blueprint = draw_up(description, options, devices)
+    parts, hardware = blueprint.parts, blueprint.hardware
+    failed = self_check.find_faults(blueprint)
+    choices = {
+        "attention": backend.settle_attention(options, parts.attention, hardware),
+        "matmul": backend.settle_matmul(options, parts.matmul.dtype, hardware),
+    }
+    for kind, choice in choices.items():
+        name, why = getattr(parts, kind).name, choice.why
+        if cause := failed.get(f"{kind}_backend"):
+            problem = f"the {name} {kind} kernel failed its check: {cause}"
+            report.faults.append(Fault(problem, "upgrade JAX and its plugin, or report this"))
+            name, why = "xla", "the tuned kernel failed its check"
+        report.kernels[kind] = f"{name}, because {why}"

@@ -1,0 +1,51 @@
+"""Checks new tensors against the model that is loaded."""
+
+from collections.abc import Iterable
+
+import jax
+
+from jax_engine.errors import ModelError
+from jax_engine.loaders import naming
+from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
+from jax_engine.loaders.formats.scheme import Scheme
+from jax_engine.loaders.tensors import Tensor, Tensors
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.recipes import MatrixRecipe
+from jax_engine.models_flax.spec import ModelSpec
+
+
+def as_loaded(spec: ModelSpec, named: Iterable[tuple[str, Tensor]]) -> Tensors:
+    """Some of a model's tensors, under the names that `spec` has from its own checkpoint."""
+    given, tensors = Tensors(dict(named)), Tensors()
+    if adapted := next((name for name in given.by_name if ".lora_" in name), None):
+        raise ModelError(
+            f"tensor {adapted} is an adapter's: give the model from PEFT's merge_and_unload()"
+        )
+    naming.tidy(spec, given)
+    rename = naming.renamer(spec, given.by_name)
+    for name, tensor in given.by_name.items():
+        tensors.add(rename(name), tensor)
+    naming.split_experts(spec, tensors)
+    if spec.tied_head and not naming.tie(spec, tensors) and spec.pooler is None:
+        raise ModelError(
+            f"{spec.names.head} differs from the embedding, and this engine has one table for both"
+        )
+    return tensors
+
+
+def find_changes(
+    model: Decoder, tensors: Tensors, scheme: Scheme | None, *, whole: bool
+) -> Contents:
+    checkpoint = StoredCheckpoint(model.spec, tensors, scheme)
+    modules = {name.rpartition(".")[0] for name in tensors.by_name if not name.endswith(".bias")}
+    given = None if whole else modules | tensors.by_name.keys()
+    for recipe in (each for each in jax.tree.leaves(model) if isinstance(each, MatrixRecipe)):
+        for name in recipe.names if given is None else given.intersection(recipe.names):
+            layouts = checkpoint.layout(name), recipe.kernel.quantization
+            if layouts[0] != layouts[1]:
+                new, loaded = (each or "dense" for each in layouts)
+                raise ModelError(
+                    f"{name} is {new} in the new weights, and {loaded} in this engine, which "
+                    "cannot change that"
+                )
+    return find_contents(model, checkpoint, given)
