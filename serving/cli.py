@@ -9,6 +9,7 @@ from typing import NoReturn
 import jax_engine
 from jax_engine.serving import (
     convert_command,
+    doctor_command,
     exits,
     flags,
     plan_command,
@@ -19,7 +20,7 @@ from jax_engine.serving.bench import command as bench
 
 _COMMANDS = {
     "generate": (
-        "Stream a completion",
+        "Stream a completion, or run a file of prompts",
         text_commands.add_generate_arguments,
         text_commands.generate,
     ),
@@ -36,6 +37,11 @@ _COMMANDS = {
         convert_command.run,
     ),
     "bench": ("Measure throughput or latency", bench.add_arguments, bench.run),
+    "doctor": (
+        "Show versions, devices and kernels, and the cure for each fault",
+        doctor_command.add_arguments,
+        doctor_command.run,
+    ),
 }
 
 
@@ -67,8 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except (
-        BrokenPipeError
-    ):  # As after `| head`. Python would complain again when it flushes at exit.
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -41,6 +41,11 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     _add_flags(parser, title, SamplingParams, _SAMPLING, _SAMPLING_FLAGS)
 
 
+def make_optional(parser: argparse.ArgumentParser, name: str) -> None:
+    """With nargs="?", argparse would not find a positional argument that follows a flag."""
+    next(action for action in parser._actions if action.dest == name).required = False
+
+
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     """Takes underscores for hyphens. Other flags go to the engine, to accept or refuse by name."""
     end = words.index("--") if "--" in words else len(words)

@@ -5,17 +5,30 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax_engine
 from jax_engine import InvalidInputError, JaxEngineError, RequestOutput, SamplingParams
 from jax_engine.serving import flags
+from jax_engine.serving.files import command as files
 
 _DEFAULT_MAX_TOKENS = 512
 
 
 def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="The text to continue, or - to read it from standard input")
+    flags.make_optional(parser, "prompt")
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a user's message")
+    parser.add_argument(
+        "--input",
+        metavar="FILE",
+        help="In place of the prompt: JSONL or text, with one on each line",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="For the results of --input, as JSONL; a second run resumes",
+    )
     flags.add_sampling_flags(parser)
 
 
@@ -24,7 +37,13 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_sampling_flags(parser)
 
 
-def generate(arguments: argparse.Namespace) -> None:
+def generate(arguments: argparse.Namespace) -> int:
+    if (arguments.prompt is None) == (arguments.input is None):
+        raise InvalidInputError("give either a prompt or --input")
+    if arguments.input is not None:
+        return files.run(arguments, _sampling_fields(arguments))
+    if arguments.output is not None:
+        raise InvalidInputError("--output needs --input")
     prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise InvalidInputError("the prompt is empty")
@@ -35,6 +54,7 @@ def generate(arguments: argparse.Namespace) -> None:
                 "jax-engine: the model added no text; to ask it a question, add --chat",
                 file=sys.stderr,
             )
+    return 0
 
 
 def chat(arguments: argparse.Namespace) -> None:
@@ -55,10 +75,15 @@ def chat(arguments: argparse.Namespace) -> None:
                 print(f"jax-engine: error: {error}", file=sys.stderr)
 
 
-@contextlib.contextmanager
-def _load(arguments: argparse.Namespace) -> Iterator[tuple["jax_engine.LLM", SamplingParams]]:
+def _sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
     fields = {"max_tokens": _DEFAULT_MAX_TOKENS, **flags.sampling_fields(arguments)}
     SamplingParams(**fields)  # A wrong flag is refused before the model loads.
+    return fields
+
+
+@contextlib.contextmanager
+def _load(arguments: argparse.Namespace) -> Iterator[tuple["jax_engine.LLM", SamplingParams]]:
+    fields = _sampling_fields(arguments)
     with jax_engine.LLM(arguments.model, **flags.engine_options(arguments)) as llm:
         yield llm, dataclasses.replace(llm.get_default_sampling_params(), **fields)
 

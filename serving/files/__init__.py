@@ -1,0 +1,1 @@
+"""`jax-engine generate --input`: from a file of prompts to a file of results."""
