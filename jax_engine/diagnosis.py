@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax_engine
 from jax_engine import checks
 from jax_engine.display import Shown
-from jax_engine.errors import first_line
+from jax_engine.errors import OutOfMemoryError, first_line
 from jax_engine.machine import Machine
 from jax_engine.options import EngineOptions
 
@@ -87,7 +87,10 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
         if machine.has_nvidia_gpu():
             report.faults.append(_unused("CUDA", "JAX's CUDA plugin", has_cuda))
         report.faults += _library_faults()
-    _examine_kernels(report, name, chosen, devices)
+    try:
+        _examine_kernels(report, name, chosen, devices)
+    except OutOfMemoryError as error:
+        report.faults.append(Fault(str(error), "`jax-engine plan` shows where the memory goes"))
     return report
 
 

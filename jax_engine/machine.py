@@ -18,7 +18,7 @@ class Machine:
 
     def tpu_chips(self) -> int:
         return sum(
-            _text(card / "vendor") == _GOOGLE and _text(card / "device") in _TPU_DEVICES
+            text_of(card / "vendor") == _GOOGLE and text_of(card / "device") in _TPU_DEVICES
             for card in self.root.glob("sys/bus/pci/devices/*")
         )
 
@@ -32,11 +32,12 @@ class Machine:
             with contextlib.suppress(OSError):  # It has ended, or is another user's.
                 targets = map(_target, (process / "fd").iterdir())
                 if int(process.name) != os.getpid() and any(map(_TPU_FILE.fullmatch, targets)):
-                    holders[int(process.name)] = _text(process / "comm")
+                    holders[int(process.name)] = text_of(process / "comm")
         return holders
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
+    """Empty if the system does not have it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

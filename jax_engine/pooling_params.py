@@ -9,8 +9,8 @@ from typing import Any
 from jax_engine import checks
 from jax_engine.checks import Check, integer, one_of, optional
 from jax_engine.errors import InvalidInputError
+from jax_engine.models_flax.pooling_types import POOLING_TYPES
 
-_OF_SEQUENCES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 _OF_TOKENS = ("ALL", "STEP")
 _CHECKS: dict[str, Check[Any]] = {
     "use_activation": checks.flag,
@@ -18,8 +18,8 @@ _CHECKS: dict[str, Check[Any]] = {
     "step_tag_id": integer(0),
     "returned_token_ids": checks.list_of(integer(0)),
     "truncate_prompt_tokens": checks.token_limit,
-    "pooling_type": one_of(*_OF_SEQUENCES, *_OF_TOKENS),
-    "seq_pooling_type": one_of(*_OF_SEQUENCES),
+    "pooling_type": one_of(*POOLING_TYPES, *_OF_TOKENS),
+    "seq_pooling_type": one_of(*POOLING_TYPES),
     "tok_pooling_type": one_of(*_OF_TOKENS),
     "logit_mean": checks.number(-1e30, 1e30),
     "logit_sigma": checks.number(0, math.inf, open_below=True),

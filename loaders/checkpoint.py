@@ -76,12 +76,10 @@ def find_contents(
 class StoredCheckpoint:
     def __init__(self, spec: ModelSpec, tensors: Tensors, scheme: Scheme | None) -> None:
         self.spec, self.tensors, self.scheme = spec, tensors, scheme
-        self._layouts: dict[str, Quantization | None] = {}
+        self._layout = functools.cache(lambda name: scheme and scheme.stored_layout(name, tensors))
 
     def layout(self, module: str) -> Quantization | None:
-        if self.scheme is not None and module not in self._layouts:
-            self._layouts[module] = self.scheme.stored_layout(module, self.tensors)
-        return self._layouts.get(module)
+        return self._layout(module)
 
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix:
         module = Module(self.tensors, name, *shape)

@@ -18,8 +18,8 @@ from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.weight_files import open_tensors
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.families import read_spec
+from jax_engine.models_flax.parts import Layouts
 from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
 # A converted checkpoint's config.json has its format's version under this key.
 FORMAT_KEY = "jax_engine_format"
@@ -48,10 +48,10 @@ class Description:
     def scheme(self) -> Scheme | None:
         return read_scheme(self.config, self.spec, self.quantization)
 
-    def layout(self, module: str) -> Quantization | None:
-        if self.scheme is not None and module not in self._layouts:
-            self._layouts[module] = self.scheme.expected_layout(module)
-        return self._layouts.get(module)
+    @functools.cached_property
+    def layout(self) -> Layouts:
+        scheme = self.scheme
+        return functools.cache(lambda module: scheme and scheme.expected_layout(module))
 
     def open(
         self,
@@ -73,10 +73,6 @@ class Description:
             add_dense_modules(spec.pooler, tensors, files, location)
             spec = locate_pooler(spec, tensors, token_id)
         return StoredCheckpoint(spec, tensors, read_scheme(self.config, spec, self.quantization))
-
-    @functools.cached_property
-    def _layouts(self) -> dict[str, Quantization | None]:
-        return {}
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from jax_engine.models_flax.names import Names
+from jax_engine.models_flax.pooling_types import POOLING_TYPES
 from jax_engine.models_flax.rope import RopeSpec
-
-POOLING_TYPES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 
 
 @dataclass(frozen=True, kw_only=True)

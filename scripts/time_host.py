@@ -56,6 +56,10 @@ for running in (64, 256):
         steps = [(seconds(llm, running, 544) - seconds(llm, running, 32)) / 512 for _ in range(5)]
         print(f"{running} running: {1000 * statistics.median(steps):.2f} ms a step")
 with engine(64) as llm:
-    turns = [[seconds(llm, count, 16) for count in (2000, 20_000)] for _ in range(3)]
+    # A mean of ten, because Python's full collection falls on only some of the short calls.
+    turns = [
+        (statistics.mean(seconds(llm, 2000, 16) for _ in range(10)), seconds(llm, 20_000, 16))
+        for _ in range(3)
+    ]
 few, many = map(statistics.median, zip(*turns, strict=True))
 print(f"2,000 queued: {few:.2f} s; 20,000: {many:.2f} s; ratio {many / few:.1f}")

@@ -11,6 +11,8 @@ from jax_engine.machine import Machine
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.serving.cli import main
 
+pytestmark = pytest.mark.main_only
+
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
@@ -112,3 +114,9 @@ def test_a_kernel_that_fails_its_check(monkeypatch):
     report = doctor()
     assert report.faults[0].problem.endswith("attention kernel failed its check: it is off")
     assert report.kernels["attention"].startswith("xla")
+
+
+@pytest.mark.usefixtures("machine")
+def test_a_model_that_does_not_fit_is_a_fault(tiny_model):
+    [fault] = doctor(tiny_model, kv_cache_memory_bytes=2**50).faults
+    assert "do not fit" in fault.problem

@@ -42,6 +42,7 @@ asyncio.run(cell())
 """
 
 
+@pytest.mark.main_only
 def test_it_starts_no_process_and_changes_no_setting(tiny_model):
     subprocess.run([sys.executable, "-c", GUEST, tiny_model], check=True)
 

@@ -14,6 +14,8 @@ from jax_engine.serving.cli import main
 from tests.support.compiling import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
 
+pytestmark = pytest.mark.main_only
+
 GIB = 2**30
 PARAMETERS_8B = 8_030_261_248  # As the hub lists it.
 

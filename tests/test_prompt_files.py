@@ -12,6 +12,8 @@ from jax_engine.serving.files.prompts import parse, read_lines
 from jax_engine.serving.files.results import ResultFile
 from tests.support.helpers import first_output, greedy, refused
 
+pytestmark = pytest.mark.main_only
+
 FLAGS = ["--max-tokens=6", "--ignore-eos", "--max-num-seqs=4", "--max-num-batched-tokens=32"]
 PROMPTS = [" The dog ", "naïve\u2028café\x0c🙂", '{"a": 1}']
 
@@ -64,7 +66,12 @@ def test_each_kind_of_line_and_each_bad_one(llm, run, tmp_path):
         {"prompt": "The dog", "max_tokens": 2, "id": "\ud800", "seed": None},
         {"prompt_token_ids": llm.get_tokenizer().encode("The dog")},
         {"messages": hello},
-        {"prompt": "a", "structured_outputs": {"choice": ["yes"]}, "ignore_eos": False},
+        {
+            "prompt": "a",
+            "structured_outputs": {"choice": ["yes"]},
+            "ignore_eos": False,
+            "logprobs": 20,
+        },
     ]
     bad = {
         b'{"prompt": "a",}\n': "not JSON",
@@ -89,6 +96,9 @@ def test_each_kind_of_line_and_each_bad_one(llm, run, tmp_path):
     dog, short = (first_output(llm, "The dog", greedy(count)).text for count in (6, 2))
     reply = llm.chat(hello, greedy(6), use_tqdm=False)[0].outputs[0].text
     assert [each["outputs"][0]["text"] for each in results] == [dog, short, dog, reply, "yes"]
+    assert (
+        min(each["logprob"] for each in results[4]["outputs"][0]["logprobs"][0].values()) == -9999
+    )
 
 
 def test_an_interrupted_run_resumes_to_the_same_results(run, tmp_path, monkeypatch):

@@ -216,3 +216,21 @@ def test_real_torch_xla_on_its_cpu_device(llm, tmp_path):
         assert b"xla:0" in archive.read("pytorch_model/data.pkl")
     for location in ("cpu", {"xla:0": "cpu"}, "xla:0", {"cuda": "cpu"}):
         assert_same_weights(tmp_path, llm, pt_load_map_location=location)
+
+
+UPDATE_FROM_XLA = """
+import sys, torch_xla
+from safetensors.torch import load_file
+from tests.support.helpers import assert_same_weights, small_llm
+state = load_file(sys.argv[1] + "/model.safetensors")
+llm = small_llm(sys.argv[1], load_format="dummy")
+llm.update_weights({name: each.to(torch_xla.device()) * 1 for name, each in state.items()})
+assert_same_weights(llm, small_llm(sys.argv[1]))
+"""
+
+
+@pytest.mark.torch_xla
+@pytest.mark.skipif(not find_spec("torch_xla"), reason="scripts/test torch_xla installs it")
+def test_live_torch_xla_tensors_replace_the_weights(tmp_path):
+    model = write_model(tmp_path, torch_dtype="bfloat16")
+    subprocess.run([sys.executable, "-c", UPDATE_FROM_XLA, model], check=True)

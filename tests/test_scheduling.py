@@ -15,6 +15,8 @@ from jax_engine.text.prompts import PromptEncoder
 from tests.support import fake_runner
 from tests.support.fake_runner import EOS, POISON, FakeRunner
 
+pytestmark = pytest.mark.main_only
+
 MAX_LENGTH = 24
 
 

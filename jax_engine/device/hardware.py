@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jax_engine.device.chips import GIB, chip_of
+from jax_engine.machine import text_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,19 +67,19 @@ def host_memory(
 ) -> int:
     """The machine's, within the limits of the process's cgroup and of those above it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    paths = {line.rpartition(":")[2].lstrip("/") for line in _text_of(own).splitlines()}
+    paths = {line.rpartition(":")[2].lstrip("/") for line in text_of(own).splitlines()}
     for folder in {above for path in {"", *paths} for above in (Path(path), *Path(path).parents)}:
         for file in (
             groups / folder / "memory.max",
             groups / "memory" / folder / "memory.limit_in_bytes",
         ):
-            if (text := _text_of(file).strip()).isdigit():
+            if (text := text_of(file)).isdigit():
                 limits.append(int(text))
     return min(limits)
 
 
 def resident_bytes() -> int:
-    if fields := _text_of(Path("/proc/self/statm")).split():
+    if fields := text_of(Path("/proc/self/statm")).split():
         return int(fields[1]) * resource.getpagesize()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
@@ -91,10 +92,3 @@ def _statistics(device: jax.Device) -> dict[str, int]:
         return device.memory_stats() or {}
     except jax.errors.JaxRuntimeError:
         return {}
-
-
-def _text_of(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.spec import POOLING_TYPES, ModelSpec, PoolerSpec, Projection
+from jax_engine.models_flax.pooling_types import POOLING_TYPES
+from jax_engine.models_flax.spec import ModelSpec, PoolerSpec, Projection
 
 # The loader puts what sentence-transformers' own files say under this key of the config.
 EMBEDDER_KEY = "jax_engine_embedder"

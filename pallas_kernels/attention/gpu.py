@@ -79,12 +79,11 @@ class GpuAttention(AttentionKernel):
         group = queries.shape[1] // kv_heads
 
         # A row is one query head of one token, and a tile is 64 rows of one sequence.
-        is_live = jnp.arange(len(layout.kv_lens)) < layout.num_seqs
-        lengths = jnp.where(is_live, jnp.diff(layout.query_starts), 0)
+        lengths = layout.query_lens
         # A copy starts at a multiple of 8 rows, so a first tile may begin with another's rows.
         starts = layout.query_starts[:-1] * group
         leads = starts % _ROW_MULTIPLE
-        spans = jnp.where(is_live, leads + lengths * group, 0)
+        spans = jnp.where(lengths > 0, leads + lengths * group, 0)
         spare = min(len(lengths), num_tokens) * (ROWS + _ROW_MULTIPLE - 2)
         most = (num_tokens * group + spare) // ROWS
         count, seqs, places = find_overlaps(jnp.zeros_like(spans), spans, ROWS, most)

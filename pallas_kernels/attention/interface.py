@@ -36,6 +36,11 @@ class RaggedLayout(NamedTuple):
     def num_tokens(self) -> jax.Array:
         return self.query_starts[self.num_seqs]
 
+    @property
+    def query_lens(self) -> jax.Array:  # [seqs]: zero for padding
+        is_live = jnp.arange(len(self.kv_lens)) < self.num_seqs
+        return jnp.where(is_live, jnp.diff(self.query_starts), 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel(ABC):

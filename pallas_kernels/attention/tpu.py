@@ -100,8 +100,7 @@ class TpuAttention(AttentionKernel):
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
         seqs = jnp.arange(len(layout.kv_lens), dtype=jnp.int32)
-        starts = layout.query_starts[:-1]
-        lengths = jnp.where(seqs < layout.num_seqs, jnp.diff(layout.query_starts), 0)
+        starts, lengths = layout.query_starts[:-1], layout.query_lens
         prompt_lengths = jnp.where(lengths > 1, lengths, 0)
         rows = queries.astype(self.dtype).reshape(num_tokens, kv_heads, group, -1)
         rows = pad_axis(rows, 3, width)

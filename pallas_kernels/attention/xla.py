@@ -59,10 +59,7 @@ class XlaAttention(AttentionKernel):
             pool = store_tokens(self, new, pool, layer, layout)
         num_tokens, kv_heads = len(queries), pool[0].shape[2]
         grouped = queries.reshape(num_tokens, kv_heads, -1, self.head_dim)
-        max_seqs = layout.kv_lens.shape[0]
-        lengths = jnp.where(
-            jnp.arange(max_seqs) < layout.num_seqs, jnp.diff(layout.query_starts), 0
-        )
+        max_seqs, lengths = len(layout.kv_lens), layout.query_lens
 
         def attend(out: jax.Array, chosen: jax.Array, tile_size: int, together: int) -> jax.Array:
             counts = jnp.where(chosen, -(-lengths // tile_size), 0)

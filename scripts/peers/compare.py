@@ -95,8 +95,10 @@ def fastest_peer(results: dict[Entrant, list[float]], precision: str | None = No
 
 
 def is_outrun(entrant: Entrant, results: dict[Entrant, list[float]]) -> bool:
-    """A peer that is far behind the fastest of its precision cannot decide a ratio."""
-    behind = min(results[entrant]) > 1.3 * fastest_peer(results, entrant[1])
+    """A peer that is far behind one of its own precision, or in bfloat16, decides no ratio."""
+    behind = any(
+        min(results[entrant]) > 1.3 * fastest_peer(results, each) for each in (entrant[1], "bf16")
+    )
     return entrant[0] != OURS and (behind or math.inf in results[entrant])
 
 

@@ -11,9 +11,8 @@ class Job(NamedTuple):
     params: dict[str, Any]
 
 
-Workload = Callable[
-    [random.Random, int], list[Job]
-]  # From the ids' source and the vocabulary size.
+# Takes the source of the ids, and the vocabulary's size.
+Workload = Callable[[random.Random, int], list[Job]]
 GREEDY = {"temperature": 0}
 
 

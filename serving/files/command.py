@@ -18,6 +18,7 @@ from jax_engine import EngineOptions, InvalidInputError, SamplingParams
 from jax_engine.serving import flags
 from jax_engine.serving.files.prompts import Line, parse, read_lines
 from jax_engine.serving.files.results import ResultFile, open_results
+from jax_engine.serving.server.logprobs import for_json
 
 BAD_LINES, FAILED_LINES = 2, 1
 # The options that a resumed run must keep. The others may change, as after running out of memory.
@@ -97,10 +98,9 @@ class _Job:
         if cause := next((each.error for each in result.outputs if each.error), None):
             self._fail(line, cause, FAILED_LINES)
             return
-        whole = dataclasses.asdict(result)
-        fields = {"input": task.given, "outputs": list(map(_without_nulls, whole["outputs"]))}
-        fields["prompt_logprobs"] = whole["prompt_logprobs"]
-        self.results.write(line.number, key, _without_nulls(fields))
+        whole = dataclasses.asdict(result, dict_factory=_for_json)
+        own = {name: whole[name] for name in ("outputs", "prompt_logprobs") if name in whole}
+        self.results.write(line.number, key, {"input": task.given, **own})
 
     def _fail(self, line: Line, cause: str, status: int) -> None:
         self.failures.append(status)
@@ -119,8 +119,9 @@ def _digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    given = {key: value for key, value in fields if value is not None}
+    return given | {"logprob": for_json(given["logprob"])} if "logprob" in given else given
 
 
 def _tell(message: str) -> None:

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 from jax_engine import Logprob
 from jax_engine.serving.rest.responses import Json
-from jax_engine.serving.server.logprobs import Entry, likeliest
+from jax_engine.serving.server.logprobs import Entry, for_json, likeliest
 
 if TYPE_CHECKING:
     from jax_engine import AsyncLLM
-
-_IMPOSSIBLE = -9999.0  # JSON has no infinity.
 
 
 @dataclass(frozen=True)
@@ -73,4 +71,4 @@ def for_prompt(entries: Sequence[Entry | None]) -> list[Json | None]:
 
 
 def _value(found: Logprob) -> float:
-    return max(found.logprob, _IMPOSSIBLE)
+    return for_json(found.logprob)

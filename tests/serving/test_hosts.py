@@ -132,6 +132,11 @@ with LLM(model, **options) as llm:
         llm.generate({"prompt_token_ids": [-1]})
     except InvalidInputError:
         results = llm.generate(prompts, params, use_tqdm=False)
+    try:
+        llm.sleep()
+    except InvalidInputError as error:
+        assert "several hosts" in str(error)
+    assert not llm.is_sleeping
 llm = LLM(model, enable_expert_parallel=True, **options)  # It is left to close at exit.
 streamed = [token for item in llm.stream(prompts[0], params) for token in item.outputs[0].token_ids]
 print("tokens", json.dumps([*(result.outputs[0].token_ids for result in results), streamed]))

@@ -10,7 +10,14 @@ from safetensors.numpy import save_file
 
 from tests.support.tiny_models import CONFIG
 
-HIDDEN, MLP, SHARDS = 1536, 3584, 8
+SHARDS = 8
+SIZES = {
+    "hidden_size": 1536,
+    "intermediate_size": 3584,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "torch_dtype": "bfloat16",
+}
 LOAD = """
 import importlib.util, json, re, sys, time
 from pathlib import Path
@@ -30,27 +37,33 @@ print(json.dumps(dict(seconds=seconds, weight_bytes=weights, bytes_before=before
 """
 
 
-def write_checkpoint(folder, *, layers, kind="safetensors"):
-    """Returns the weights' size in bytes. The vocabulary grows with the layers."""
-    vocab = 1024 * layers
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": layers}
-    heads = {"num_attention_heads": 12, "num_key_value_heads": 4}
-    config = {**CONFIG, **sizes, **heads, "vocab_size": vocab, "torch_dtype": "bfloat16"}
+def write_checkpoint(folder, *, layers, kind="safetensors", **changes):
+    """Returns the weights' size in bytes. By default the vocabulary grows with the layers."""
+    config = {
+        **CONFIG,
+        **SIZES,
+        "num_hidden_layers": layers,
+        "vocab_size": 1024 * layers,
+        **changes,
+    }
     (folder / "config.json").write_text(json.dumps(config))
+    vocab, hidden, mlp = (config[f"{name}_size"] for name in ("vocab", "hidden", "intermediate"))
+    keys = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
     shapes = {
-        "model.embed_tokens": (vocab, HIDDEN),
-        "lm_head": (vocab, HIDDEN),
-        "model.norm": (HIDDEN,),
+        "model.embed_tokens": (vocab, hidden),
+        "lm_head": (vocab, hidden),
+        "model.norm": (hidden,),
     }
     in_layer = {
-        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (HIDDEN,)),
-        **dict.fromkeys(["self_attn.q_proj", "self_attn.o_proj"], (HIDDEN, HIDDEN)),
-        **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (HIDDEN // 3, HIDDEN)),
-        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (MLP, HIDDEN)),
-        "mlp.down_proj": (HIDDEN, MLP),
+        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (hidden,)),
+        **dict.fromkeys(["self_attn.q_proj", "self_attn.o_proj"], (hidden, hidden)),
+        **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (keys, hidden)),
+        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (mlp, hidden)),
+        "mlp.down_proj": (hidden, mlp),
     }
     shapes |= {f"model.layers.{i}.{k}": v for i in range(layers) for k, v in in_layer.items()}
     noise = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(ml_dtypes.bfloat16)
+    files = {}
     for shard, names in enumerate(np.array_split(list(shapes), SHARDS)):
         tensors = {f"{name}.weight": np.resize(noise, shapes[name]) for name in names}
         if kind == "pt":
@@ -61,7 +74,11 @@ def write_checkpoint(folder, *, layers, kind="safetensors"):
             }
             torch.save(state, folder / f"part{shard}.bin")
         else:
-            save_file(tensors, folder / f"part{shard}.safetensors")
+            file = f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors"
+            save_file(tensors, folder / file, {"format": "pt"})
+            files |= dict.fromkeys(tensors, file)
+            index = {"metadata": {}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return 2 * sum(map(np.prod, shapes.values()))
 
 
