@@ -76,7 +76,9 @@ def find_contents(
 class StoredCheckpoint:
     def __init__(self, spec: ModelSpec, tensors: Tensors, scheme: Scheme | None) -> None:
         self.spec, self.tensors, self.scheme = spec, tensors, scheme
-        self._layout = functools.cache(lambda name: scheme and scheme.stored_layout(name, tensors))
+        self._layout = functools.cache(
+            lambda module: None if scheme is None else scheme.stored_layout(module, tensors)
+        )
 
     def layout(self, module: str) -> Quantization | None:
         return self._layout(module)

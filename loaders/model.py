@@ -50,8 +50,7 @@ class Description:
 
     @functools.cached_property
     def layout(self) -> Layouts:
-        scheme = self.scheme
-        return functools.cache(lambda module: scheme and scheme.expected_layout(module))
+        return functools.cache(self.scheme.expected_layout) if self.scheme else lambda _: None
 
     def open(
         self,

@@ -99,7 +99,7 @@ class _Job:
             self._fail(line, cause, FAILED_LINES)
             return
         whole = dataclasses.asdict(result, dict_factory=_for_json)
-        own = {name: whole[name] for name in ("outputs", "prompt_logprobs") if name in whole}
+        own = {name: each for name, each in whole.items() if name in ("outputs", "prompt_logprobs")}
         self.results.write(line.number, key, {"input": task.given, **own})
 
     def _fail(self, line: Line, cause: str, status: int) -> None:
