@@ -89,6 +89,9 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
         report.faults += _library_faults()
     try:
         _examine_kernels(report, name, chosen, devices)
+    except ImportError as error:
+        problem = f"a package is missing, or does not suit this JAX: {first_line(error)}"
+        report.faults.append(Fault(problem, "install jax-engine again, and restart Python"))
     except OutOfMemoryError as error:
         report.faults.append(Fault(str(error), "`jax-engine plan` shows where the memory goes"))
     return report

@@ -1,6 +1,7 @@
 """`jax-engine doctor`, on made-up /sys, /proc and /dev trees."""
 
 import os
+import sys
 
 import jax
 import pytest
@@ -96,6 +97,13 @@ def test_jax_does_not_start(monkeypatch, cause, cure):
     monkeypatch.setattr(jax, "local_devices", fail)
     [fault] = doctor().faults
     assert (fault.problem, cure in fault.cure) == (f"JAX cannot start: {cause}", True)
+
+
+@pytest.mark.usefixtures("machine")
+def test_a_package_that_does_not_import(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_engine.device.blueprint", None)
+    [fault] = doctor().faults
+    assert "does not suit this JAX: import of jax_engine.device.blueprint" in fault.problem
 
 
 @pytest.mark.usefixtures("machine")
