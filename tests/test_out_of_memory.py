@@ -77,7 +77,7 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
 @pytest.mark.parametrize(
     ("place", "stage"),
     [
-        ((programs.Programs, "lower"), "compiling the trunk program of size 8"),
+        ((programs, "compile_or_load"), "compiling the trunk program of size 8"),
         ((runner.DeviceRunner, "run"), "running a step"),
         ((runner.DeviceRunner, "_send_masks"), "running a step"),
     ],

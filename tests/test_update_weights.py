@@ -131,9 +131,7 @@ def test_sharded_arrays_stay_on_devices_and_may_then_be_donated(tiny_model, trai
             llm.update_weights(arrays)
             with recorded_compiles() as compiles:
                 llm.update_weights(arrays)
-        jax.jit(lambda old: jax.tree.map(jnp.zeros_like, old), donate_argnums=0, keep_unused=True)(
-            arrays
-        )
+        jax.jit(lambda old: jax.tree.map(jnp.negative, old), donate_argnums=0)(arrays)
         assert all(array.is_deleted() for array in arrays.values())
         assert compiles == []
         assert_equals_fresh(llm, trained, **own)
