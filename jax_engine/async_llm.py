@@ -176,7 +176,7 @@ class AsyncLLM(LoadedModel):
     async def warmup(self) -> None:
         """Compiles every program, and does the one-time work of structured output."""
         if not self._options.enforce_eager:
-            member, alone = self._member, self._runner.table.compile_all
+            member, alone = self._member, self._runner.warm_up
             await self._off_the_loop(member.warm_up if isinstance(member, Leader) else alone)
         if isinstance(self._requests, GenerationFactory):
             await self._off_the_loop(self._requests.warm_up)

@@ -163,8 +163,8 @@ class LLM(LoadedModel):
         """Compiles every program now, so that no request waits for the compiler."""
         if not self._options.enforce_eager:
             with self._driver.turn():
-                table = self._runner.table
-            table.compile_all()
+                runner = self._runner
+            runner.warm_up()
 
     def reset_prefix_cache(self) -> bool:
         with self._driver.turn() as engine:

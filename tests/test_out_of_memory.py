@@ -191,3 +191,16 @@ def test_what_the_plan_foresees_is_refused_before_anything_is_allocated(tiny_mod
     with pytest.raises(OutOfMemoryError, match=cause) as caught:
         small_llm(tiny_model, kv_cache_memory_bytes=2000 * 2**20)
     assert 700 * 2**20 < int(re.search(cause, str(caught.value))[1]) < 768 * 2**20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be asked to populate memory")
+def test_a_cpus_pool_becomes_resident_at_warmup_and_keeps_its_pages(tiny_model):
+    size, prompt = 2**28, {"prompt_token_ids": list(range(3, 43))}
+    with small_llm(tiny_model, kv_cache_memory_bytes=size) as llm:
+        llm._runner.table.compile_all()
+        expected, before = first_output(llm, prompt, greedy(4)), hardware.resident_bytes()
+        llm.warmup()
+        assert hardware.resident_bytes() - before > 0.8 * size
+        [result] = llm.generate(prompt, greedy(4))
+    assert result.num_cached_tokens > 0
+    assert result.outputs[0].token_ids == expected.token_ids

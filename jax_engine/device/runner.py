@@ -10,6 +10,7 @@ from jax_engine.device.batch import uses_slot_tables
 from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.exhaustion import Stages
 from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
+from jax_engine.device.residency import host_ranges, make_resident
 from jax_engine.device.slot_tables import slot_entries
 from jax_engine.device.state import DeviceState, new_state
 from jax_engine.device.steps import PoolingStep, SamplingStep
@@ -31,6 +32,7 @@ class DeviceRunner:
         self.before_run: Callable[[Program, tuple[Any, ...]], None] | None = None
         self._words: jax.Array | None = None
         self._empty_masks: dict[int, jax.Array] = {}
+        self._pool_addresses: list[range] = []  # Steps change the pools in place.
         self.attach()
 
     def attach(self) -> None:
@@ -45,6 +47,12 @@ class DeviceRunner:
         """Lets the store change."""
         jax.block_until_ready(self.state)
         self.weights = {}
+
+    def warm_up(self) -> None:
+        """Safe while another thread runs steps."""
+        self.table.compile_all()
+        for addresses in self._pool_addresses:
+            make_resident(addresses)
 
     def start(self, plan: Plan) -> Step:
         vocab_size = self.programs.model.spec.vocab_size
@@ -98,6 +106,7 @@ class DeviceRunner:
 
     def reset(self) -> None:
         """Frees the state. The next step makes a new one."""
+        self._pool_addresses = []
         free((self.state, self._words, self._empty_masks))
         self.state, self._words, self._empty_masks = None, None, {}
 
@@ -108,9 +117,9 @@ class DeviceRunner:
     def _new_state(self) -> DeviceState:
         programs = self.programs
         with self.stages.pool():
-            return jax.block_until_ready(
-                new_state(programs.state, programs.parts.attention, programs.mesh)
-            )
+            state = new_state(programs.state, programs.parts.attention, programs.mesh)
+            self._pool_addresses = host_ranges(jax.block_until_ready(state).pools)
+        return state
 
 
 def free(arrays: Any) -> None:

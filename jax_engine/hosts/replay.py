@@ -72,7 +72,7 @@ class Leader(Member):
         """Returns when every rank has compiled every program."""
         self.group.send(("warm up",))
         with self.guard():
-            self._runner.table.compile_all()
+            self._runner.warm_up()
         self.group.share(None)
 
     def close(self) -> None:
@@ -145,7 +145,7 @@ class Follower(Member):
                 case ("outputs", number, progress) if number in self._unread:
                     self._unread[number].append(Progress(*progress))
                 case ("warm up",):
-                    self._runner.table.compile_all()
+                    self._runner.warm_up()
                     self.group.share(None)
                 case ("close",):
                     Member.open_member = None
