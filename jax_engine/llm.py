@@ -162,7 +162,7 @@ class LLM(LoadedModel):
     def warmup(self) -> None:
         """Compiles every program now, so that no request waits for the compiler."""
         if not self._options.enforce_eager:
-            with self._driver.turn():
+            with self._driver.turn():  # It refuses a closed engine. Other threads may go on.
                 runner = self._runner
             runner.warm_up()
 

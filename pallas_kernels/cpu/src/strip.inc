@@ -76,6 +76,8 @@ INLINE void multiply_tile(const StripProduct<Element>& product, const Tile& tile
   Floats sums[Rows][kVectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
+      // A long prompt's output is not in this core's cache, and the next tile would wait for it.
+      __builtin_prefetch(out + r * out_stride + v * kLanes, 1);
       sums[r][v] = product.add_to_out ? load<Floats>(out + r * out_stride + v * kLanes) : Floats{};
     }
   }
