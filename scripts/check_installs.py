@@ -36,7 +36,8 @@ with tempfile.TemporaryDirectory() as folder:
     run(sys.argv[1], "-m", "venv", "env")
     pip("install", f"jax=={COLAB_JAX}", f"jaxlib=={COLAB_JAX}")
     run("git", "clone", "--quiet", ROOT, "source")
-    run(sys.executable, "-m", "build", "--quiet", "--outdir", "dist", "source")
+    run(sys.executable, "-m", "build", "--quiet", "--sdist", "--outdir", "dist", "source")
+    pip("wheel", "--no-deps", "--wheel-dir", "dist", *work.glob("dist/*"))  # For that Python.
     for source in (f"git+{(work / 'source').as_uri()}", *sorted(work.glob("dist/*"))):
         pip("install", source)
         print(f"From {Path(source).name}: ", end="", flush=True)
