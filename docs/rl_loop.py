@@ -18,7 +18,7 @@ from safetensors.flax import load_file
 
 from jax_engine import LLM, SamplingParams
 
-PROMPT = "My favourite thing is"
+PROMPT = "My favourite number is"
 ROLLOUTS = SamplingParams(n=32, max_tokens=8, ignore_eos=True, logprobs=0)
 
 
