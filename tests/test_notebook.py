@@ -122,3 +122,8 @@ def test_many_results_are_a_plain_list_that_is_shown_in_part(llm):
 
 def test_the_memory_plan_is_the_same_table_in_html(llm):
     assert " ".join(Page(llm.memory_plan).texts).split() == str(llm.memory_plan).split()
+
+
+def test_a_cpu_starts_no_copy_that_could_end_while_python_exits(llm, monkeypatch):
+    monkeypatch.setattr(jax, "copy_to_host_async", lambda _: pytest.fail("a copy was started"))
+    assert len(llm.generate("The dog", greedy(4))[0].outputs[0].token_ids) == 4

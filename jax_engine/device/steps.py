@@ -39,8 +39,10 @@ class DeviceStep:
 
     def _finish(self, results: Any) -> None:
         self._results = results
-        for array in jax.tree.leaves((self._faults, self._pieces, results)):
-            array.copy_to_host_async()
+        # A CPU has nothing to copy. JAX 0.11 also ends a copy by taking the GIL on one of XLA's
+        # threads, which aborts a process that has begun to exit.
+        if self._runner.programs.mesh.devices.flat[0].platform != "cpu":
+            jax.copy_to_host_async((self._faults, self._pieces, results))
 
     def _fetch(self) -> tuple[list[int], Any, Any]:
         """The chunks' faults, the single tokens' results, and the rest."""
