@@ -15,6 +15,7 @@ from jax_engine.device.programs import Program
 from jax_engine.device.runner import DeviceRunner
 from jax_engine.errors import EngineDeadError, first_line
 from jax_engine.hosts.group import Group
+from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.scheduling.call import Progress
 from jax_engine.scheduling.jobs import Job
 
@@ -42,7 +43,8 @@ class Member:
     def guard(self) -> Iterator[None]:
         """After a step that broke off, the hosts are out of step for good."""
         try:
-            yield
+            with own_settings():
+                yield
         except EngineDeadError:
             raise
         except BaseException as error:

@@ -122,7 +122,7 @@ def test_ranks_with_different_weights_both_end(tiny_model, tmp_path):
 
 
 SCRIPT = """
-import json, sys
+import json, sys, jax
 from jax_engine import LLM, InvalidInputError, SamplingParams
 
 model, options, prompts = sys.argv[1], *map(json.loads, sys.argv[2:])
@@ -131,14 +131,19 @@ with LLM(model, **options) as llm:
     try:
         llm.generate({"prompt_token_ids": [-1]})
     except InvalidInputError:
-        results = llm.generate(prompts, params, use_tqdm=False)
+        with jax.transfer_guard("disallow"):  # The caller's own settings.
+            results = llm.generate(prompts, params, use_tqdm=False)
     try:
         llm.sleep()
     except InvalidInputError as error:
         assert "several hosts" in str(error)
     assert not llm.is_sleeping
+options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3}
 llm = LLM(model, enable_expert_parallel=True, **options)  # It is left to close at exit.
 streamed = [token for item in llm.stream(prompts[0], params) for token in item.outputs[0].token_ids]
+# Two tokens must repeat, so some drafts are right and some are wrong.
+params = SamplingParams(seed=2, max_tokens=40, allowed_token_ids=[7, 8])
+results += llm.generate(prompts[0], params, use_tqdm=False)
 print("tokens", json.dumps([*(result.outputs[0].token_ids for result in results), streamed]))
 """
 
@@ -159,6 +164,9 @@ def test_a_script_runs_on_every_host_and_each_gets_the_results():
             stack.callback(processes[-1].kill)
         with LLM(model, **options) as llm:
             expected = tokens_of(generate(llm, prompts, seeded(2, 6)))
+            expected += tokens_of(
+                generate(llm, prompts[0], seeded(2, 40, allowed_token_ids=[7, 8]))
+            )
         for process in processes:
             output, _ = process.communicate(timeout=PATIENCE)
             assert process.returncode == 0
