@@ -112,9 +112,12 @@ class AsyncLLM(LoadedModel):
     ) -> str:
         """The prompt that `LLM.chat` would use. Submit it with `add_special_tokens=False`."""
         options = template_options(
-            chat_template, add_generation_prompt, continue_final_message, tools
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
         )
-        options.update(chat_template_kwargs or {})
         return await self._off_the_loop(lambda: self._prompts.render_chat(messages, **options))
 
     async def encode(

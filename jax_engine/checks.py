@@ -20,7 +20,7 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 
 def integer(low: float = -math.inf) -> Check[int]:
     def check(name: str, value: Any) -> int:
-        # The first test spares a long list of ids the second, which is slow.
+        # The first test spares most values the second, which is slow.
         if type(value) is not int and (
             isinstance(value, bool) or not isinstance(value, numbers.Integral)
         ):
@@ -101,13 +101,19 @@ def list_of(check_item: Check[T]) -> Check[list[T]]:
     return check
 
 
+def token_ids(name: str, value: Any) -> list[int]:
+    if type(value) is list and set(map(type, value)) <= {int}:  # Spares naming each entry.
+        return list(value)
+    return list_of(integer())(name, value)
+
+
 def optional(check: Check[T]) -> Check[T | None]:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def in_vocabulary(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
+def in_vocabulary(name: str, ids: Iterable[int], vocab_size: int) -> None:
     """JAX clamps an index that is out of range, so this is the only guard."""
-    for token in token_ids:
+    for token in ids:
         if not 0 <= token < vocab_size:
             raise InvalidInputError(
                 f"{name} has token id {token}, outside the vocabulary (0 to {vocab_size - 1})"

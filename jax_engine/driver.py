@@ -58,7 +58,7 @@ class Driver:
                     engine.add(job, call.hear)
             while call.open_jobs:
                 with self.turn() as engine:
-                    if not call.news:  # Another caller's step may have served this one too.
+                    if not call.has_news:  # Another caller's step may have served this one too.
                         engine.step()
                     progress = call.collect()
                 yield progress

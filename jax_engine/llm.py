@@ -60,9 +60,12 @@ class LLM(LoadedModel):
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of many."""
         options = template_options(
-            chat_template, add_generation_prompt, continue_final_message, tools
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
         )
-        options.update(chat_template_kwargs or {})
         encode = functools.partial(self._factory.encoder.encode_chat, **options)
         items = as_list(messages)
         conversations = items if items and isinstance(items[0], list | tuple) else [items]

@@ -11,7 +11,7 @@ from jax_engine import checks
 from jax_engine.build import build
 from jax_engine.device.memory import MemoryPlan
 from jax_engine.errors import InvalidInputError
-from jax_engine.generating.factory import GenerationFactory
+from jax_engine.generating.factory import GenerationFactory, Settings
 from jax_engine.generating.generation import Generation
 from jax_engine.info import EngineInfo, ModelInfo
 from jax_engine.options import EngineOptions
@@ -111,12 +111,16 @@ class LoadedModel:
         if params is None:
             params = self.get_default_sampling_params()
 
-        def check(item: Any, own: object) -> tuple[Any, ...]:
+        factory = self._factory
+        resolved: dict[int, Settings] = {}  # One SamplingParams often serves thousands of prompts.
+
+        def check(item: Any, own: object) -> tuple[EncodedPrompt, Settings, int]:
             prompt = encode(item)
-            return prompt, *self._factory.check(own, prompt)
+            settings = resolved[id(own)] = resolved.get(id(own)) or factory.settings(own)
+            return prompt, settings, factory.max_tokens(prompt, settings.params)
 
         checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
-        return [self._factory.create(*arguments) for arguments in checked]
+        return [factory.create(*arguments) for arguments in checked]
 
     def _prepare_any(self, prompts: Any, params: Params, **encoding: Any) -> list[Generation]:
         """Takes prompts, which `encoding` is for, or one conversation."""

@@ -11,7 +11,15 @@ from jax_engine import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from tests.support.helpers import first_output, generate, greedy, refused, small_llm
+from tests.support.helpers import (
+    first_output,
+    generate,
+    greedy,
+    random_prompts,
+    refused,
+    small_llm,
+    tokens_of,
+)
 from tests.support.tiny_models import VOCAB_SIZE
 
 
@@ -55,6 +63,11 @@ def test_a_bad_prompt_is_named_by_index_and_the_next_call_is_served(llm, prompt,
 def test_a_bad_conversation(llm, messages, cause):
     with refused(cause):
         llm.chat(messages)
+
+
+def test_template_variables_that_are_no_dictionary(llm):
+    with refused("chat_template_kwargs must be a dictionary"):
+        llm.chat([{"role": "user", "content": "x"}], chat_template_kwargs="enable_thinking")
 
 
 def test_a_template_that_objects(llm):
@@ -124,6 +137,13 @@ def test_fields_that_contradict_each_other():
 def test_parameters_that_do_not_suit_the_model(llm, fields, cause):
     with refused(f"^prompt 1: {cause}"):
         generate(llm, ["a", "b"], [greedy(), SamplingParams(**fields)])
+
+
+def test_shared_parameters_meet_the_room_of_each_prompt(llm):
+    prompts = random_prompts(llm.max_model_len - 2, 3)
+    assert [len(each) for each in tokens_of(generate(llm, prompts, greedy(5)))] == [2, 5]
+    with refused("prompt 1: min_tokens is 3, .* room for 2"):
+        generate(llm, prompts[::-1], greedy(5, min_tokens=3))
 
 
 def test_parameters_are_checked_again_when_used(llm):

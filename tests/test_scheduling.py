@@ -1,5 +1,7 @@
 """The scheduler, the page pool and the engine's loop, against a fake device."""
 
+from array import array
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -43,7 +45,8 @@ class Rig:
     def add(self, ids, **fields):
         prompt = self.factory.encoder.encode({"prompt_token_ids": ids})
         params = SamplingParams(**{"ignore_eos": True, **fields})
-        generation = self.factory.create(prompt, *self.factory.check(params, prompt))
+        settings, most = self.factory.settings(params), self.factory.max_tokens(prompt, params)
+        generation = self.factory.create(prompt, settings, most)
         self.engine.add(generation, lambda *_: None)
         self.open.append(generation)
         return generation
@@ -76,8 +79,8 @@ def assert_right(generation):
     if POISON in ids:
         assert {output.finish_reason for output in result.outputs} == {"error"}
         return
-    expected = []
-    while len(expected) < params.max_tokens and (params.ignore_eos or EOS not in expected):
+    expected, most = [], min(params.max_tokens, MAX_LENGTH - len(ids))
+    while len(expected) < most and (params.ignore_eos or EOS not in expected):
         expected.append(fake_runner.next_token(ids + expected))
     assert [output.token_ids for output in result.outputs] == [expected] * params.n
     if params.prompt_logprobs is not None:
@@ -237,5 +240,5 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 def test_a_page_hash_covers_order_and_history():
-    first, second = page_hash(b"", [1, 2]), page_hash(b"", [2, 1])
-    assert len({first, second, page_hash(first, [3, 4]), page_hash(second, [3, 4])}) == 4
+    firsts = [page_hash(b"", array("i", tokens)) for tokens in ([1, 2], [2, 1])]
+    assert len({*firsts, *(page_hash(first, array("i", [3, 4])) for first in firsts)}) == 4

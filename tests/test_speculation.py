@@ -1,5 +1,7 @@
 """Prompt lookup and its options. The sampler suite shows that outputs do not change with it."""
 
+from array import array
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,10 +29,10 @@ def plain_continuation(tokens, shortest, longest):
     st.integers(0, 3),
 )
 def test_the_lookup_finds_the_first_of_the_longest_matches(tokens, shortest, more):
-    lookup, history = PromptLookup(4, shortest, shortest + more), bytearray()
+    lookup = PromptLookup(4, shortest, shortest + more)
     for count in range(len(tokens) + 1):
         expected = plain_continuation(tokens[:count], shortest, shortest + more)
-        assert lookup.continuation(history, tokens[:count]) == expected
+        assert lookup.continuation(array("i", tokens[:count])) == expected
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class BatchFormat:
                 scored += (len(tokens) + position - start for position in own)
                 # A pooling model also scores the last position, which has no next token.
                 following = request.tokens[own.start + 1 : own.stop + 1]
-                targets += following + [0] * (len(own) - len(following))
+                targets += [*following, *[0] * (len(own) - len(following))]
             tokens += request.tokens[start:end] or (UNREAD_TOKEN,)
             tokens += guesses
         batch.tokens[:total] = tokens

@@ -22,11 +22,12 @@ class DeviceStep:
         self._runner = runner
         programs = runner.programs
         self._words = words = programs.functions.format.pack(plan)
-        num_tokens = sum(chunk.end - chunk.start + len(chunk.drafts) for chunk in plan.chunks)
+        batch = programs.functions.format.unpack(words)
+        num_tokens = int(batch.query_starts[len(plan.chunks)])
         self._faults = runner.run(programs.fitting("trunk", num_tokens), words)
 
         scorer = programs.fitting(token_head, 1)
-        starts = range(0, sum(len(chunk.scored) for chunk in plan.chunks), scorer.size)
+        starts = range(0, int(batch.num_scored), scorer.size)
         self._pieces = [runner.run(scorer, np.int32(i)) for i in starts]
         self._results: Any = None
         self._new_rows: tuple[np.ndarray, ...] = ()

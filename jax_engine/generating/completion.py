@@ -10,7 +10,7 @@ from jax_engine.text.detokenizer import Detokenizer
 from jax_engine.text.stop_strings import StopStrings
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Completion:
     index: int
     request: Request

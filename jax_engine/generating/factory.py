@@ -6,6 +6,8 @@ import hashlib
 import itertools
 import random
 import struct
+from array import array
+from typing import NamedTuple
 
 from jax_engine import checks
 from jax_engine.errors import InvalidInputError
@@ -21,6 +23,15 @@ from jax_engine.text.prompt_types import EncodedPrompt
 from jax_engine.text.prompts import PromptEncoder
 from jax_engine.text.stop_strings import StopStrings
 from jax_engine.text.vocabulary import Vocabulary
+
+
+class Settings(NamedTuple):
+    """A private copy of a request's parameters, checked, and what follows from them."""
+
+    params: SamplingParams
+    constraints: Constraints | None
+    eos_ids: frozenset[int]
+    stop_ids: frozenset[int]
 
 
 class GenerationFactory:
@@ -43,10 +54,8 @@ class GenerationFactory:
             self._vocabulary = Vocabulary(encoder.tokenizer)
             self._grammars = GrammarCompiler(encoder.tokenizer, encoder.vocab_size, self._eos_ids)
 
-    def check(
-        self, params: object, prompt: EncodedPrompt
-    ) -> tuple[SamplingParams, Constraints | None]:
-        """Returns a private copy of the parameters, and their constraints. It changes nothing."""
+    def settings(self, params: object) -> Settings:
+        """Many prompts can share the result. Like `max_tokens`, it only checks."""
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
         params = dataclasses.replace(params)  # Checks it again, in case it was changed.
@@ -61,32 +70,32 @@ class GenerationFactory:
         if params.top_k >= vocab_size:
             params.top_k = 0
 
+        eos_ids = frozenset() if params.ignore_eos else self._eos_ids
+        stop_ids = frozenset(params.stop_token_ids or ())
+        return Settings(params, self._constraints(params), eos_ids, stop_ids)
+
+    def max_tokens(self, prompt: EncodedPrompt, params: SamplingParams) -> int:
         room = self.encoder.max_model_len - len(prompt.token_ids)
-        params.max_tokens = min(
-            room, params.max_tokens or room, self.defaults.max_tokens_cap or room
-        )
-        if params.min_tokens > params.max_tokens:
+        most = min(room, params.max_tokens or room, self.defaults.max_tokens_cap or room)
+        if params.min_tokens > most:
             raise InvalidInputError(
                 f"min_tokens is {params.min_tokens}, but max_model_len and the generation config "
-                f"leave room for {params.max_tokens}"
+                f"leave room for {most}"
             )
-        return params, self._constraints(params)
+        return most
 
-    def create(
-        self, prompt: EncodedPrompt, params: SamplingParams, constraints: Constraints | None
-    ) -> Generation:
-        """Takes what `check` returned."""
+    def create(self, prompt: EncodedPrompt, settings: Settings, max_tokens: int) -> Generation:
+        params, constraints, eos_ids, stop_ids = settings
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
         vocabulary = self._vocabulary if params.detokenize else None
-        stop_ids = frozenset(params.stop_token_ids or ())
         ids, request_id = prompt.token_ids, str(next(self._request_ids))
 
         def completion(index: int) -> Completion:
             scores_prompt = index == 0 and params.prompt_logprobs is not None
             request = Request(
-                tokens=list(ids),
+                tokens=array("i", ids),
                 num_prompt_tokens=len(ids),
-                max_length=len(ids) + (params.max_tokens or 0),
+                max_length=len(ids) + max_tokens,
                 params=params,
                 noise_key=noise_key(seed, index),
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
@@ -103,7 +112,7 @@ class GenerationFactory:
             return Completion(
                 index=index,
                 request=request,
-                eos_ids=frozenset() if params.ignore_eos else self._eos_ids,
+                eos_ids=eos_ids,
                 stop_ids=stop_ids,
                 stop_strings=StopStrings(
                     params.stop or (), keep_stop=params.include_stop_str_in_output

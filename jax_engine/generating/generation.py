@@ -13,7 +13,7 @@ from jax_engine.text.prompt_types import EncodedPrompt
 from jax_engine.text.vocabulary import Vocabulary
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Generation:
     request_id: str
     prompt: EncodedPrompt

@@ -1,6 +1,7 @@
 """Checks a pooling request against the model, and sets up its job."""
 
 import itertools
+from array import array
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax_engine import checks
@@ -90,7 +91,7 @@ class PoolingFactory:
         elif settings.is_by_token:
             unscored, kept = range(len(ids)), slice(None)
         request = Request(
-            tokens=ids,
+            tokens=array("i", ids),
             num_prompt_tokens=len(ids),
             max_length=len(ids) + 1,
             params=_NO_SAMPLING,

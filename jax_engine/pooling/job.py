@@ -85,7 +85,7 @@ class PoolingJob:
             values = np.concatenate([np.empty((0, self.width), np.float32), *self._rows])[self.kept]
         return PoolingRequestOutput(
             request_id=self.request_id,
-            prompt_token_ids=self.request.tokens,
+            prompt_token_ids=self.request.tokens.tolist(),
             num_cached_tokens=self.request.num_cached_tokens or 0,
             outputs=PoolingOutput(self.finish.apply(values)),
             finished=finished,

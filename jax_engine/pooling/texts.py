@@ -36,9 +36,7 @@ class TextEncoder:
             return self._tokenize(keep, self._prefix + checks.text("the prompt", text))
         if isinstance(ids, list):  # Before the slower look at each entry.
             self._check_length(len(ids := ids[:keep]))
-        return self._checked(
-            Tokens(checks.list_of(checks.integer())("prompt_token_ids", ids)[:keep])
-        )
+        return self._checked(Tokens(checks.token_ids("prompt_token_ids", ids)[:keep]))
 
     def encode_pair(
         self, query: object, document: object, keep: int | None, *, joins: bool

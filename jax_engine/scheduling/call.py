@@ -14,21 +14,28 @@ class Progress(NamedTuple):
 class Call:
     def __init__(self, jobs: Sequence[Job[Any]], *, stream: bool) -> None:
         self.open_jobs = {job: len(job.completions) for job in jobs}  # With their open samples.
-        self.news: dict[Job[Any], dict[Part, None]] = {}
         self._stream = stream
+        self._changed: dict[Job[Any], dict[Part, None]] = {}
+        self._new_tokens = 0
+
+    @property
+    def has_news(self) -> bool:
+        return self._new_tokens > 0
 
     def hear(self, job: Job[Any], completion: Part) -> None:
-        self.news.setdefault(job, {})[completion] = None
+        self._new_tokens += 1
+        if completion.finish_reason is not None:
+            self.open_jobs[job] -= 1
+        if self._stream or not self.open_jobs[job]:
+            self._changed.setdefault(job, {})[completion] = None
 
     def collect(self) -> Progress:
         """The new parts if it streams, or else the jobs that have finished."""
-        outputs, new_tokens = [], sum(map(len, self.news.values()))
-        for job, changed in self.news.items():
-            self.open_jobs[job] -= sum(each.finish_reason is not None for each in changed)
+        progress = Progress([], self._new_tokens)
+        for job, changed in self._changed.items():
             if finished := not self.open_jobs[job]:
                 del self.open_jobs[job]
-            if self._stream or finished:
-                shown = changed if self._stream else job.completions
-                outputs.append(job.take_output(shown, finished=finished))
-        self.news.clear()
-        return Progress(outputs, new_tokens)
+            shown = changed if self._stream else job.completions
+            progress.outputs.append(job.take_output(shown, finished=finished))
+        self._changed, self._new_tokens = {}, 0
+        return progress

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def page_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+def page_hash(previous: bytes, tokens: "array[int]") -> bytes:
     """Names a full page by all the tokens up to its end. No prompt can be made to collide."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(previous + tokens.tobytes()).digest()
 
 
 class PagePool:

@@ -18,10 +18,9 @@ class PromptLookup:
         keys = "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"
         return cls(*(config[key] for key in keys))
 
-    def continuation(self, history: bytearray, tokens: list[int]) -> int | None:
-        """Where in `tokens` the longest match goes on. `history` is kept as their bytes."""
-        history += array("i", tokens[len(history) // _TOKEN_BYTES :])
-        found, start = None, 0
+    def continuation(self, tokens: "array[int]") -> int | None:
+        """Where in `tokens` the longest match goes on."""
+        history, found, start = tokens.tobytes(), None, 0
         for length in range(self.shortest_match, min(self.longest_match + 1, len(tokens))):
             ending = history[-length * _TOKEN_BYTES :]
             start = history.find(ending, max(0, start - _TOKEN_BYTES), -_TOKEN_BYTES)

@@ -10,9 +10,11 @@ from jax_engine.sampling_params import SamplingParams
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    """One sample of one prompt. Only the scheduler writes it, but for the two memos at its end."""
+    """One sample of one prompt. Only the scheduler writes it, but for the memo at its end."""
 
-    tokens: list[int]  # The prompt, then the output that has been read from the device.
+    # The prompt, then the output that has been read from the device. The garbage collector would
+    # walk every entry of a list, in each request that waits.
+    tokens: "array[int]"
     num_prompt_tokens: int
     max_length: int
     params: SamplingParams
@@ -34,7 +36,6 @@ class Request:
     num_published: int = 0  # Pages that have been offered to the prefix cache.
     unread_steps: int = 0
     unread_tokens: int = 0
-    history: bytearray = field(default_factory=bytearray)  # For the prompt lookup.
     packed_settings: bytes = b""  # For the batch.
 
     @property

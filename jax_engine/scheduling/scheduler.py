@@ -139,7 +139,7 @@ class Scheduler:
         room = min(lookup.most_drafts, budget, longest - chunk.end)
         if room < 1 or not chunk.samples:
             return ()
-        if (start := lookup.continuation(request.history, request.tokens)) is None:
+        if (start := lookup.continuation(request.tokens)) is None:
             return ()
         start += chunk.end - len(request.tokens)  # A token in flight is taken to have matched.
         drafts = tuple(request.tokens[start : start + room])

@@ -20,9 +20,9 @@ class Detokenizer:
         space_special: bool,
     ) -> None:
         self._vocabulary = vocabulary
-        self._skipped = vocabulary.special if skip_special else set()
+        self._skipped = vocabulary.special if skip_special else ()
         self._space_special = space_special
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""
         self._previous = next((token for token in prompt if token not in self._skipped), None)
         for token in prompt[-_LONGEST_PARTIAL_CHARACTER:]:
             self.push(token)
@@ -33,9 +33,14 @@ class Detokenizer:
         previous, self._previous = self._previous, token
         added = self._vocabulary.added
         if not self._space_special and token in added and previous in added:
-            return self._utf8.decode(added[token].encode())
-        return self._utf8.decode(self._vocabulary.piece(token, starts_text=previous is None))
+            data = self._partial + added[token].encode()
+        else:
+            data = self._partial + self._vocabulary.piece(token, starts_text=previous is None)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
 
     def flush(self) -> str:
         """U+FFFD, if the text ends inside a character."""
-        return self._utf8.decode(b"", final=True)
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")

@@ -38,7 +38,7 @@ class PromptEncoder:
             if isinstance(ids, list) and keep_last is None:  # Before the slower look at each entry.
                 self._check_length(len(ids))
             text = checks.optional(checks.text)("prompt", text)
-            ids = checks.list_of(checks.integer())("prompt_token_ids", ids)
+            ids = checks.token_ids("prompt_token_ids", ids)
         if keep_last is not None and len(ids) > keep_last:
             text, ids = None, ids[len(ids) - keep_last :]
         self._check_length(len(ids))
@@ -102,6 +102,7 @@ def template_options(
     add_generation_prompt: bool | None,
     continue_final_message: bool,
     tools: list[dict[str, Any]] | None,
+    variables: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
     if add_generation_prompt is None:
         add_generation_prompt = not continue_final_message
@@ -110,6 +111,7 @@ def template_options(
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continue_final_message,
         "tools": tools,
+        **checks.mapping("chat_template_kwargs", variables or {}),
     }
 
 

@@ -70,7 +70,7 @@ def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
     propose, follow, followed = Scheduler._draft, Scheduler.follow_drafts, []
 
     def draft(self, lookup, chunk, budget):
-        tokens = chunk.request.tokens
+        tokens = list(chunk.request.tokens)
         own = next(each for each in known if each[: len(tokens)] == tokens)
         places = range(chunk.end, chunk.end + len(propose(self, lookup, chunk, budget)))
         return tuple(own[i] if i % 7 and i < len(own) else 5 for i in places)
