@@ -19,7 +19,7 @@ from jax_engine.pooling import calls as pooling
 from jax_engine.pooling.factory import PoolingFactory
 from jax_engine.sampling_params import SamplingParams
 from jax_engine.text.prompt_types import EncodedPrompt
-from jax_engine.text.prompts import check_each, one_for_each
+from jax_engine.text.prompts import check_each, once_per_object, one_for_each
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -112,11 +112,10 @@ class LoadedModel:
             params = self.get_default_sampling_params()
 
         factory = self._factory
-        resolved: dict[int, Settings] = {}  # One SamplingParams often serves thousands of prompts.
+        settings_of = once_per_object(factory.settings)
 
         def check(item: Any, own: object) -> tuple[EncodedPrompt, Settings, int]:
-            prompt = encode(item)
-            settings = resolved[id(own)] = resolved.get(id(own)) or factory.settings(own)
+            prompt, settings = encode(item), settings_of(own)
             return prompt, settings, factory.max_tokens(prompt, settings.params)
 
         checked = check_each(check, items, one_for_each(items, params, "sampling_params"))

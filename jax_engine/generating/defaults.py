@@ -46,7 +46,7 @@ class GenerationDefaults:
         eos_ids: set[int] = set()
         for value in (*eos_values, merged.get("eos_token_id")):
             ids = value if isinstance(value, list) else [] if value is None else [value]
-            eos_ids.update(checks.list_of(checks.integer())("eos_token_id", ids))
+            eos_ids.update(checks.token_ids("eos_token_id", ids))
         defaults = cls(
             fields={
                 ours: merged[key] for key, ours in _FIELDS.items() if merged.get(key) is not None

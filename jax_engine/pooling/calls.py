@@ -14,7 +14,7 @@ from jax_engine.pooling.factory import PoolingFactory, Settings
 from jax_engine.pooling.job import PoolingJob, unit_length
 from jax_engine.pooling.texts import Tokens
 from jax_engine.pooling_params import PoolingParams
-from jax_engine.text.prompts import check_each, one_for_each
+from jax_engine.text.prompts import check_each, once_per_object, one_for_each
 
 Params = PoolingParams | Sequence[PoolingParams] | None
 
@@ -43,15 +43,16 @@ def prepare(
     if checks.one_of(*_METHODS)("pooling_task", task) not in factory.tasks:
         raise InvalidInputError(f"this model cannot do {task!r}: use {methods_of(factory)}")
     shared = PoolingParams(truncate_prompt_tokens=keep, use_activation=use_activation)
-    resolved: dict[int, Settings] = {}  # One PoolingParams often serves thousands of prompts.
+
+    @once_per_object
+    def settings_of(given: object) -> Settings:
+        if not isinstance(given, PoolingParams):
+            checks.refuse("pooling_params", "a PoolingParams", given)
+        own = {name: value for name, value in vars(given).items() if value is not None}
+        return factory.settings(task, dataclasses.replace(shared, **own))
 
     def check(item: Any, given: object) -> tuple[Tokens, Settings]:
-        if id(given) not in resolved:
-            if not isinstance(given, PoolingParams):
-                checks.refuse("pooling_params", "a PoolingParams", given)
-            own = {name: value for name, value in vars(given).items() if value is not None}
-            resolved[id(given)] = factory.settings(task, dataclasses.replace(shared, **own))
-        settings = resolved[id(given)]
+        settings = settings_of(given)
         return (encode or factory.texts.encode)(item, settings.truncate_prompt_tokens), settings
 
     each = one_for_each(items, shared if params is None else params, "pooling_params")

@@ -36,6 +36,7 @@ class Detokenizer:
             data = self._partial + added[token].encode()
         else:
             data = self._partial + self._vocabulary.piece(token, starts_text=previous is None)
+        # An incremental decoder does the same, for one more Python call on every token.
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         return text

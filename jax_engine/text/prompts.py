@@ -135,6 +135,18 @@ def one_for_each(items: list[Any], params: Any, name: str) -> Sequence[Any]:
     return each
 
 
+def once_per_object(check: Callable[[object], T]) -> Callable[[object], T]:
+    """One object of parameters often serves thousands of prompts. The caller keeps each alive."""
+    results: dict[int, T] = {}
+
+    def remembering(given: object) -> T:
+        if id(given) not in results:
+            results[id(given)] = check(given)
+        return results[id(given)]
+
+    return remembering
+
+
 def check_each(check: Callable[[Any, Any], T], items: list[Any], params: Sequence[Any]) -> list[T]:
     """An error names the prompt's index."""
     checked = []
