@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jax_engine import plugins
 from jax_engine.console import notice, progress_bar
 from jax_engine.device import self_check
 from jax_engine.device.blueprint import Blueprint, draw_up
@@ -25,6 +26,7 @@ from jax_engine.hosts.startup import joined
 from jax_engine.info import ModelInfo
 from jax_engine.loaders.checkpoint import Contents, find_contents
 from jax_engine.loaders.placement import Placer, reading_threads
+from jax_engine.machine import Machine
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.pooling.factory import PoolingFactory
@@ -48,7 +50,14 @@ class Built:
 
 
 def build(model: str, options: EngineOptions, mesh: Mesh | None) -> Built:
+    backends = [each for each in plugins.accelerators(Machine()) if not plugins.is_excluded(each)]
+    for backend in backends:  # Before JAX starts, which such a plugin may prevent.
+        for fault in plugins.mismatches(backend):
+            notice("; ".join(fault))
     with joined(options) as group, own_settings():
+        if mesh is None and jax.default_backend() == "cpu":
+            for backend in backends:
+                notice("; ".join(plugins.why_unused(backend)))
         return _build(model, options, mesh, group)
 
 

@@ -4,21 +4,25 @@ import collections
 import os
 import platform
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass, field
-from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax_engine
-from jax_engine import checks
+from jax_engine import checks, plugins
 from jax_engine.display import Shown
 from jax_engine.errors import OutOfMemoryError, first_line
 from jax_engine.machine import Machine
 from jax_engine.options import EngineOptions
+from jax_engine.plugins import Fault
 
 _PACKAGES = (
     *("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "numpy"),
     *("transformers", "orbax-checkpoint", "torch", "torch-xla", "grpcio"),
 )
+_START_JAX = "import jax; jax.local_devices()"
+_START_SECONDS = 60
 # Stands in for a model. Its heads and its type are those of most.
 _USUAL_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -30,11 +34,6 @@ _USUAL_CONFIG = {
     "num_attention_heads": 8,
     "max_position_embeddings": 256,
 }
-
-
-class Fault(NamedTuple):
-    problem: str
-    cure: str
 
 
 @dataclass(kw_only=True)
@@ -59,17 +58,12 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
     chosen = EngineOptions.from_keywords(**options)
     name = checks.optional(checks.path)("model", model)
     report, machine = Diagnosis(versions=_versions()), Machine()
-    tpus = machine.tpu_chips()
-    if tpus and "libtpu" in report.versions and not _excludes("tpu"):
-        report.faults += [
-            Fault(
-                f"process {number} ({command}) holds the TPU, which only one process can use",
-                f"stop it with `kill {number}`, or restart the notebook whose kernel it is",
-            )
-            for number, command in machine.tpu_holders().items()
-        ]
-        if report.faults:  # JAX would wait for it, or fail.
-            return report
+    backends = plugins.accelerators(machine)
+    report.faults += [fault for backend in backends for fault in plugins.mismatches(backend)]
+    uses_tpu = plugins.installed_plugins("tpu") and not plugins.is_excluded("tpu")
+    if "tpu" in backends and uses_tpu and (obstacles := _tpu_obstacles(machine)):
+        report.faults += obstacles
+        return report
     try:
         import jax
 
@@ -81,11 +75,7 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
     kinds = collections.Counter(f"{each.device_kind} ({each.platform})" for each in devices)
     report.devices = [f"{count} x {kind}" for kind, count in kinds.items()]
     if devices[0].platform == "cpu":
-        has_cuda = any(name.startswith("jax-cuda") for name in report.versions)
-        if tpus:
-            report.faults.append(_unused("TPU", "libtpu", "libtpu" in report.versions))
-        if machine.has_nvidia_gpu():
-            report.faults.append(_unused("CUDA", "JAX's CUDA plugin", has_cuda))
+        report.faults += map(plugins.why_unused, backends)
         report.faults += _library_faults()
     try:
         _examine_kernels(report, name, chosen, devices)
@@ -100,15 +90,32 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
 def _versions() -> dict[str, str]:
     versions = {"jax-engine": jax_engine.__version__}
     versions["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    for name in _PACKAGES:
-        if found := next(iter(metadata.distributions(name=name)), None):
-            versions[name] = found.version
-    return versions
+    return versions | {name: found for name in _PACKAGES if (found := plugins.version_of(name))}
 
 
-def _excludes(backend: str) -> bool:
-    named = os.environ.get("JAX_PLATFORMS")
-    return bool(named) and backend not in str(named).split(",")
+def _tpu_obstacles(machine: Machine) -> list[Fault]:
+    """What would keep JAX waiting."""
+    holders = machine.tpu_holders()
+    if holders.pop(os.getpid(), None) is not None:
+        return []
+    if holders:
+        return [
+            Fault(
+                f"process {number} ({command}) holds the TPU, which only one process can use",
+                f"stop it with `kill {number}`, or restart the notebook whose kernel it is",
+            )
+            for number, command in holders.items()
+        ]
+    try:  # In a process of its own, because nothing interrupts libtpu's wait.
+        command = [sys.executable, "-P", "-c", _START_JAX]
+        subprocess.run(command, capture_output=True, timeout=_START_SECONDS)
+    except subprocess.TimeoutExpired:
+        problem = (
+            f"the TPU did not start in {_START_SECONDS} s. On a slice of several hosts, libtpu "
+            "waits for all of them, whatever num_processes is"
+        )
+        return [Fault(problem, "run this on every host of the slice at the same time")]
+    return []
 
 
 def _start_fault(cause: str) -> Fault:
@@ -118,16 +125,6 @@ def _start_fault(cause: str) -> Fault:
         cure = "another process holds the TPU: `sudo lsof /dev/accel* /dev/vfio/*` names it. If "
         cure += "none does, remove /tmp/libtpu_lockfile"
     return Fault(f"JAX cannot start: {cause}", cure)
-
-
-def _unused(kind: str, plugin: str, is_installed: bool) -> Fault:
-    problem = f"this machine has a {kind} device, and JAX is on the CPU"
-    if not is_installed:
-        extra = f"install jax-engine's [{kind.lower()}] extra, and restart Python"
-        return Fault(f"{problem}: {plugin} is missing", extra)
-    if _excludes(kind.lower()):
-        return Fault(f"{problem}: JAX_PLATFORMS leaves it out", "unset JAX_PLATFORMS")
-    return Fault(f"{problem}: {plugin} did not start", f"JAX_PLATFORMS={kind.lower()} shows why")
 
 
 def _library_faults() -> list[Fault]:

@@ -1,7 +1,6 @@
 """What Linux shows of this machine's accelerators, whether or not JAX can use them."""
 
 import contextlib
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,12 +25,12 @@ class Machine:
         return (self.root / "dev/nvidiactl").exists()
 
     def tpu_holders(self) -> dict[int, str]:
-        """The names of the other processes that have a TPU open, if we may look at them."""
+        """The names of the processes that have a TPU open, if we may look at them."""
         holders = {}
         for process in self.root.glob("proc/[0-9]*"):
             with contextlib.suppress(OSError):  # It has ended, or is another user's.
                 targets = map(_target, (process / "fd").iterdir())
-                if int(process.name) != os.getpid() and any(map(_TPU_FILE.fullmatch, targets)):
+                if any(map(_TPU_FILE.fullmatch, targets)):
                     holders[int(process.name)] = text_of(process / "comm")
         return holders
 

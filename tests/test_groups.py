@@ -5,12 +5,14 @@ import os
 import pickle
 import socket
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from jax_engine import LLM, EngineDeadError, EngineOptions, JaxEngineError
+from jax_engine import LLM, EngineDeadError, EngineOptions, JaxEngineError, plugins
 from jax_engine.device.hardware import Hardware
 from jax_engine.hosts import agreement, rendezvous
 from jax_engine.hosts.group import Group
@@ -91,7 +93,7 @@ def test_ranks_that_disagree_about_the_group():
     assert on_ranks(None, ranks=(0, 1), sizes=(3, 2)) == [cause] * 2
 
 
-def test_options_versions_and_configs_are_compared(monkeypatch):
+def test_options_and_configs_are_compared():
     def options(group, rank):
         own = {"hf_token": f"secret {rank}", "download_dir": f"/{rank}", "process_id": rank}
         agreement.agree_on_options(group, EngineOptions(**own))
@@ -102,9 +104,33 @@ def test_options_versions_and_configs_are_compared(monkeypatch):
 
     assert on_ranks(options) == ["seed is 1 on rank 2, and 0 on rank 0"] * 3
     assert on_ranks(config) == ["the model's b is 1 on rank 1, and None on rank 0"] * 3
-    versions = iter(range(100))
-    monkeypatch.setattr(agreement.metadata, "version", lambda name: next(versions))
-    assert all(cause.startswith("the version of jax is") for cause in on_ranks(options))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "cause"),
+    [
+        ({"jax": "1"}, {"jax": "2"}, "the version of jax is '2' on rank 2, and '1' on rank 0"),
+        ({"libtpu": "1"}, {}, "the version of libtpu is None on rank 2, and '1' on rank 0"),
+        ({}, {"XLA_FLAGS": "--a"}, "--a in XLA_FLAGS is 'set' on rank 2, and None on rank 0"),
+        (
+            {"LIBTPU_INIT_ARGS": "--a=1 --b=2"},
+            {"LIBTPU_INIT_ARGS": "--a=1 --b=3"},
+            "--b in LIBTPU_INIT_ARGS is '3' on rank 2, and '2' on rank 0",
+        ),
+        ({"XLA_FLAGS": "--a=1 --b"}, {"XLA_FLAGS": "--b  --xla_dump_to=here --a=1"}, None),
+    ],
+)
+def test_compilers_and_their_flags_are_compared(monkeypatch, first, last, cause):
+    host = threading.local()
+    monkeypatch.setattr(plugins, "version_of", lambda name: host.facts.get(name))
+    variables = SimpleNamespace(getenv=lambda name, default: host.facts.get(name, default))
+    monkeypatch.setattr(agreement, "os", variables)
+
+    def work(group, rank):
+        host.facts = last if rank == 2 else first
+        agreement.agree_on_options(group, EngineOptions())
+
+    assert on_ranks(work) == [cause] * 3
 
 
 def test_all_plan_for_the_fullest_host():

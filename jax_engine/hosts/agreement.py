@@ -3,14 +3,15 @@
 import dataclasses
 import hashlib
 import json
+import os
 import reprlib
-from importlib import metadata
 from typing import Any
 
 import jax
 import numpy as np
 
 import jax_engine
+from jax_engine import plugins
 from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.hardware import Hardware
 from jax_engine.errors import InvalidInputError
@@ -24,13 +25,20 @@ _OF_ONE_HOST = (
     *("coordinator_address", "process_id", "join_timeout", "hf_token", "download_dir"),
     *("use_tqdm_on_load", "pt_load_map_location", "tokenizer", "generation_config", "lora"),
 )
+# Each host compiles its own copy of a program, and the copies must match.
+_COMPILERS = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
+_COMPILER_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _SAMPLED_ROWS = 4
 
 
 def agree_on_options(group: Group, options: EngineOptions) -> None:
-    versions = {"jax-engine": jax_engine.__version__}
-    versions |= {name: metadata.version(name) for name in ("jax", "jaxlib")}
+    versions = {name: plugins.version_of(name) for name in _COMPILERS}
+    versions["jax-engine"] = jax_engine.__version__
     _agree(group, {f"the version of {name}": version for name, version in versions.items()})
+    for variable in _COMPILER_FLAGS:
+        flags = (each.partition("=") for each in os.getenv(variable, "").split())
+        flags = (each for each in flags if "_dump" not in each[0])  # These change no program.
+        _agree(group, {f"{name} in {variable}": value or "set" for name, _, value in flags})
     chosen = dataclasses.asdict(options)
     _agree(group, {name: value for name, value in chosen.items() if name not in _OF_ONE_HOST})
 
@@ -62,6 +70,7 @@ def agree_on_model(group: Group, blueprint: Blueprint, contents: Contents) -> No
     facts = {
         "the digest of the model's weights": digest.hexdigest()[:16],
         "the attention kernel": parts.attention.name,
+        "the matmul kernel": parts.matmul.name,
         "the list of compiled sizes": blueprint.programs.sizes,
     }
     _agree(group, facts | dataclasses.asdict(blueprint.limits))
