@@ -48,7 +48,7 @@ class Placer:
         if recipe.on_host or step >= recipe.entries or adopts_host_arrays(device):
             return put(recipe, self._read(recipe, range(recipe.entries), number), device)
 
-        array = jnp.empty((recipe.entries, *recipe.block.shape), recipe.block.dtype, device=device)
+        array = zeros(recipe, device)
         for start in range(0, recipe.entries, step):
             entries = self._read(recipe, range(recipe.entries)[start : start + step], number)
             array = _write_in_place(array, entries, np.int32(start)).block_until_ready()
@@ -71,6 +71,12 @@ def put(recipe: Recipe, stack: np.ndarray, device: jax.Device) -> jax.Array:
     target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
     # Waiting lets the host's copy go before the next one is made.
     return jax.device_put(stack, target, may_alias=True).block_until_ready()
+
+
+def zeros(recipe: Recipe, device: jax.Device) -> jax.Array:
+    # With only `device=`, JAX fills the array on the default device and then copies it.
+    with jax.default_device(device):
+        return jnp.zeros((recipe.entries, *recipe.block.shape), recipe.block.dtype, device=device)
 
 
 def join(recipe: Recipe, mesh: Mesh, shares: list[Any]) -> jax.Array:

@@ -97,12 +97,12 @@ def _apply(
 ) -> None:
     is_cpu, share = placement.adopts_host_arrays(device), shares[number]
     if _is_lost(share):
-        shape, dtype = (recipe.entries, *recipe.block.shape), recipe.block.dtype
         if is_cpu or recipe.on_host:
-            share = shares[number] = placement.aligned_empty(shape, dtype)
+            shape = recipe.entries, *recipe.block.shape
+            share = shares[number] = placement.aligned_empty(shape, recipe.block.dtype)
             share.fill(0)
         else:
-            shares[number] = jnp.zeros(shape, dtype, device=device)
+            shares[number] = placement.zeros(recipe, device)
     elif isinstance(share, jax.Array) and recipe.on_host and not is_cpu:
         shares[number] = _copy_on_host(share)
         share.delete()

@@ -2,8 +2,10 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jax_engine import LLM, ModelError
 from jax_engine.loaders import blocks, placement
@@ -72,6 +74,18 @@ def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_
             *(each._runner.weights["trunk"] for each in (staged, llm)), strict=True
         ):
             np.testing.assert_array_equal(ours, whole)
+
+
+def test_each_share_is_made_on_its_own_device(tiny_model, monkeypatch):
+    """A share that is made on the first device and then copied would need room on both."""
+    monkeypatch.setattr(placement, "adopts_host_arrays", lambda device: False)
+    monkeypatch.setattr(placement, "STAGED_BYTES", 10_000)
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        with small_llm(tiny_model, tensor_parallel_size=3) as llm:
+            llm.sleep(level=2)
+            llm.update_weights(load_file(tiny_model / "model.safetensors"))
+        with pytest.raises(jax.errors.JaxRuntimeError, match="device-to-device"):
+            jax.numpy.zeros(99, device=jax.devices()[1])
 
 
 def test_overrides_replace_the_configs_values(llm, tiny_model):
