@@ -46,6 +46,7 @@ _QUANTIZATIONS = (
     *("int8", "int4", "fp8"),
     *("gptq", "awq", "compressed-tensors", "bitsandbytes", "torchao"),
 )
+_KERNELS = ("auto", "tpu", "cuda", "cpu", "xla", "tpu_interpret")
 _DEVICE = re.compile(r"[a-z]+(:[0-9]{1,4})?")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
@@ -169,16 +170,8 @@ class EngineOptions:
     process_id: int | None = _option(None, checks.integer(0), "This host's rank")
     join_timeout: float = _option(600, _SECONDS, "Seconds to wait for every rank to start")
     peer_timeout: float = _option(30, _SECONDS, "Seconds of silence after which a rank is lost")
-    attention_backend: str = _option(
-        "auto",
-        checks.one_of("auto", "tpu", "cuda", "cpu", "xla", "tpu_interpret"),
-        "auto, tpu, cuda, cpu, xla or tpu_interpret",
-    )
-    matmul_backend: str = _option(
-        "auto",
-        checks.one_of("auto", "tpu", "cpu", "xla", "tpu_interpret"),
-        "auto, tpu, cpu, xla or tpu_interpret",
-    )
+    attention_backend: str = _option("auto", checks.one_of(*_KERNELS), ", ".join(_KERNELS))
+    matmul_backend: str = _option("auto", checks.one_of(*_KERNELS), ", ".join(_KERNELS))
     generation_config: str = _option(
         "auto", checks.path, "Sampling defaults: auto (the model's), vllm (none) or a folder"
     )

@@ -82,7 +82,9 @@ def _pack(kernel: MatmulKernel, part: jax.Array, above: int, shape: tuple[int, i
 def _patch(
     recipe: Recipe, entry: int, rows: range, first: int, part: np.ndarray | jax.Array
 ) -> Patch:
-    """`part` holds the outputs from `first` on, in rows or in panels [panels, lines, outputs]."""
-    width = part.shape[2] if part.ndim == 3 else 1
-    outputs = first + np.arange(len(part) * width).reshape((-1, 1, width)[: part.ndim])
-    return Patch(entry, first // width, part, (rows.start <= outputs) & (outputs < rows.stop))
+    """`part` holds the outputs from `first` on, packed."""
+    start, outputs = first, first + np.arange(len(part))
+    if isinstance(recipe, MatrixRecipe):
+        start = recipe.kernel.packed_format(first, recipe.inputs).shape[0]
+        outputs = first + recipe.kernel.output_numbers(part.shape, recipe.inputs)
+    return Patch(entry, start, part, (rows.start <= outputs) & (outputs < rows.stop))

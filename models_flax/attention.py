@@ -10,7 +10,7 @@ from jax_engine.models_flax.blocks import Linear, Norm, unit_rms
 from jax_engine.models_flax.parts import Context, Scope
 from jax_engine.models_flax.spec import LayerShape
 from jax_engine.models_flax.weights import Vector
-from jax_engine.pallas_kernels.attention.interface import NewTokens, Pool
+from jax_engine.pallas_kernels.attention.interface import NewTokens, Pool, RaggedLayout
 
 
 class Attention(nnx.Module):
@@ -42,6 +42,9 @@ class Attention(nnx.Module):
         scales = (stored.source(f"{names.attention}.{letter}_scale", kv_heads) for letter in "kv")
         is_fp8 = self.kernel.codes == "fp8"
         self.cache_scales = nnx.data(Vector(*scales, is_optional=True) if is_fp8 else None)
+
+    def prepare(self, layout: RaggedLayout) -> RaggedLayout:
+        return self.kernel.prepare(layout, self.heads, self.kv_heads)
 
     def __call__(
         self,

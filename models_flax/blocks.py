@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.parts import Parts, Scope
-from jax_engine.models_flax.sharding import MESH_AXIS, Axis, end_to_end
+from jax_engine.models_flax.sharding import MESH_AXIS, Axis, all_gather, all_reduce, end_to_end
 from jax_engine.models_flax.weights import Rows, Vector, Weight
 
 
@@ -72,11 +72,12 @@ class Linear(nnx.Module):
         biases = (scope.source(f"{name}.bias", axis) for name, axis in pairs)
         self.bias = nnx.data(Vector(*biases) if bias else None)
         self.sums_over_devices = len(inputs.shares) > 1
+        self.reduce_dtype = scope.parts.reduce_dtype
 
     def __call__(self, x: jax.Array, rows: Rows) -> jax.Array:  # [rows, outputs]
         out = self.own_share(x, rows)
         if self.sums_over_devices:
-            out = jax.lax.psum(out, MESH_AXIS)
+            out = all_reduce(out, self.reduce_dtype)
         return out if self.bias is None else out + self.bias(rows.first)
 
     def own_share(self, x: jax.Array, rows: Rows) -> jax.Array:
@@ -88,7 +89,7 @@ class TokenTable(nnx.Module):
     """A row for each token or position: an embedding, the output head, or both."""
 
     def __init__(self, parts: Parts, name: str, rows: int, width: int) -> None:
-        self.rows = rows
+        self.rows, self.reduce_dtype = rows, parts.reduce_dtype
         source = Scope(parts, ("",), "table").source(
             name, Axis.split(rows, parts.devices), Axis(width)
         )
@@ -100,8 +101,8 @@ class TokenTable(nnx.Module):
         local_size = self.weight.outputs
         rows = self.weight.take_rows(tokens % local_size)
         is_here = tokens // local_size == jax.lax.axis_index(MESH_AXIS)
-        return jax.lax.psum(jnp.where(is_here[:, None], rows, 0), MESH_AXIS)
+        return all_reduce(jnp.where(is_here[:, None], rows, 0), self.reduce_dtype)
 
     def logits(self, x: jax.Array, live_rows: jax.Array) -> jax.Array:  # [rows, vocab]
         local = self.weight.matmul(x, Rows.of_one(0, live_rows))
-        return jax.lax.all_gather(local, MESH_AXIS, axis=1, tiled=True)[:, : self.rows]
+        return all_gather(local)[:, : self.rows]

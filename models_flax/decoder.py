@@ -53,6 +53,7 @@ class Decoder(nnx.Module):
         pools = find_pools(parts)
         runs = find_runs([_kind_of(parts, number) for number in range(spec.num_layers)])
         self.repeats = tuple(run.repeats for run in runs)
+        self.nests_loops = parts.nests_loops
         self.runs = nnx.List(
             [
                 nnx.List([LayerStack(parts, numbers, pools) for numbers in run.stacks])
@@ -89,6 +90,7 @@ class Decoder(nnx.Module):
             {rope: rope.at(layout.positions, tokens.is_long) for rope in ropes},
             None if self.layer_inputs is None else self.layer_inputs(tokens.ids, x, rows),
         )
+        layouts = {stack.numbers: stack.layer.attention.prepare(layout) for stack in self.stacks}
 
         def count(stages: jax.Array, x: jax.Array) -> jax.Array:
             # The residual stream keeps a NaN or an infinity, so the count stops at the first.
@@ -97,7 +99,8 @@ class Decoder(nnx.Module):
         def run_layer(
             stack: LayerStack, first: jax.Array, index: jax.Array, before: Activations
         ) -> Activations:
-            x, pools = stack(before.hidden, before.pools, first + index, step)
+            own = step._replace(layout=layouts[stack.numbers])
+            x, pools = stack(before.hidden, before.pools, first + index, own)
             return Activations(x, pools, count(before.finite_stages, x))
 
         def run_pattern(run: int, repeat: jax.Array, state: Activations) -> Activations:
@@ -105,9 +108,14 @@ class Decoder(nnx.Module):
                 length = len(stack.numbers) // self.repeats[run]
                 body = functools.partial(run_layer, stack, repeat * length)
                 # XLA would fuse a lone layer with its neighbours, and so round it differently when
-                # offload splits a stack. A bound that it cannot foresee keeps the loop.
-                bound = np.int32(length) if length > 1 else jnp.minimum(layout.num_seqs, 1)
-                state = jax.lax.fori_loop(np.int32(0), bound, body, state)
+                # offload splits a stack. A barrier prevents it, or a bound that XLA cannot foresee.
+                if not self.nests_loops and (length == 1 or self.repeats[run] > 1):
+                    for index in range(length):
+                        state = body(jnp.int32(index), jax.lax.optimization_barrier(state))
+                    state = jax.lax.optimization_barrier(state)
+                else:
+                    bound = np.int32(length) if length > 1 else jnp.minimum(layout.num_seqs, 1)
+                    state = jax.lax.fori_loop(np.int32(0), bound, body, state)
             return state
 
         state = Activations(x, pools, count(jnp.zeros_like(tokens.ids), x))

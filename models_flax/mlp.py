@@ -9,7 +9,7 @@ from flax import nnx
 
 from jax_engine.models_flax.blocks import Linear
 from jax_engine.models_flax.parts import Context, Scope
-from jax_engine.models_flax.sharding import MESH_AXIS, Axis
+from jax_engine.models_flax.sharding import MESH_AXIS, Axis, all_reduce
 from jax_engine.models_flax.spec import ExpertsSpec
 from jax_engine.models_flax.weights import Rows
 
@@ -90,4 +90,4 @@ class Experts(nnx.Module):
         out = out[jnp.argsort(order)].reshape(*shares.shape, -1)
         if self.owners > 1:
             out = jnp.where(is_live[..., None], out, 0)
-        return jax.lax.psum((out * shares[..., None]).sum(axis=1), MESH_AXIS)
+        return all_reduce((out * shares[..., None]).sum(axis=1), self.mlp.down.reduce_dtype)

@@ -29,6 +29,9 @@ class Parts:
     layouts: Layouts = field(repr=False)
     offloaded_layers: int = 0  # The first ones keep their weights on the host.
     whole_experts: bool = False  # Or else each device has a part of every expert.
+    reduce_dtype: str = "float32"  # In which devices send each other their partial sums.
+    # XLA's GPU back end reads a layer's weights in place only if one loop's counter locates them.
+    nests_loops: bool = True
 
     @property
     def hidden(self) -> Axis:

@@ -7,6 +7,8 @@ contiguous range of the checkpoint's, padded with zeros to a common size.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
+
 from jax_engine.pallas_kernels.numerics import ceil_div, round_up
 
 MESH_AXIS = "model"
@@ -36,6 +38,22 @@ class Axis:
 
     def cuts_groups_of(self, size: int) -> bool:
         return size < self.size and any(share.start % size for share in self.shares if share)
+
+
+def all_reduce(x: jax.Array, dtype: str) -> jax.Array:
+    """Sums float32 `x` over the devices, which send it as `dtype`."""
+    return jax.lax.psum(x.astype(dtype), MESH_AXIS).astype(x.dtype)
+
+
+def all_gather(x: jax.Array) -> jax.Array:  # [rows, width] -> [rows, devices * width]
+    def side_by_side(x: jax.Array) -> jax.Array:
+        return jax.lax.all_gather(x, MESH_AXIS, axis=1, tiled=True)
+
+    def stacked(x: jax.Array) -> jax.Array:
+        return jax.lax.all_gather(x, MESH_AXIS).swapaxes(0, 1).reshape(len(x), -1)
+
+    # NCCL gathers on the first axis. To suit it, XLA would transpose all that uses the result.
+    return jax.lax.platform_dependent(x, cuda=stacked, default=side_by_side)
 
 
 def end_to_end(axes: Sequence[Axis]) -> list[Axis]:

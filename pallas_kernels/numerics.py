@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 
@@ -40,3 +41,20 @@ def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, size - array.shape[axis])
     return jnp.pad(array, widths)
+
+
+def tensor_core_operand(dtype: DTypeLike) -> tuple[np.dtype, int]:
+    """The type that a GPU's tensor cores take for `dtype`, and how many of them add up to one."""
+    return (jnp.dtype("bfloat16"), 3) if jnp.dtype(dtype) == jnp.float32 else (jnp.dtype(dtype), 1)
+
+
+def split(values: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+    """Float32 `values` as the tensor cores take `dtype`: parts that add up, the largest first."""
+    (operand, parts), pieces = tensor_core_operand(dtype), []
+    for _ in range(parts - 1):
+        # Cut off by its bits, because XLA may drop a conversion that is converted back.
+        bits = jax.lax.bitcast_convert_type(values, jnp.int32) & -(2**16)
+        top = jax.lax.bitcast_convert_type(bits, jnp.float32)
+        pieces.append(top.astype(operand))
+        values = values - top
+    return [*pieces, values.astype(operand)]

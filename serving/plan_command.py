@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="local",
         help="A TPU slice (v6e-4), NVIDIA cards (h100, l4-2), or local, the default",
     )
-    parser.add_argument("--compile", action="store_true", help="Prove it with the TPU compiler")
+    parser.add_argument("--compile", action="store_true", help="Prove it with the real compiler")
     parser.add_argument("--json", action="store_true", help="Print JSON")
 
 

@@ -22,7 +22,7 @@ from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.cutoff.cpu import CpuCutoff
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
-from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
+from jax_engine.pallas_kernels.cutoff.xla import XlaCutoff, xla_cutoff
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
@@ -42,9 +42,15 @@ class Choice(NamedTuple):
 
 _CPU_DEFAULTS = Defaults(max_seqs=64, max_tokens=512, min_page_size=16)
 _TPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=128)
-_GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=16)
-_PLATFORMS_MATMULS = {"cpu": "cpu", "tpu": "tpu"}
-_PLATFORMS_ATTENTIONS = {**_PLATFORMS_MATMULS, "gpu": "cuda"}
+_GPU_DEFAULTS = Defaults(max_seqs=256, max_tokens=2048, min_page_size=64)
+_TUNED_KERNELS = {"cpu": "cpu", "tpu": "tpu", "gpu": "cuda"}
+_GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # cuBLAS reads a layer's weights where they lie in their stack. Triton's products may copy them.
+    "xla_gpu_enable_triton_gemm": False,
+    # The plan has made room for the step. This pass counts the donated pool against a limit of its
+    # own, and on a full card it would compute some products twice.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 def make_mesh(devices: Sequence[jax.Device], size: int) -> Mesh:
@@ -64,6 +70,11 @@ def mesh_in_order(devices: Sequence[jax.Device]) -> Mesh:
 
 def defaults_for(platform: str) -> Defaults:
     return {"cpu": _CPU_DEFAULTS, "tpu": _TPU_DEFAULTS}.get(platform, _GPU_DEFAULTS)
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """For each of the engine's programs. A flag would change the rest of the process too."""
+    return _GPU_COMPILER_OPTIONS if platform == "gpu" else {}
 
 
 def choose_buckets(matmul: MatmulKernel, platform: str, largest: int) -> list[int]:
@@ -86,6 +97,11 @@ def choose_dtype(asked: str, spec: ModelSpec, platform: str) -> np.dtype:
         return jnp.dtype("bfloat16")
     is_16_bit = spec.checkpoint_dtype in ("bfloat16", "float16")
     return jnp.dtype(spec.checkpoint_dtype if is_16_bit else "float32")
+
+
+def choose_reduce_dtype(dtype: np.dtype, platform: str, devices: int) -> str:
+    """Rounding the partial sums pays only where they cross a link."""
+    return dtype.name if platform != "cpu" and devices > 1 else "float32"
 
 
 def choose_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> MatmulKernel:
@@ -119,9 +135,13 @@ def choose_attention(
 
 def settle_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> Choice:
     def obstacle(name: str) -> str | None:
-        return _cpu_obstacle(dtype) if name == "cpu" else None
+        if name != "cuda":
+            return _cpu_obstacle(dtype) if name == "cpu" else None
+        from jax_engine.device import pallas_choices
 
-    return _settle("matmul_backend", options.matmul_backend, _PLATFORMS_MATMULS, hardware, obstacle)
+        return pallas_choices.card_obstacle(hardware)
+
+    return _settle("matmul_backend", options.matmul_backend, hardware, obstacle)
 
 
 def settle_attention(options: EngineOptions, like: AttentionKernel, hardware: Hardware) -> Choice:
@@ -132,12 +152,13 @@ def settle_attention(options: EngineOptions, like: AttentionKernel, hardware: Ha
 
         return pallas_choices.attention_obstacle(name, like, hardware)
 
-    asked = options.attention_backend
-    return _settle("attention_backend", asked, _PLATFORMS_ATTENTIONS, hardware, obstacle)
+    return _settle("attention_backend", options.attention_backend, hardware, obstacle)
 
 
 def choose_cutoff(platform: str) -> CutoffKernel:
-    sets = library.instruction_sets() if platform == "cpu" else ()
+    if platform != "cpu":
+        return XlaCutoff()
+    sets = library.instruction_sets()
     return CpuCutoff(sets[0]) if sets else xla_cutoff
 
 
@@ -149,18 +170,15 @@ def choose_sampler(options: EngineOptions, vocab_size: int, platform: str) -> Sa
         cutoff=choose_cutoff(platform),
         # The sampler passes over its logits many times, so a CPU takes what its cache can hold.
         rows_at_once=4 if platform == "cpu" else None,
+        skips_stages=platform == "cpu",
     )
 
 
 def _settle(
-    option: str,
-    asked: str,
-    tuned: dict[str, str],  # By platform.
-    hardware: Hardware,
-    find_obstacle: Callable[[str], str | None],
+    option: str, asked: str, hardware: Hardware, find_obstacle: Callable[[str], str | None]
 ) -> Choice:
     """A kernel that was asked for by name is used or refused."""
-    name = tuned.get(hardware.platform, "xla") if asked == "auto" else asked
+    name = _TUNED_KERNELS.get(hardware.platform, "xla") if asked == "auto" else asked
     why = (
         f"it is the one for {hardware.platform} devices" if asked == "auto" else f"{option} says so"
     )

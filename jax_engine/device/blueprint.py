@@ -69,5 +69,11 @@ def draw_up(
         state=abstract_state(parts, limits, mesh),
         token_buckets=backend.choose_buckets(parts.matmul, platform, limits.max_tokens),
         row_buckets=backend.choose_buckets(parts.matmul, platform, limits.max_seqs),
+        compiler_options=backend.compiler_options(platform),
+        optional_kernels=tuple(
+            name
+            for name in ("attention", "matmul")
+            if getattr(options, f"{name}_backend") == "auto"
+        ),
     )
     return Blueprint(hardware, parts, limits, memory, programs)

@@ -41,6 +41,18 @@ def likeliest(logits: jax.Array) -> jax.Array:  # [rows, vocab] -> [rows]
     return _pick(grouped, grouped.max(axis=-1), 0)
 
 
+def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` of [rows, vocab], without sorting it all: they lie in the `count` best groups."""
+    grouped = _in_groups(logits)
+    if not 0 < count < grouped.shape[1]:
+        return jax.lax.top_k(logits, count)
+    # In the order of their ids, which decides between equal logits.
+    groups = jnp.sort(jax.lax.top_k(grouped.max(axis=-1), count)[1], axis=-1)
+    members = grouped[jnp.arange(len(logits))[:, None], groups].reshape(len(logits), -1)
+    values, places = jax.lax.top_k(members, count)
+    return values, jnp.take_along_axis(groups, places // GROUP, axis=-1) * GROUP + places % GROUP
+
+
 def _in_groups(logits: jax.Array) -> jax.Array:  # [rows, vocab] -> [rows, groups, GROUP]
     padded = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % GROUP)], constant_values=-jnp.inf)
     return padded.reshape(len(logits), -1, GROUP)

@@ -24,6 +24,7 @@ class Hardware:
     host_held_bytes: int = 0
     hosts: int = 1
     generation: str = ""  # As in Chip.
+    cores: int = 0  # As in Chip.
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device], used: int) -> "Hardware":
@@ -40,6 +41,7 @@ class Hardware:
             devices=len(devices),
             memory_bytes=0,
             generation=getattr(first, "compute_capability", chip.generation if chip else ""),
+            cores=getattr(first, "core_count", 0),
         )
         if chip is not None and not any(map(_statistics, own)):  # A described topology.
             return replace(known, memory_bytes=int(chip.memory_gib * GIB))

@@ -77,7 +77,7 @@ def plan_memory(
     offloaded = sum(recipe.device_bytes for recipe in recipes if recipe.on_host)
     is_cpu = hardware.platform == "cpu"
     sampler = choose_sampler(options, parts.spec.vocab_size, hardware.platform)
-    temporaries = temporary_bytes(parts, model, wanted, sampler, is_cpu=is_cpu)
+    temporaries = temporary_bytes(parts, model, wanted, sampler, hardware.platform)
     step = table_bytes(parts, wanted) + temporaries
 
     sharers = parts.devices // hardware.hosts if is_cpu else 1

@@ -1,26 +1,45 @@
 """Sets up the Pallas kernels. Importing Pallas is slow, so this is imported only when needed."""
 
+import re
 from typing import Any
 
+import jax
 import numpy as np
 
-from jax_engine.device.chips import HOPPER
 from jax_engine.device.hardware import Hardware
-from jax_engine.pallas_kernels.attention import gpu, tpu
+from jax_engine.pallas_kernels.attention import tpu
+from jax_engine.pallas_kernels.attention.gpu import GpuAttention
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
+from jax_engine.pallas_kernels.gpu_generations import AMPERE, Gpu
+from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS, SMALLEST
 from jax_engine.scheduling.scheduler import Limits
 
+# An earlier JAX has neither mma nor cp.async, and it copies a layer's weights for cuBLAS.
+_IS_EARLY_JAX = jax.__version_info__ < (0, 11, 2)
 
-def matmul(name: str, dtype: np.dtype, hardware: Hardware) -> TpuMatmul:
+
+def matmul(name: str, dtype: np.dtype, hardware: Hardware) -> MatmulKernel:
+    if name == "cuda":
+        return GpuMatmul(dtype=dtype, gpu=_gpu(hardware), takes_dense=_IS_EARLY_JAX)
     return TpuMatmul(dtype=dtype, **_tpu_settings(name, hardware))
 
 
 def attention(name: str, like: AttentionKernel, hardware: Hardware) -> AttentionKernel:
     if name == "cuda":
-        return gpu.GpuAttention(**like.settings)
+        return GpuAttention(gpu=_gpu(hardware), **like.settings)
     return tpu.TpuAttention(**_tpu_settings(name, hardware), **like.settings)
+
+
+def card_obstacle(hardware: Hardware) -> str | None:
+    is_nvidia = re.fullmatch(r"[0-9]+\.[0-9]+", hardware.generation)  # AMD's is such as gfx942.
+    if not is_nvidia or _gpu(hardware).capability < AMPERE:
+        return f"the CUDA kernels need an NVIDIA card from Ampere on, and this is {hardware.name}"
+    if _IS_EARLY_JAX and not _gpu(hardware).has_wgmma:
+        return f"on {hardware.name} the CUDA kernels need JAX 0.11.2 or later, and so Python 3.12"
+    return None
 
 
 def attention_obstacle(name: str, like: AttentionKernel, hardware: Hardware) -> str | None:
@@ -28,13 +47,12 @@ def attention_obstacle(name: str, like: AttentionKernel, hardware: Hardware) -> 
         return like.page_obstacle(tpu.CODED_PAGE_MULTIPLES[like.codes])
     if name != "cuda":
         return like.page_obstacle(tpu.PAGE_MULTIPLE)
-    if obstacle := like.page_obstacle(gpu.PAGE_MULTIPLE):
+    if obstacle := card_obstacle(hardware):
         return obstacle
-    if hardware.generation != HOPPER:
-        return f"the CUDA kernel needs a Hopper GPU, such as an H100, and this is {hardware.name}"
-    if gpu.GpuAttention(**like.settings).blocks.shared_bytes > gpu.SHARED_BYTES:
-        return f"these heads of {like.head_dim} do not fit in a GPU's shared memory"
-    return None
+    kernel = GpuAttention(gpu=_gpu(hardware), **like.settings)
+    if kernel.blocks.shared_bytes > kernel.gpu.buffer_bytes:
+        return f"these heads of {like.head_dim} do not fit in the shared memory of {hardware.name}"
+    return like.page_obstacle(kernel.page_multiple)
 
 
 def tpu_page_table_problem(limits: Limits) -> str | None:
@@ -45,6 +63,10 @@ def tpu_page_table_problem(limits: Limits) -> str | None:
         f"the page table takes {size} bytes, and a TPU's scalar memory has room for "
         f"{tpu.MAX_PAGE_TABLE_BYTES}"
     )
+
+
+def _gpu(hardware: Hardware) -> Gpu:
+    return Gpu.of(hardware.generation, hardware.cores)
 
 
 def _tpu_settings(name: str, hardware: Hardware) -> dict[str, Any]:

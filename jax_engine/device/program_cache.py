@@ -42,10 +42,11 @@ def compile_or_load(
     lower: Callable[[], jax.stages.Lowered],
     devices: Sequence[jax.Device],
     description: str | None = None,  # Of every value that `lower` depends on.
+    options: dict[str, Any] | None = None,  # The compiler options that `lower` sets.
 ) -> jax.stages.Compiled:
     if (folder := _private_folder()) is None:
         return lower().compile()
-    compiler = _describe_compiler(devices)
+    compiler = _describe_compiler(devices), options
     shortcut = folder / (_digest(description, _describe_tracer(), compiler) + _TRACE)
     # Loading and saving go through pickle and a PJRT plugin, which can raise anything.
     with contextlib.suppress(Exception):

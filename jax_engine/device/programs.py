@@ -1,26 +1,29 @@
 """The table of compiled programs. A shape that is not planned here fails, and never compiles."""
 
+import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_engine.console import progress_bar
+from jax_engine.console import notice, progress_bar
 from jax_engine.device.program_cache import compile_or_load
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
+from jax_engine.errors import first_line
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.heads import Head
 from jax_engine.models_flax.parts import Parts
 from jax_engine.pallas_kernels.numerics import ceil_div
-from jax_engine.pallas_kernels.settings import own_settings
+from jax_engine.pallas_kernels.settings import lowering_for, own_settings
 
 Kind = Literal["trunk", "sample", "score", "load_slot", "pool", "project"]
 SCORE_ROWS = 128
@@ -47,6 +50,8 @@ class Programs:
     state: DeviceState  # Abstract.
     token_buckets: list[int]
     row_buckets: list[int]
+    compiler_options: dict[str, Any]
+    optional_kernels: tuple[str, ...]  # Of "attention" and "matmul": those not asked for by name.
 
     @functools.cached_property
     def sizes(self) -> dict[Kind, list[int]]:
@@ -81,6 +86,24 @@ class Programs:
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
         return 2, rows, ceil_div(self.model.spec.vocab_size, 32)
 
+    def fallbacks(self) -> Iterator[tuple[tuple[str, ...], "Programs"]]:
+        """The same programs, on the same arrays, with ever more of the kernels in plain XLA."""
+        kernels = {name: getattr(self.parts, name) for name in self.optional_kernels}
+        tuned = [name for name, kernel in kernels.items() if kernel.portable() != kernel]
+        for count in range(len(tuned)):
+            for names in itertools.combinations(tuned, count + 1):
+                parts = replace(self.parts, **{name: kernels[name].portable() for name in names})
+                yield names, replace(self, parts=parts, model=Decoder(parts))
+
+    def compile(self, program: Program) -> jax.stages.Compiled:
+        with own_settings():
+            return compile_or_load(
+                functools.partial(self.lower, program),
+                list(self.mesh.devices.flat),
+                f"{program} of {self.description}",
+                self.compiler_options,
+            )
+
     def lower(self, program: Program, platform: str | None = None) -> jax.stages.Lowered:
         """The program takes its weights as a flat list, the state, and its own inputs."""
         recipes, structure = jax.tree.flatten(weights_for(program.kind, self.model))
@@ -103,8 +126,11 @@ class Programs:
             out_specs=(partitions[1], PartitionSpec()),
             check_vma=False,
         )
-        with own_settings(), jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            traced = jax.jit(sharded, donate_argnums=1, keep_unused=True).trace(*arguments)
+        jitted = jax.jit(
+            sharded, donate_argnums=1, keep_unused=True, compiler_options=self.compiler_options
+        )
+        with own_settings(), lowering_for(self.mesh):
+            traced = jitted.trace(*arguments)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def _inputs(self, program: Program) -> tuple[Any, ...]:
@@ -152,15 +178,25 @@ class ProgramTable:
             self._compile(missing)
 
     def _compile(self, programs: list[Program]) -> None:
-        count, devices = len(programs), list(self._programs.mesh.devices.flat)
-        style = {"unit": "program", "leave": count > 1}
-        with progress_bar("Compiling", count, show=self._show_progress, **style) as bar:
+        style = {"unit": "program", "leave": len(programs) > 1}
+        with progress_bar("Compiling", len(programs), show=self._show_progress, **style) as bar:
             for program in programs:
-                lower = functools.partial(self._programs.lower, program)
-                description = f"{program} of {self._programs.description}"
-                with (
-                    self._guard(f"the {program.kind} program of size {program.size}"),
-                    own_settings(),
-                ):
-                    self._compiled[program] = compile_or_load(lower, devices, description)
+                name = f"the {program.kind} program of size {program.size}"
+                with self._guard(name):
+                    self._compiled[program] = self._compile_or_fall_back(program, name)
                 bar.update()
+
+    def _compile_or_fall_back(self, program: Program, name: str) -> jax.stages.Compiled:
+        """The check at start-up tries a kernel at one size, and a compiler may refuse another."""
+        try:
+            return self._programs.compile(program)
+        except Exception as error:  # A compiler can raise anything.
+            for kernels, portable in self._programs.fallbacks():
+                with contextlib.suppress(Exception):
+                    compiled = portable.compile(program)
+                    notice(
+                        f"{name} uses the slower XLA path for {' and '.join(kernels)}, because it "
+                        f"did not compile with the tuned kernel: {first_line(error)}"
+                    )
+                    return compiled
+            raise

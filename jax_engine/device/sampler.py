@@ -1,5 +1,5 @@
 """From logits to tokens. Every setting is an array with an entry for each row, so any mix of
-requests shares one program, and a stage that no row needs is skipped at run time."""
+requests shares one program."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_engine.device.batch import Rows
-from jax_engine.device.draw import draw, likeliest
+from jax_engine.device.draw import draw, largest, likeliest
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.scheduling.runner_interface import NO_TOKEN_ALLOWED, NON_FINITE_LOGITS, TokenScores
 
@@ -22,6 +22,9 @@ class Sampler:
     max_logprobs: int
     cutoff: CutoffKernel
     rows_at_once: int | None  # None takes them all.
+    # Whether a stage that no row needs is skipped. On an accelerator each conditional would cost
+    # more than the stage: it keeps the stages from fusing, and a GPU has to ask its host.
+    skips_stages: bool
 
     def sample(
         self,
@@ -53,10 +56,12 @@ class Sampler:
         bias: jax.Array,
     ) -> Sampled:
         is_finite = jnp.isfinite(logits).all(axis=-1)
-        raw = _apply_if(masks[0], lambda x: _mask(x, masks[0]), logits)
-        logits = _apply_if(masks[1], lambda x: _mask(x, masks[1]), raw)
-        logits = _apply_if(rows.uses_slot_tables, lambda x: _adjust(x, rows, seen, bias), logits)
-        top = logits.max(axis=-1)
+        raw = self._apply_if(masks[0], lambda x: _mask(x, masks[0]), logits)
+        adjusted = self._apply_if(masks[1], lambda x: _mask(x, masks[1]), raw)
+        adjusted = self._apply_if(
+            rows.uses_slot_tables, lambda x: _adjust(x, rows, seen, bias), adjusted
+        )
+        top = adjusted.max(axis=-1)
 
         def random(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
             is_greedy = rows.temperature == 0
@@ -70,12 +75,19 @@ class Sampler:
         def greedy(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
             return logits, likeliest(logits)
 
-        processed, tokens = jax.lax.cond(rows.temperature.any(), random, greedy, logits)
-        reported = processed if self.logprobs_mode.startswith("processed") else raw
-        unwanted = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.score, reported, tokens))
-        scores = jax.lax.cond(
-            rows.wants_logprobs.any(), lambda: self.score(reported, tokens), lambda: unwanted
-        )
+        if self.skips_stages:
+            processed, tokens = jax.lax.cond(rows.temperature.any(), random, greedy, adjusted)
+        else:
+            processed, tokens = random(adjusted)
+
+        def score() -> TokenScores[jax.Array]:
+            if self.logprobs_mode.startswith("processed"):
+                return self.score(processed, tokens)
+            # Masking again, and only if scores are wanted, spares a copy of the logits.
+            return self.score(raw if self.skips_stages else _mask(logits, masks[0]), tokens)
+
+        unwanted = jax.tree.map(jnp.zeros_like, jax.eval_shape(score))
+        scores = jax.lax.cond(rows.wants_logprobs.any(), score, lambda: unwanted)
         tokens = jnp.where(top == -jnp.inf, NO_TOKEN_ALLOWED, tokens)
         return jnp.where(is_finite & (top < jnp.inf), tokens, NON_FINITE_LOGITS), scores
 
@@ -86,17 +98,18 @@ class Sampler:
     ) -> TokenScores[jax.Array]:
         chosen = jnp.take_along_axis(logits, chosen_ids[:, None], axis=-1)
         ranks = 1 + (logits > chosen).sum(axis=-1, dtype=jnp.int32)
-        top, top_ids = jax.lax.top_k(logits, self.max_logprobs)
+        top, top_ids = (jax.lax.top_k if self.skips_stages else largest)(logits, self.max_logprobs)
         if self.logprobs_mode.endswith("logprobs"):
             normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
             chosen, top = chosen - normalizer, top - normalizer
         return TokenScores(chosen[:, 0], ranks, top_ids, top)
 
-
-def _apply_if(
-    needed: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: jax.Array
-) -> jax.Array:
-    return jax.lax.cond(needed.any(), stage, lambda unchanged: unchanged, logits)
+    def _apply_if(
+        self, needed: jax.Array, stage: Callable[[jax.Array], jax.Array], logits: jax.Array
+    ) -> jax.Array:
+        if not self.skips_stages:
+            return stage(logits)
+        return jax.lax.cond(needed.any(), stage, lambda unchanged: unchanged, logits)
 
 
 def _mask(
@@ -111,9 +124,11 @@ def _adjust(
     logits: jax.Array, rows: Rows[jax.Array], seen: jax.Array, bias: jax.Array
 ) -> jax.Array:
     """Applies allowed ids and the logit bias, then the three penalties."""
-    seen = seen[rows.slots]
+    # Rows that have no use for the tables all read the same one, which then stays in a cache.
+    slots = jnp.where(rows.uses_slot_tables, rows.slots, 0)
+    seen = seen[slots]
     repetition = rows.repetition_penalty[:, None]
-    x = logits + bias[rows.slots]
+    x = logits + bias[slots]
     x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
     counts = (seen >> 1).astype(jnp.float32)
     x -= rows.frequency_penalty[:, None] * counts

@@ -21,6 +21,7 @@ from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionKe
 from jax_engine.pallas_kernels.matmul import reference as plain_matmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+from jax_engine.pallas_kernels.numerics import ceil_div
 from jax_engine.pallas_kernels.settings import own_settings
 
 CHECKED_KERNELS = ("tpu", "cuda")
@@ -65,60 +66,66 @@ def without_faulty_kernels(options: EngineOptions, faults: dict[str, str]) -> En
 
 
 def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
-    """A prompt that crosses a page's edge, then a decode beside a new prompt, in a pool of NaN."""
-    rng, length = np.random.default_rng(0), kernel.page_size + 3
-    queries = rng.standard_normal((length + 6, heads, kernel.head_dim)).astype(kernel.dtype)
+    """A prompt in two chunks, and then its decode beside a new prompt, in a pool of NaN."""
+    # The prompt crosses a page's edge, and is long enough for a GPU to split it.
+    rng, chunk = np.random.default_rng(0), max(kernel.page_size, 256) // 2 + 2
+    length = 2 * chunk + 1
+    queries = rng.standard_normal((2, length, heads, kernel.head_dim)).astype(kernel.dtype)
     # Every kind of page holds these exactly.
-    keys, values = rng.integers(-1, 2, (2, length + 6, kv_heads, kernel.head_dim))
+    keys, values = rng.integers(-1, 2, (2, 2, length, kv_heads, kernel.head_dim))
+    page_table = rng.permutation(2 * ceil_div(length, kernel.page_size)).reshape(2, -1)
     pool = tuple(
-        np.full(6 * kv_heads * page.size * page.dtype.itemsize, 0xFF, np.uint8)
+        np.full(2 * page_table.size * kv_heads * page.size * page.dtype.itemsize, 0xFF, np.uint8)
         .view(page.dtype)
-        .reshape(2, 3, kv_heads, *page.shape)
+        .reshape(2, page_table.size, kv_heads, *page.shape)
         for page in kernel.page_formats()
     )
-    step, outputs = jax.jit(kernel), []
-    for first, starts, kv_lens in (
-        (0, [0, length], [length]),
-        (length, [0, 1, 6], [length + 1, 5]),
+    step = jax.jit(kernel)
+    attend = functools.partial(
+        plain_attention.attention,
+        scale=kernel.scale,
+        window=NO_WINDOW,
+        soft_cap=kernel.soft_cap,
+        causal=kernel.causal,
+    )
+    for spans in (
+        [range(chunk)],
+        [range(chunk, length - 1)],
+        [range(length - 1, length), range(5)],
     ):
-        counts = np.diff(starts)
-        positions = np.concatenate(
-            [np.arange(n - c, n) for n, c in zip(kv_lens, counts, strict=True)]
-        )
-        layout = RaggedLayout(
-            *map(
-                jnp.int32,
-                (
-                    len(counts),
-                    np.resize(starts, 3),
-                    np.resize(kv_lens, 2),
-                    np.array([[2, 0], [1, 1]]),
-                    np.resize(np.repeat(np.arange(len(counts)), counts), length),
-                    np.resize(positions, length),
-                ),
-            )
-        )
+        layout = _layout(spans, page_table, chunk)
         own, *new = (
-            np.resize(each[first:].astype(np.float32), (length, *each.shape[1:]))
+            each[layout.token_seqs, layout.positions].astype(np.float32)
             for each in (queries, keys, values)
         )
         out, pool = step(own, tuple(new), pool, np.int32(1), layout, np.int32(NO_WINDOW))
-        outputs.append(np.asarray(out)[: starts[-1]])
+        expected = np.concatenate(
+            [
+                attend(*(each[seq, : span.stop] for each in (queries, keys, values)))[span]
+                for seq, span in enumerate(spans)
+            ]
+        )
+        _compare(np.asarray(out)[: len(expected)], expected, kernel.dtype)
 
-    settings = {"scale": kernel.scale, "window": NO_WINDOW, "soft_cap": kernel.soft_cap}
 
-    def expected(tokens: slice) -> np.ndarray:
-        arrays = (each[tokens] for each in (queries, keys, values))
-        return plain_attention.attention(*arrays, causal=kernel.causal, **settings)  # type: ignore[arg-type]
-
-    wanted = expected(slice(length)), expected(slice(length + 1))[-1:], expected(slice(-5, None))
-    _compare(np.concatenate(outputs), np.concatenate(wanted), kernel.dtype)
+def _layout(spans: list[range], page_table: np.ndarray, tokens: int) -> RaggedLayout:
+    """`spans` has the new positions of each sequence."""
+    counts, seqs = [len(span) for span in spans], len(page_table)
+    arrays = (
+        len(spans),
+        np.resize(np.cumsum([0, *counts]), seqs + 1),
+        np.resize([span.stop for span in spans], seqs),
+        page_table,
+        np.resize(np.repeat(np.arange(len(spans)), counts), tokens),
+        np.resize(np.concatenate(spans), tokens),
+    )
+    return RaggedLayout(*map(np.int32, arrays))  # type: ignore[arg-type]
 
 
 def check_matmul(kernel: MatmulKernel) -> None:
-    """Two runs of rows, each with its own matrix, at sizes that fill no tile."""
+    """One matrix, and two if the kernel takes experts, at sizes that fill no tile."""
     rng, layout, (outputs, inputs) = np.random.default_rng(0), kernel.quantization, (200, 1100)
-    x = (rng.standard_normal((24, inputs)) * inputs**-0.5).astype(kernel.dtype).astype(np.float32)
+    x = (rng.standard_normal((16, inputs)) * inputs**-0.5).astype(kernel.dtype).astype(np.float32)
     matrices, packed = [], []
     for _ in range(3):
         if layout is None:
@@ -133,9 +140,11 @@ def check_matmul(kernel: MatmulKernel) -> None:
         matrices.append(plain_matmul.dequantize(layout, codes, scales, zeros))
         packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
     multiply = jax.jit(kernel.matmul, static_argnums=4)
-    out = multiply(x, np.stack(packed), np.int32(1), np.array([5, 17], np.int32), outputs)
-    wanted = plain_matmul.matmul(x[:5], matrices[1]), plain_matmul.matmul(x[5:22], matrices[2])
-    _compare(np.asarray(out)[:22], np.concatenate(wanted), kernel.dtype)
+    for counts in [[13], [5, 9]] if kernel == kernel.for_experts() else [[13]]:
+        out = multiply(x, np.stack(packed), np.int32(1), np.array(counts, np.int32), outputs)
+        runs = np.split(x, np.cumsum(counts))[:-1]
+        expected = np.concatenate(list(map(plain_matmul.matmul, runs, matrices[1:])))
+        _compare(np.asarray(out)[: len(expected)], expected, kernel.dtype)
 
 
 def _compare(out: np.ndarray, expected: np.ndarray, dtype: np.dtype) -> None:

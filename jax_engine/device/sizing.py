@@ -54,6 +54,8 @@ def size_up(
         ),
         layouts=layouts,
         whole_experts=options.enable_expert_parallel,
+        reduce_dtype=backend.choose_reduce_dtype(dtype, platform, options.tensor_parallel_size),
+        nests_loops=platform != "gpu",
     )
     model = Decoder(parts)
     if options.cpu_offload_gb:

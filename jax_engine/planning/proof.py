@@ -1,4 +1,4 @@
-"""Compiles a plan with the real TPU compiler, which needs no TPU.
+"""Compiles a plan with the real TPU or NVIDIA compiler, neither of which needs its hardware.
 
 That happens in a process of its own, whose settings keep libtpu from asking a cloud metadata
 server for them. Run as a module, this is that process.
@@ -10,14 +10,16 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 from jax_engine.device.blueprint import Blueprint, draw_up
+from jax_engine.device.hardware import Hardware
 from jax_engine.device.programs import Program
 from jax_engine.errors import InvalidInputError, JaxEngineError, first_line, is_out_of_memory
 from jax_engine.loaders.model import Description
 from jax_engine.options import EngineOptions
+from jax_engine.planning.topologies import described_devices
+from jax_engine.plugins import PLUGIN_NAMES, installed_plugins
 
 _OFFLINE = {
     "JAX_PLATFORMS": "cpu",
@@ -36,23 +38,36 @@ class Compiled:
     temporary_bytes: int = 0
     offloaded_bytes: int = 0
     refusal: str | None = None  # If it ran out of memory.
+    compiler: str = "TPU"  # Or "NVIDIA".
 
 
-def compile_for(topology: str, config: dict[str, Any], options: EngineOptions) -> Compiled:
-    if find_spec("libtpu") is None:
-        raise InvalidInputError("compiling a plan needs libtpu: install jax-engine's [tpu] extra")
+def compile_for(
+    topology: str, hardware: Hardware, config: dict[str, Any], options: EngineOptions
+) -> Compiled:
+    is_gpu = hardware.platform == "gpu"
+    compiler, backend = ("NVIDIA", "cuda") if is_gpu else ("TPU", "tpu")
+    if not installed_plugins(backend):
+        raise InvalidInputError(
+            f"compiling a plan needs {PLUGIN_NAMES[backend]}: "
+            f"install jax-engine's [{backend}] extra"
+        )
+    if is_gpu and options.cpu_offload_gb:
+        raise InvalidInputError(
+            "compile cannot be used with cpu_offload_gb for an NVIDIA target: with no card, "
+            "the compiler puts host arrays on the device"
+        )
     settings = {**dataclasses.asdict(options), "hf_token": None}
     result = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=json.dumps([topology, config, settings], default=str),
+        input=json.dumps([topology, dataclasses.asdict(hardware), config, settings], default=str),
         env=os.environ | _OFFLINE,
         capture_output=True,
         text=True,
     )
     if result.returncode:
         cause = result.stderr.strip().splitlines()[-1:] or [f"status {result.returncode}"]
-        raise JaxEngineError(f"the TPU compiler failed for {topology}: {cause[0][:400]}")
-    return Compiled(**json.loads(result.stdout.splitlines()[-1]))
+        raise JaxEngineError(f"the {compiler} compiler failed for {topology}: {cause[0][:400]}")
+    return Compiled(**json.loads(result.stdout.splitlines()[-1]) | {"compiler": compiler})
 
 
 def analyze(blueprint: Blueprint) -> Compiled:
@@ -77,14 +92,10 @@ def analyze(blueprint: Blueprint) -> Compiled:
 
 
 def _main() -> None:
-    from jax.experimental import topologies
-
-    topology, config, settings = json.load(sys.stdin)
-    # A v4 chip's two cores work as one device, but are described as two unless asked.
-    style = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}
-    devices = topologies.get_topology_desc(topology, "tpu", **style).devices
+    topology, hardware, config, settings = json.load(sys.stdin)
     options = EngineOptions(**settings)
-    blueprint = draw_up(Description(config, options.quantization), options, devices)
+    description, devices = Description(config, options.quantization), described_devices(topology)
+    blueprint = draw_up(description, options, devices, hardware=Hardware(**hardware))
     print(json.dumps(dataclasses.asdict(analyze(blueprint))))
 
 

@@ -40,7 +40,7 @@ class PlanReport(Shown):
         if self.compiled is not None and self.compiled.refusal is None:
             compiled = self.compiled
             lines += [
-                "The TPU compiler's account",
+                f"The {compiled.compiler} compiler's account",
                 f"  in all            {size(compiled.total_bytes):>12}"
                 f"  planned {size(self.memory.total_bytes)}",
                 f"  step temporaries  {size(compiled.temporary_bytes):>12}",
@@ -86,7 +86,7 @@ def plan(
             f"but {found.name} has {found.hardware.devices} device(s)"
         )
     if checks.flag("compile", compile) and found.topology is None:
-        raise InvalidInputError(f"compile needs a TPU target such as v6e-4, not {found.name!r}")
+        raise InvalidInputError(f"compile needs a target such as v6e-4 or h100, not {found.name!r}")
 
     description = ModelSource(checks.path("model", model), chosen).description
     sizing = size_up(description.spec, description.layout, chosen, found.hardware)
@@ -95,8 +95,11 @@ def plan(
         changes = advice.find_changes(description.config, chosen, found.hardware)
         changes += _larger_target(description, chosen, found)
     elif compile and found.topology is not None:
-        compiled = compile_for(found.topology, description.config, chosen)
+        compiled = compile_for(found.topology, found.hardware, description.config, chosen)
         problem = compiled.refusal and f"the compiler says: {compiled.refusal}"
+        # NVIDIA's compiler accepts a program of any size.
+        if problem is None and compiled.total_bytes > sizing.memory.device_bytes:
+            problem = f"the compiled programs need {size(compiled.total_bytes)}"
     return PlanReport(
         target=found.name,
         tensor_parallel_size=chosen.tensor_parallel_size,

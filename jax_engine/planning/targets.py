@@ -46,7 +46,8 @@ def find_target(given: str, tensor_parallel_size: int) -> Target:
     kind = _ALIASES.get(kind, kind)
     if kind in GPUS and 1 <= count <= _MOST_CARDS:
         larger = tuple(f"{kind}-{cards}" for cards in (2, 4, 8) if cards > count)
-        return Target(name, _hardware(name, GPUS[kind], count), GPUS[kind], larger=larger)
+        hardware = _hardware(name, GPUS[kind], count)
+        return Target(name, hardware, GPUS[kind], f"{kind}:{count}", larger)
     if match and count in _SLICES.get(kind, ()):
         number, topology = _SLICES[kind][count]
         larger = tuple(f"{kind}-{each}" for each in _SLICES[kind] if each > count)
@@ -77,4 +78,5 @@ def _hardware(name: str, chip: Chip, devices: int) -> Hardware:
         devices=devices,
         memory_bytes=int(memory),
         generation=chip.generation,
+        cores=chip.cores,
     )

@@ -1,277 +1,252 @@
 """The Mosaic GPU kernel of ragged paged attention.
 
-A thread block takes one tile of query rows, for one KV head. It copies the sequence's pages into
-shared memory ahead of their use, multiplies on the tensor cores, and keeps a running softmax in
-registers.
+A thread block takes one work item, for one KV head. It copies the sequence's pages into shared
+memory ahead of their use, multiplies on the tensor cores, and keeps a running softmax in registers.
 """
 
-import functools
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_engine.pallas_kernels.attention.gpu import ROWS, GpuAttention, GpuBlocks
-from jax_engine.pallas_kernels.attention.interface import Pool
+from jax_engine.pallas_kernels import mosaic_gpu
+from jax_engine.pallas_kernels.attention.gpu import GpuAttention
+from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS, WorkItems
+from jax_engine.pallas_kernels.mosaic_gpu import SUMS, Copy, Ref, by_row, div, filled
+from jax_engine.pallas_kernels.numerics import split
 
-Ref: TypeAlias = Any
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
-_LAYOUT: Any = plgpu.Layout.WGMMA
+_LANES = 64  # Taken at a time, to spare registers.
 
 
-class Tiles(NamedTuple):
-    """Each is [tiles]."""
-
-    seqs: Ref
-    first_rows: Ref  # Multiples of 8: a copy divides them by the height of a swizzled tile.
-    shifts: Ref  # Row `r` is at position `(r + shift) // group`.
-    begins: Ref  # The first position that any of its rows sees.
-    ends: Ref  # 0 for a tile that is padding.
+class Inputs(NamedTuple):
+    queries: Ref  # [parts, kv_heads, rows, width], with a tile of padding at the end
+    pool: tuple[Ref, ...]
+    items: WorkItems
+    page_table: Ref
+    layer: Ref  # [1]
+    window: Ref  # [1]
 
 
 class _Shared(NamedTuple):
-    queries: Ref  # [parts, rows, width]
-    keys: Ref  # [stages, rows, width], as the pages hold them
-    values: Ref  # [stages, rows, value_width]
-    scales: Ref | None  # [stages, keys and values, rows]
-    converted_keys: Ref | None  # [parts, rows, width]
-    converted_values: Ref | None  # [parts, rows, value_width]
-    queries_arrived: Ref
-    block_arrived: Ref  # [stages]
+    queries: Ref  # [parts, ROWS, width]
+    keys: Ref  # [stages, ROWS, width], as the pages hold them
+    values: Ref  # [stages, ROWS, value_width]
+    converted_keys: Ref | None  # [parts, ROWS, width]
+    converted_values: Ref | None  # [parts, ROWS, value_width]
+    arrived: Ref | None  # [stages]
 
 
-def split(values: jax.Array, dtype: Any, parts: int) -> list[jax.Array]:
-    """Narrow arrays that add up to `values`, the largest first."""
-    pieces = []
-    for _ in range(parts - 1):
-        # Cut off by its bits, because XLA may drop a conversion that is converted back.
-        bits = jax.lax.bitcast_convert_type(values, jnp.int32) & -(2**16)
-        top = jax.lax.bitcast_convert_type(bits, jnp.float32)
-        pieces.append(top.astype(dtype))
-        values = values - top
-    return [*pieces, values.astype(dtype)]
+def attend(settings: GpuAttention, group: int, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    """Returns the first two arguments of `merge_splits`."""
+    blocks, entry_dtype, operand = settings.blocks, inputs.pool[0].dtype, inputs.queries.dtype
+    (parts, kv_heads, *_), count = inputs.queries.shape, len(inputs.items.seqs)
 
+    def stages(width: int) -> Any:
+        shape, swizzle = (blocks.stages, ROWS, width), min(128, _LANES * entry_dtype.itemsize)
+        return mosaic_gpu.stage_buffer(
+            settings.gpu, shape, entry_dtype, swizzle, blocks.rows_in_copy
+        )
 
-def attend(
-    settings: GpuAttention,
-    blocks: GpuBlocks,
-    group: int,
-    rows: jax.Array,  # [parts, kv_heads, rows, width]
-    pool: Pool,
-    tiles: Tiles,
-    page_table: jax.Array,
-    layer_and_window: jax.Array,  # [2]
-) -> jax.Array:  # [kv_heads, tiles * 64, width] float32
-    def buffer(count: int, width: int, dtype: Any) -> Any:
-        swizzle = min(128, 64 * jnp.dtype(dtype).itemsize)
-        tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-        transforms = tiling, plgpu.SwizzleTransform(swizzle)
-        return plgpu.SMEM((count, ROWS, width), dtype, transforms=transforms)
+    def operands(width: int) -> Any:
+        return mosaic_gpu.swizzled((parts, ROWS, width), operand, 128)
 
-    def converted(width: int) -> Any:
-        return buffer(blocks.parts, width, rows.dtype) if blocks.converts else None
-
-    copies = ROWS // blocks.rows_in_copy * 2 * len(pool)
     shared = _Shared(
-        queries=buffer(blocks.parts, blocks.width, rows.dtype),
-        keys=buffer(blocks.stages, blocks.width, pool[0].dtype),
-        values=buffer(blocks.stages, blocks.value_width, pool[0].dtype),
-        scales=plgpu.SMEM((blocks.stages, 2, ROWS), jnp.uint32) if len(pool) > 1 else None,
-        converted_keys=converted(blocks.width),
-        converted_values=converted(blocks.value_width),
-        queries_arrived=plgpu.Barrier(num_arrivals=blocks.parts),
-        block_arrived=plgpu.Barrier(num_arrivals=copies, num_barriers=blocks.stages),
+        queries=operands(blocks.width),
+        keys=stages(blocks.width),
+        values=stages(blocks.value_width),
+        converted_keys=operands(blocks.width) if blocks.converts else None,
+        converted_values=operands(blocks.value_width) if blocks.converts else None,
+        arrived=mosaic_gpu.stage_barriers(settings.gpu, blocks.stages, _num_copies(settings)),
     )
-    inputs, structure = jax.tree.flatten((rows, pool, tiles, page_table, layer_and_window))
-    scratch = {name: each for name, each in shared._asdict().items() if each is not None}
+    outputs = (
+        jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.width), jnp.float32),
+        jax.ShapeDtypeStruct((kv_heads, count * ROWS), jnp.float32),
+    )
 
-    def kernel(*refs: Ref, **given: Ref) -> None:
-        own = _Shared(*map(given.get, _Shared._fields))
-        arguments = jax.tree.unflatten(structure, refs[:-1])
-        _Tile(settings, blocks, group, own, *arguments).run(refs[-1])
+    def body(inputs: Inputs, outputs: tuple[Ref, Ref], shared: _Shared) -> None:
+        is_live = inputs.items.ends[jax.lax.axis_index("item")] > 0
+        pl.when(is_live)(lambda: _Item(settings, group, inputs, shared).run(*outputs))
 
-    kv_heads, count = rows.shape[1], len(tiles.seqs)
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.width), jnp.float32),
-        scratch_types=scratch,
-        grid=(count, kv_heads, blocks.width // blocks.value_width),
-        grid_names=("tile", "head", "slice"),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=settings.interpret,
-        kernel_name="ragged_paged_attention",
-    )(*inputs)
+    # The last axis is launched fastest, so the items that are padding come last.
+    grid = {"item": count, "slice": blocks.width // blocks.value_width, "head": kv_heads}
+    name, interpret = "ragged_paged_attention", settings.interpret
+    return mosaic_gpu.launch(
+        body, inputs, outputs, shared, grid=grid, name=name, interpret=interpret
+    )
 
 
-class _Tile:
+class _Item:
     """One thread block's work."""
 
-    def __init__(
-        self,
-        settings: GpuAttention,
-        blocks: GpuBlocks,
-        group: int,
-        shared: _Shared,
-        rows: Ref,
-        pool: tuple[Ref, ...],
-        tiles: Tiles,
-        page_table: Ref,
-        layer_and_window: Ref,
-    ) -> None:
-        self.settings, self.blocks, self.group, self.shared = settings, blocks, group, shared
-        self.rows, self.pool, self.page_table = rows, pool, page_table
-        self.number, self.head = jax.lax.axis_index("tile"), jax.lax.axis_index("head")
-        self.first_lane = jax.lax.axis_index("slice") * blocks.value_width
-        self.seq, self.first_row, self.shift, self.begin, self.end = (
-            each[self.number] for each in tiles
+    def __init__(self, settings: GpuAttention, group: int, inputs: Inputs, shared: _Shared) -> None:
+        self.settings, self.group, self.inputs, self.shared = settings, group, inputs, shared
+        self.gpu, self.blocks = settings.gpu, settings.blocks
+        self.number, self.head, self.slice = map(jax.lax.axis_index, ("item", "head", "slice"))
+        self.item = item = WorkItems(*(each[self.number] for each in inputs.items))
+        self.layer, self.window, self.end = inputs.layer[0], inputs.window[0], item.ends
+
+        # The position of the tile's first row, and the first that it sees.
+        self.oldest = div(item.shifts, group) if settings.causal else self.end - 1
+        self.begin = jnp.maximum(self.oldest + 1 - self.window, 0)
+        first = div(self.begin, self.blocks.rows_in_copy) * self.blocks.rows_in_copy
+        tile_blocks = div(self.end - first + ROWS - 1, ROWS)
+        before = div(tile_blocks * item.split, item.splits)
+        self.first = first + before * ROWS
+        self.num_blocks = div(tile_blocks * (item.split + 1), item.splits) - before
+
+    def run(self, out: Ref, log_totals: Ref) -> None:
+        shared, blocks, copies = self.shared, self.blocks, _num_copies(self.settings)
+        pipeline = mosaic_gpu.Pipeline(
+            self.gpu, shared.arrived, blocks.stages, self.num_blocks, self._copies, copies
         )
-        self.layer, self.window = layer_and_window[0], layer_and_window[1]
-        self.first = _div(self.begin, blocks.rows_in_copy) * blocks.rows_in_copy
-        self.num_blocks = _div(self.end - self.first + ROWS - 1, ROWS)
+        pipeline.start()
+        # Through registers, because a copy could not start at any row.
+        rows = self.inputs.queries.at[:, self.head, pl.ds(self.item.first_rows, ROWS)]
+        for part in range(shared.queries.shape[0]):
+            shared.queries[part] = mosaic_gpu.load(rows.at[part], SUMS, is_global=True)
+        mosaic_gpu.commit(self.gpu)
 
-    def run(self, out: Ref) -> None:
-        @pl.when(self.end > 0)
-        def attend() -> None:
-            shared, blocks = self.shared, self.blocks
-            for part in range(blocks.parts):
-                source = self.rows.at[part, self.head, pl.ds(self.first_row, ROWS)]
-                plgpu.copy_gmem_to_smem(source, shared.queries.at[part], shared.queries_arrived)
-            for index in range(blocks.stages):
-                self._fetch(jnp.int32(index))
-            plgpu.barrier_wait(shared.queries_arrived)
-            empty = (
-                plgpu.layout_cast(jnp.full(ROWS, -1e30, jnp.float32), _LAYOUT.reduce(1)),
-                plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), _LAYOUT.reduce(1)),
-                plgpu.layout_cast(jnp.zeros((ROWS, blocks.value_width), jnp.float32), _LAYOUT),
-            )
-            _, total, weighted = jax.lax.fori_loop(0, self.num_blocks, self._add_block, empty)
-            place = pl.ds(self.number * ROWS, ROWS), pl.ds(self.first_lane, blocks.value_width)
-            out[self.head, *place] = weighted / _by_row(total, weighted)
+        column = SUMS.reduce(1)
+        sums = filled((ROWS, blocks.value_width), 0)
+        empty = filled((ROWS,), -1e30, column), filled((ROWS,), 0, column), sums
+        top, total, weighted = pipeline.run(self._add_block, empty)
+        own = pl.ds(self.number * ROWS, ROWS)
+        lanes = pl.ds(self.slice * blocks.value_width, blocks.value_width)
+        # The total is 1 or more, unless the row sees no key of this split.
+        out[self.head, own, lanes] = weighted * by_row(1 / jnp.maximum(total, 1), weighted)
 
-    def _fetch(self, index: jax.Array) -> None:
-        shared, blocks, page_size = self.shared, self.blocks, self.settings.page_size
-        size, stage = blocks.rows_in_copy, jax.lax.rem(index, jnp.int32(blocks.stages))
+        @pl.when(self.slice == 0)
+        def write_totals() -> None:
+            log_totals[self.head, own] = top * math.log(2) + jnp.log(total)
 
-        @pl.when(index < self.num_blocks)
-        def start_copies() -> None:
-            copy = functools.partial(
-                plgpu.copy_gmem_to_smem, barrier=shared.block_arrived.at[stage]
-            )
-            for row in range(0, ROWS, size):
-                # The barrier counts copies, so past the end the last rows are copied again.
-                position = jnp.minimum(self.first + index * ROWS + row, self.end - 1)
-                page = self.layer, self.page_table[self.seq, _div(position, page_size)], self.head
-                slots = pl.ds(_div(jax.lax.rem(position, jnp.int32(page_size)), size) * size, size)
-                entries, own = self.pool[0].at[*page, slots], pl.ds(row, size)
-                value_lanes = pl.ds(blocks.width + self.first_lane, blocks.value_width)
-                copy(entries.at[:, pl.ds(0, blocks.width)], shared.keys.at[stage, own])
-                copy(entries.at[:, value_lanes], shared.values.at[stage, own])
-                for half in range(2 if shared.scales is not None else 0):
-                    copy(self.pool[1].at[*page, half, slots], shared.scales.at[stage, half, own])  # type: ignore[union-attr]
+    def _place(self, position: jax.Array) -> tuple[tuple[jax.Array, ...], Any]:
+        """The page, and the slots in it, of the copy that holds `position`."""
+        size, page_size = self.blocks.rows_in_copy, self.settings.page_size
+        column = div(position, page_size)
+        page = self.layer, self.inputs.page_table[self.item.seqs, column], self.head
+        return page, pl.ds(div(position - column * page_size, size) * size, size)
 
-    def _add_block(self, index: jax.Array, softmax: _Softmax) -> _Softmax:
-        shared, settings, parts = self.shared, self.settings, self.blocks.parts
-        stage, start = jax.lax.rem(index, jnp.int32(self.blocks.stages)), self.first + index * ROWS
-        plgpu.barrier_wait(shared.block_arrived.at[stage])
-        keys, values = self._operands(stage, start)
+    def _copies(self, block: jax.Array, stage: jax.Array) -> list[Copy]:
+        blocks, copies = self.blocks, []
+        value_lanes = pl.ds(blocks.width + self.slice * blocks.value_width, blocks.value_width)
+        for row in range(0, ROWS, blocks.rows_in_copy):
+            # Each block has as many copies, so past the end the last rows are copied again.
+            page, slots = self._place(jnp.minimum(self.first + block * ROWS + row, self.end - 1))
+            entries, own = self.inputs.pool[0].at[*page, slots], pl.ds(row, blocks.rows_in_copy)
+            copies.append((entries.at[:, pl.ds(0, blocks.width)], self.shared.keys.at[stage, own]))
+            copies.append((entries.at[:, value_lanes], self.shared.values.at[stage, own]))
+        return copies
+
+    def _add_block(self, block: jax.Array, stage: jax.Array, softmax: _Softmax) -> _Softmax:
         top, total, weighted = softmax
-
-        queries = [shared.queries.at[part] for part in range(parts)]
-        zeros = plgpu.layout_cast(jnp.zeros((ROWS, ROWS), jnp.float32), _LAYOUT)
-        scores = _multiply(zeros, queries, list(map(_transposed, keys)))
-        if shared.scales is not None:
-            scores *= self._scales(stage, 0, scores)
-        scores *= settings.scale
-        if settings.soft_cap is not None:
-            scores = settings.soft_cap * jnp.tanh(scores / settings.soft_cap)
-        positions = start + _iota(scores.shape, 1)
-        is_used = is_visible = (positions >= self.begin) & (positions < self.end)
-        if settings.causal:
-            distance = _div(self.shift + _iota(scores.shape, 0), self.group) - positions
-            is_visible &= (distance >= 0) & (distance < self.window)
-        scores = jnp.where(is_visible, scores, -jnp.inf)
+        start = self.first + block * ROWS
+        scales = self._scales(start)
+        keys, values = self._operands(stage, start)
+        scores = self._scores(keys, scales[0] if scales else None)
+        # Every row sees all of a block that is at neither edge of the tile's window.
+        is_edge = (start < self.end - self.window) | (start + ROWS > self.oldest + 1)
+        scores = jax.lax.cond(is_edge, lambda: self._masked(scores, start), lambda: scores)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
-        weights = jnp.exp2((scores - _by_row(new_top, scores)) * math.log2(math.e))
-        shrink = jnp.exp2((top - new_top) * math.log2(math.e))
+        weights, shrink = jnp.exp2(scores - by_row(new_top, scores)), jnp.exp2(top - new_top)
         total = shrink * total + weights.sum(axis=1)
-        if shared.scales is not None:
-            weights = jnp.where(is_used, weights * self._scales(stage, 1, weights), 0)
-        weighted *= _by_row(shrink, weighted)
-        weighted = _multiply(weighted, split(weights, values[0].dtype, parts), values)
-        plgpu.commit_smem()  # Every thread has done with the stage before it is filled again.
-        self._fetch(index + self.blocks.stages)
-        return new_top, total, weighted
+        if scales:  # An unused slot's may be NaN.
+            weights = jnp.where(scores == -jnp.inf, 0, weights * scales[1])
+        lefts: list[Any] = split(weights, self.settings.dtype)
+        if not self.gpu.has_wgmma:
+            # mma's sums and its left operand have different layouts. The keys' memory is free now.
+            spare = [each.at[:, pl.ds(0, ROWS)] for each in keys]
+            for target, left in zip(spare, lefts, strict=True):
+                target[...] = left
+            lefts = spare
+        weighted *= by_row(shrink, weighted)
+        return new_top, total, mosaic_gpu.multiply(self.gpu, weighted, [(lefts, values)])
+
+    def _scores(self, keys: list[Ref], scales: jax.Array | None) -> jax.Array:
+        """In base 2."""
+        queries = [self.shared.queries.at[part] for part in range(len(keys))]
+        slices = (pl.ds(lane, _LANES) for lane in range(0, self.blocks.width, _LANES))
+        operands = (
+            (
+                [q.at[:, lanes] for q in queries],
+                [mosaic_gpu.transposed(k.at[:, lanes]) for k in keys],
+            )
+            for lanes in slices
+        )
+        scores = mosaic_gpu.multiply(self.gpu, filled((ROWS, ROWS), 0), operands)
+        if scales is not None:
+            scores *= scales
+        scale, cap = self.settings.scale, self.settings.soft_cap
+        if cap is None:
+            return scores * (scale * math.log2(math.e))
+        return jnp.tanh(scores * (scale / cap)) * (cap * math.log2(math.e))
+
+    def _masked(self, scores: jax.Array, start: jax.Array) -> jax.Array:
+        own = self.oldest
+        if self.settings.causal:
+            own = div(self.item.shifts + _iota(scores.shape, 0), self.group)
+        distance = own - start - _iota(scores.shape, 1)
+        return jnp.where((distance >= 0) & (distance < self.window), scores, -jnp.inf)
 
     def _operands(self, stage: jax.Array, start: jax.Array) -> tuple[list[Ref], list[Ref]]:
         """A weight of zero does not hide a NaN in a page's tail, so unused values are cleared."""
         shared = self.shared
         keys, values = shared.keys.at[stage], shared.values.at[stage]
-
-        def used_part(source: Ref, lanes: Any) -> jax.Array:
-            entries = plgpu.layout_cast(source[:, lanes], _LAYOUT)
-            if entries.dtype == jnp.int8:  # It has no conversion straight to float32.
-                entries = entries.astype(jnp.bfloat16)
-            positions = start + _iota(entries.shape, 0)
-            is_used = (positions >= self.begin) & (positions < self.end)
-            return jnp.where(is_used, entries.astype(jnp.float32), 0)
-
-        def convert(source: Ref, targets: list[Ref]) -> list[Ref]:
-            for lane in range(0, source.shape[1], 64):  # A little at a time, to spare registers.
-                entries = used_part(source, pl.ds(lane, 64))
-                pieces = split(entries, targets[0].dtype, len(targets))
-                for target, piece in zip(targets, pieces, strict=True):
-                    target[:, pl.ds(lane, 64)] = piece
-            plgpu.commit_smem()
-            return targets
-
         if shared.converted_keys is not None and shared.converted_values is not None:
-            parts = range(self.blocks.parts)
-            return (
-                convert(keys, [shared.converted_keys.at[part] for part in parts]),
-                convert(values, [shared.converted_values.at[part] for part in parts]),
-            )
+            parts = range(shared.queries.shape[0])
+            converted = [
+                [each.at[part] for part in parts]
+                for each in (shared.converted_keys, shared.converted_values)
+            ]
+            self._convert(keys, converted[0])
+            self._convert(values, converted[1])
+            keys, values = converted
+        else:
+            keys, values = [keys], [values]
 
         @pl.when((start < self.begin) | (start + ROWS > self.end))
-        def clear_in_place() -> None:
-            convert(values, [values])
+        def clear_unused() -> None:
+            positions = start + _iota((ROWS, _LANES), 0)
+            is_used = (positions >= self.begin) & (positions < self.end)
+            for part in values:
+                for lane in range(0, part.shape[1], _LANES):
+                    own = part.at[:, pl.ds(lane, _LANES)]
+                    own[...] = jnp.where(is_used, mosaic_gpu.load(own, SUMS), 0)
+            mosaic_gpu.commit(self.gpu)
 
-        return [keys], [values]
+        return keys, values
 
-    def _scales(self, stage: jax.Array, half: int, like: jax.Array) -> jax.Array:
-        assert self.shared.scales is not None
-        bits = plgpu.layout_cast(self.shared.scales[stage, half], _LAYOUT.reduce(0))
-        scales = jax.lax.bitcast_convert_type(bits, jnp.float32)
-        return jax.lax.broadcast_in_dim(scales, like.shape, [1])
+    def _convert(self, source: Ref, targets: list[Ref]) -> None:
+        for lane in range(0, source.shape[1], _LANES):
+            entries = mosaic_gpu.load(source.at[:, pl.ds(lane, _LANES)], SUMS)
+            if entries.dtype == jnp.int8:  # It has no conversion straight to float32.
+                entries = entries.astype(jnp.int32)
+            elif entries.dtype.itemsize == 1:
+                codes = jax.lax.bitcast_convert_type(entries, jnp.int8)
+                entries = mosaic_gpu.fp8_values(self.gpu, codes)
+            pieces = split(entries.astype(jnp.float32), self.settings.dtype)
+            for target, piece in zip(targets, pieces, strict=True):
+                target[:, pl.ds(lane, _LANES)] = piece
+        mosaic_gpu.commit(self.gpu)
+
+    def _scales(self, start: jax.Array) -> list[jax.Array]:
+        """Of an int8 block's keys and values, each [ROWS, ROWS]."""
+        if len(self.inputs.pool) == 1:
+            return []
+        page, slots = self._place(start)
+        rows = (self.inputs.pool[1].at[*page, half, slots] for half in (0, 1))
+        bits = (mosaic_gpu.load(row, SUMS.reduce(0), is_global=True) for row in rows)
+        scales = (jax.lax.bitcast_convert_type(each, jnp.float32) for each in bits)
+        return [jax.lax.broadcast_in_dim(each, (ROWS, ROWS), [1]) for each in scales]
 
 
-def _multiply(start: jax.Array, lefts: list[Any], rights: list[Ref]) -> jax.Array:
-    """`start + sum(lefts) @ sum(rights)`, without the terms that float32 could not hold."""
-    pairs = [(i, j) for i in range(len(lefts)) for j in range(len(rights) - i)]
-
-    def add_products(sums: Ref) -> None:
-        for i, j in sorted(pairs, key=sum, reverse=True):
-            plgpu.wgmma(sums, lefts[i], rights[j])
-
-    return pl.run_state(add_products)(plgpu.WGMMAAccumulatorRef.init(start))
-
-
-def _transposed(ref: Ref) -> Ref:
-    if hasattr(plgpu, "transpose_ref"):  # Until JAX 0.12.
-        return plgpu.transpose_ref(ref, (1, 0))
-    return ref.transpose((1, 0))
-
-
-def _div(value: jax.Array, divisor: int) -> jax.Array:
-    return jax.lax.div(value, jnp.int32(divisor))
+def _num_copies(settings: GpuAttention) -> int:
+    return 2 * ROWS // settings.blocks.rows_in_copy
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_LAYOUT)
-
-
-def _by_row(column: jax.Array, like: jax.Array) -> jax.Array:
-    return jax.lax.broadcast_in_dim(column, like.shape, [0])
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=SUMS)

@@ -31,6 +31,7 @@ class RaggedLayout(NamedTuple):
     page_table: jax.Array  # [seqs, pages_per_seq]
     token_seqs: jax.Array  # [tokens]
     positions: jax.Array  # [tokens]
+    schedule: Any = None  # What the kernel's `prepare` has added.
 
     @property
     def num_tokens(self) -> jax.Array:
@@ -76,6 +77,14 @@ class AttentionKernel(ABC):
     def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
         """A new array of a pool. It may hold anything."""
         return jnp.zeros(pages.shape, pages.dtype)
+
+    def portable(self) -> "AttentionKernel":
+        """The kernel in plain XLA for the same pages, in case a compiler refuses this one."""
+        return self
+
+    def prepare(self, layout: RaggedLayout, heads: int, kv_heads: int) -> RaggedLayout:
+        """Does once for a step what a call would otherwise do in every layer."""
+        return layout
 
     @abstractmethod
     def __call__(

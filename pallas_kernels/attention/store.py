@@ -1,5 +1,8 @@
 """Pages shaped [page_size, width], with a key and its value side by side in each row."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,12 +48,17 @@ def encode(
 def store_tokens(
     kernel: AttentionKernel, new: NewTokens, pool: Pool, layer: jax.Array, layout: RaggedLayout
 ) -> Pool:
-    """Writes in place."""
+    """Writes in place. A page may also be cut into columns: [columns, page_size, lanes]."""
     entries = pool[0]
-    rows, scales = encode(kernel, new, entries.shape[-1])
+    _, num_pages, kv_heads, *columns, page_size, lanes = entries.shape
+    rows, scales = encode(kernel, new, math.prod(columns) * lanes)
     rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
-    pages, heads, slots = _places(layout, *entries.shape[1:4])
-    entries = entries.at[layer, pages, heads, slots].set(rows, mode="drop")
+    place: tuple[Any, ...] = _places(layout, num_pages, kv_heads, page_size)
+    if columns:
+        pages, heads, slots = (each[..., None] for each in place)
+        place = pages, heads, jnp.arange(columns[0]), slots
+        rows = rows.reshape(*rows.shape[:2], -1, lanes)
+    entries = entries.at[layer, *place].set(rows, mode="drop")
     return entries, *store_scales(scales, pool[1:], layer, layout)
 
 

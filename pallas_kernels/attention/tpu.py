@@ -27,6 +27,7 @@ from jax_engine.pallas_kernels.attention.tpu_blocks import (
     tuning_for,
 )
 from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax
+from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.numerics import pad_axis, round_up
 from jax_engine.pallas_kernels.overlaps import find_overlaps
 from jax_engine.pallas_kernels.tpu_generations import LANES, SMALLEST, Generation, interpreter
@@ -44,6 +45,7 @@ class TpuAttention(AttentionKernel):
     generation: Generation = SMALLEST
     tuning: Tuning | None = None  # By default, the generation's from the table.
     interpret: bool = False
+    in_xla: bool = False
 
     def __post_init__(self) -> None:
         if self.page_size % PAGE_MULTIPLE:
@@ -62,6 +64,9 @@ class TpuAttention(AttentionKernel):
         # In columns of 128 lanes: the tiles of a wider array take two loads each.
         shape = 2 * self._half_width // LANES, self.page_size, LANES
         return jax.ShapeDtypeStruct(shape, store.entry_dtype(self)), *store.scale_formats(self)
+
+    def portable(self) -> AttentionKernel:
+        return replace(self, in_xla=True)
 
     def pairs_heads(self, kv_heads: int) -> bool:
         """Two small heads can pass for one of 128 lanes, which halves the matrix unit's loads."""
@@ -97,6 +102,8 @@ class TpuAttention(AttentionKernel):
         num_tokens, kv_heads, half = len(queries), pool[0].shape[2], self._half_width
         if self.pairs_heads(kv_heads):
             return self._attend_in_pairs(queries, new, pool, layer, layout, window)
+        if self.in_xla:
+            return XlaAttention(**self.settings)(queries, new, pool, layer, layout, window)
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
         seqs = jnp.arange(len(layout.kv_lens), dtype=jnp.int32)

@@ -2,6 +2,7 @@
 
 Queries are cut into tiles, and loops with data-dependent bounds visit only the tiles and pages
 that exist. So the cost follows the true lengths, and not the size of the page table.
+It also takes the pages of the TPU and CUDA kernels, whose rows are padded or cut into columns.
 """
 
 from dataclasses import dataclass
@@ -103,13 +104,15 @@ class XlaAttention(AttentionKernel):
             columns = block * block_pages + jnp.arange(block_pages)
             numbers = layout.page_table[tiles.seqs[:, None], columns]
             pages, *scales = (array[layer, numbers] for array in pool)
+            if pages.ndim == 6:  # [tiles, pages, kv_heads, columns, page_size, lanes]
+                pages = pages.swapaxes(3, 4)
             entries = pages.swapaxes(1, 2).reshape(*pages.shape[:3:2], block_size, -1)
             positions = block * block_size + jnp.arange(block_size)  # [tiles, block_size]
             # A weight of zero does not hide a NaN value, so unused entries are cleared.
             is_used = (positions >= begin[:, None]) & (positions < end[:, None])
             entries = jnp.where(is_used[:, None, :, None], entries, 0)
             entries = jax.lax.bitcast_convert_type(entries, entry_dtype(self))
-            keys, values = jnp.split(entries, 2, axis=-1)
+            keys, values = (half[..., : self.head_dim] for half in jnp.split(entries, 2, axis=-1))
             if scales:
                 by_token = jnp.einsum("tphws->wthps", scales[0].view(jnp.float32)).reshape(
                     2, *keys.shape[:-1], 1

@@ -33,6 +33,10 @@ class MatmulKernel(ABC):
         """The kernel for a stack that has several matrices in each product."""
         return self
 
+    def portable(self) -> Self:
+        """The kernel in plain XLA for the same packed weights, in case a compiler refuses this."""
+        return self
+
     def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
         """Packs `matrix` [outputs, inputs], on the host."""
         if isinstance(matrix, np.ndarray):
@@ -44,11 +48,17 @@ class MatmulKernel(ABC):
         """The same for a dense matrix. Each layout is either its rows, or panels of outputs."""
         packed, matrix = self.packed_format(*matrix.shape), matrix.astype(self.dtype)
         if packed.ndim == 2:
-            return matrix.view(packed.dtype)
+            outputs, inputs = packed.shape
+            return pad_axis(pad_axis(matrix, 0, outputs), 1, inputs).view(packed.dtype)
         panels, lines, width = packed.shape
         depth = lines * packed.dtype.itemsize // self.dtype.itemsize
         rows = pad_axis(pad_axis(matrix, 0, panels * width), 1, depth).view(packed.dtype)
         return rows.reshape(panels, width, lines).swapaxes(1, 2)
+
+    def output_numbers(self, part_shape: tuple[int, ...], inputs: int) -> np.ndarray:
+        """The output that each element of a packed matrix, or of some of its panels, belongs to."""
+        width = part_shape[2] if len(part_shape) == 3 else 1
+        return np.arange(part_shape[0] * width).reshape((-1, 1, width)[: len(part_shape)])
 
     @abstractmethod
     def matmul(

@@ -36,6 +36,7 @@ class TpuMatmul(MatmulKernel):
     generation: Generation = SMALLEST
     interpret: bool = False
     is_for_experts: bool = False
+    in_xla: bool = False
     tile_rows: int = 512  # Each tile of rows unpacks the weights again.
 
     @property
@@ -44,6 +45,9 @@ class TpuMatmul(MatmulKernel):
 
     def for_experts(self) -> Self:
         return dataclasses.replace(self, is_for_experts=True)
+
+    def portable(self) -> Self:
+        return dataclasses.replace(self, in_xla=True)
 
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
         if self._is_plain:
@@ -58,7 +62,7 @@ class TpuMatmul(MatmulKernel):
     def matmul(
         self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
     ) -> jax.Array:
-        if self._is_plain:
+        if self._is_plain or self.in_xla:
             return self._xla.matmul(x, stack, first, counts, outputs)
         rows, layout = len(x), self.quantization
         chunks = None if layout is None else Chunks.of(layout, x.shape[1])
@@ -105,7 +109,7 @@ class TpuMatmul(MatmulKernel):
 
     @property
     def _xla(self) -> XlaMatmul:
-        return XlaMatmul(dtype=self.dtype)
+        return XlaMatmul(dtype=self.dtype, quantization=self.quantization)
 
     def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
         if self._is_plain:

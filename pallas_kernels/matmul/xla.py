@@ -37,16 +37,15 @@ class XlaMatmul(MatmulKernel):
         self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
     ) -> jax.Array:
         def multiply(rows: jax.Array, entry: jax.Array) -> jax.Array:
-            if self.quantization is None:
-                return self._dense_product(rows, stack, entry)
-            return self._coded_product(self.quantization, rows, stack, entry)[:, :outputs]
+            own = self._dense_product if self.quantization is None else self._coded_product
+            return own(rows, stack, entry)[:, :outputs]
 
         if len(counts) == 1:
             return multiply(x, first)
         return _in_tiles(multiply, x, first, counts, outputs, min(self.tile_rows, len(x)))
 
     def take_rows(self, stack: jax.Array, ids: jax.Array, inputs: int) -> jax.Array:
-        return jax.lax.bitcast_convert_type(stack[0, ids], self.dtype).astype(jnp.float32)
+        return jax.lax.bitcast_convert_type(stack[0, ids, :inputs], self.dtype).astype(jnp.float32)
 
     @property
     def _stored_dtype(self) -> np.dtype:
@@ -61,12 +60,18 @@ class XlaMatmul(MatmulKernel):
 
     def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
         matrix = jax.lax.dynamic_index_in_dim(stack, entry, keepdims=False)
-        return product("ri,oi->ro", x.astype(self.dtype), matrix)
+        # A tuned kernel's weights may be padded, or in panels [panels, inputs, outputs].
+        x = pad_axis(x, 1, matrix.shape[1]).astype(self.dtype)
+        out = product("ri,oi->ro" if matrix.ndim == 2 else "ri,pio->rpo", x, matrix)
+        # With a bias or an activation fused into it, a cuBLAS call would get a copy of the matrix.
+        out = jax.lax.platform_dependent(
+            out, cuda=jax.lax.optimization_barrier, default=lambda x: x
+        )
+        return out.reshape(len(x), -1)
 
-    def _coded_product(
-        self, quantization: Quantization, x: jax.Array, stack: jax.Array, entry: jax.Array
-    ) -> jax.Array:
-        rows, inputs = x.shape
+    def _coded_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+        (rows, inputs), quantization = x.shape, self.quantization
+        assert quantization is not None
         x = pad_axis(x, 1, quantization.depth(inputs)).astype(self._operand_dtype)
 
         def multiply(panels: jax.Array) -> jax.Array:
@@ -110,23 +115,25 @@ def dequantize(
     panels: jax.Array,  # [panels, lines, width]
     inputs: int,
 ) -> jax.Array:  # [panels, depth, width] float32
-    as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
     count, lines, width = panels.shape
     groups, bits = quantization.num_groups(inputs), quantization.bits
-    mask = np.uint32((1 << bits) - 1)
     shifts = np.arange(0, 32, bits, dtype=np.uint32).reshape(1, 1, -1, 1)
     packed = panels[:, : quantization.depth(inputs) // quantization.per_word, None]
-    codes = (packed >> shifts & mask).reshape(count, groups, -1, width)
-    words = panels[:, lines - groups :, None]
-
-    if quantization.zeros == "point":
-        zeros = (words & mask).astype(jnp.float32)
-        weights = (codes.astype(jnp.float32) - zeros) * as_float(words & ~mask)
-    elif quantization.zeros == "offset":
-        weights = _values(quantization, codes) * as_float(words >> 16 << 16) + as_float(words << 16)
-    else:
-        weights = _values(quantization, codes) * as_float(words)
+    codes = (packed >> shifts & np.uint32((1 << bits) - 1)).reshape(count, groups, -1, width)
+    weights = scaled_values(quantization, codes, panels[:, lines - groups :, None])
     return weights.reshape(count, -1, width)
+
+
+def scaled_values(quantization: Quantization, codes: jax.Array, words: jax.Array) -> jax.Array:
+    """The float32 weights, from uint32 codes and their groups' words, which broadcast together."""
+    as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
+    if quantization.zeros == "point":
+        mask = np.uint32((1 << quantization.bits) - 1)
+        zeros = (words & mask).astype(jnp.float32)
+        return (codes.astype(jnp.float32) - zeros) * as_float(words & ~mask)
+    if quantization.zeros == "offset":
+        return _values(quantization, codes) * as_float(words >> 16 << 16) + as_float(words << 16)
+    return _values(quantization, codes) * as_float(words)
 
 
 def _values(quantization: Quantization, codes: jax.Array) -> jax.Array:
