@@ -5,7 +5,8 @@ import pytest
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.planning.proof import analyze
-from tests.support.compiling import LLAMA_8B, assert_nothing_big_is_copied, blueprint_for
+from tests.support.compiling import assert_nothing_big_is_copied, blueprint_for
+from tests.support.configs import LLAMA_8B
 
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
 

@@ -1,12 +1,14 @@
 """The command for a machine with an accelerator, pointed at the CPU."""
 
+import json
 import re
 import subprocess
 import sys
 
 import pytest
 
-pytestmark = pytest.mark.newest_only
+from tests.support.tiny_models import CONFIG
+
 MIXED_RESULTS = """
 import pytest
 def test_sound(): pass
@@ -21,6 +23,7 @@ def accept(tmp_path, *arguments):
     return subprocess.run(command, capture_output=True).returncode, report.read_text()
 
 
+@pytest.mark.newest_only
 def test_the_report_has_the_tests_the_speed_and_the_share_of_bandwidth(tiny_model, tmp_path):
     flags = "--engine-flags=--max-num-seqs 1 --max-num-batched-tokens 8"
     tests = "tpu_tests/test_kernels.py::test_grouped_products"
@@ -32,6 +35,22 @@ def test_the_report_has_the_tests_the_speed_and_the_share_of_bandwidth(tiny_mode
     assert re.search(r"\d% of the memory bandwidth\*\* \(\d+ GB/s a device, measured here", report)
 
 
+@pytest.mark.oracle
+def test_dummy_weights_are_timed_beside_pytorch_and_profiled(tmp_path):
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 20_000, "num_attention_heads": 3}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | sizes))
+    flags = "--engine-flags=--max-num-batched-tokens 256"
+    tests = "tpu_tests/test_kernels.py::test_grouped_products"
+    arguments = "--dummy-weights", "--model", tmp_path, flags, "--minutes=0.001", tests
+    status, report = accept(tmp_path, *arguments)
+    assert status == 0
+    assert "2 skipped: time ran out" in report
+    assert re.search(r"\| 64 requests at 1k context( \| -?[\d.]+){4} \|", report)
+    assert re.search(r"\| One request, 4-bit( \| -?[\d.]+){2} \|  \|", report)
+    assert re.search(r"\| A 2,048-token prompt \| µs a step \|\n.*\n\| `\w+.* \| [1-9]", report)
+
+
+@pytest.mark.newest_only
 def test_failures_are_reported_with_their_causes(tmp_path):
     (tmp_path / "test_mixed.py").write_text(MIXED_RESULTS)
     (tmp_path / "model").mkdir()

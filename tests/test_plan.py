@@ -8,10 +8,9 @@ import jax
 import pytest
 
 import jax_engine
-from jax_engine.device.chips import GPUS, chip_of
 from jax_engine.planning.targets import find_target
 from jax_engine.serving.cli import main
-from tests.support.compiling import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
+from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
 
 pytestmark = pytest.mark.main_only
@@ -142,8 +141,8 @@ def test_a_named_target_starts_no_back_end(folder_of):
         ("v5litepod-8", 8, 15.75),
         ("v5p-16", 8, 95.73),
         ("v7x-8", 8, 94.74),
-        ("a100-80gb", 1, 60),
-        ("t4-2", 2, 11.25),
+        ("a100-80gb", 1, 0.75 * 79.2),
+        ("t4-2", 2, 0.75 * 14.6),
     ],
 )
 def test_targets(name, devices, gib, monkeypatch):
@@ -158,14 +157,9 @@ def test_targets(name, devices, gib, monkeypatch):
         ("v6e-3", {}, "no target 'v6e-3'; these are: v6e-1, v6e-4"),
         ("gtx", {}, "these are: local, v4-N.*h100"),
         ("v6e-4", {"tensor_parallel_size": 8}, "v6e-4 has 4 device"),
-        ("h100", {"compile": True}, "compile needs a TPU target"),
+        ("local", {"compile": True}, "compile needs a target such as v6e-4 or h100"),
     ],
 )
 def test_a_question_that_cannot_be_answered(folder_of, target, options, cause):
     with refused(cause):
         jax_engine.plan(folder_of(LLAMA_8B), target, **options)
-
-
-def test_a_card_is_not_taken_for_one_with_a_shorter_name():
-    assert (chip_of("NVIDIA L4"), chip_of("NVIDIA L40S")) == (GPUS["l4"], GPUS["l40s"])
-    assert chip_of("NVIDIA L40") is None

@@ -10,7 +10,8 @@ import pytest
 from jax_engine import LLM, ModelError
 from jax_engine.loaders import blocks
 from jax_engine.pallas_kernels.cpu import library
-from tests.support.compiling import LLAMA_8B, blueprint_for
+from tests.support.compiling import blueprint_for
+from tests.support.configs import LLAMA_8B
 from tests.support.helpers import first_output, greedy, random_prompts, refused
 from tests.support.quantized import (
     FOLDER,

@@ -8,10 +8,13 @@ import pytest
 from jax_engine import JaxEngineError
 from jax_engine.console import notice
 from jax_engine.device import self_check
+from jax_engine.pallas_kernels.attention import gpu_tiles
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
+from jax_engine.pallas_kernels.gpu_generations import HOPPER, Gpu
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
+from tests.support import gpu_interpreter
 from tests.support.attention_cases import CASES
 from tests.support.helpers import (
     assert_same_outputs,
@@ -87,3 +90,24 @@ def test_sound_products_pass(layout):
     self_check.check_matmul(
         TpuMatmul(dtype=jnp.dtype("bfloat16"), quantization=layout, interpret=True)
     )
+
+
+@pytest.mark.parametrize("case", ["bfloat16", "int8"])
+def test_the_cuda_attention_kernel_passes(case):
+    self_check.check_attention(gpu_interpreter.attention(**CASES[case].kernel_arguments()), 2, 1)
+
+
+def test_the_check_meets_a_split_context(monkeypatch):
+    def only_the_first(results, log_totals, schedule, merge=gpu_tiles.merge_splits):
+        return merge(results, log_totals, schedule._replace(places=schedule.places[..., :1]))
+
+    monkeypatch.setattr(gpu_tiles, "merge_splits", only_the_first)
+    kernel = gpu_interpreter.attention(Gpu(HOPPER, 8), **CASES["bfloat16"].kernel_arguments())
+    with pytest.raises(ArithmeticError, match="is off by"):
+        self_check.check_attention(kernel, 1, 1)
+
+
+@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=name_of)
+def test_the_cuda_products_pass(layout):
+    kernel = gpu_interpreter.matmul(dtype=DTYPES[1], quantization=layout)
+    self_check.check_matmul(kernel if layout else kernel.for_experts())

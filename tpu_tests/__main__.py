@@ -1,6 +1,6 @@
 """Runs the acceptance suite and the benchmark on this machine's devices, and writes a report.
 
-Usage: python -m tpu_tests [--report FILE] [--model MODEL] [-- arguments for pytest]
+Usage: python -m tpu_tests [--report FILE] [--model MODEL] [--dummy-weights] [-- arguments for pytest]
 
 A TPU serves one process at a time, so each part is a process of its own, and this one has no JAX.
 """
@@ -14,42 +14,94 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
+from tests.support.configs import LLAMA_8B
 from tests.support.environment import use_the_accelerator_if_any
+from tpu_tests.markdown import quoted, table
+from tpu_tests.speed import report
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("jax", "libtpu", "flax", "transformers", "torch")
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DUMMY_MINUTES = 7.5
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="python -m tpu_tests", description=__doc__.splitlines()[0]
     )
     parser.add_argument("--report", type=Path, default=Path("hardware-report.md"))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", help=f"By default {MODEL}")
+    parser.add_argument(
+        "--dummy-weights",
+        action="store_true",
+        help="Needs no network: times Llama 3.1 8B, or the config in --model's folder, beside PyTorch",
+    )
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        help=f"Starts no test after this long; with dummy weights, {DUMMY_MINUTES} by default",
+    )
     parser.add_argument("--engine-flags", default="", help="For the benchmark, in one string")
     parser.add_argument("--workload", action="append", help="By default single, batch and prefill")
     parser.add_argument("pytest", nargs="*", help="By default, all that use the devices")
     chosen = parser.parse_args()
     if not os.access(chosen.report.parent, os.W_OK):
         parser.error(f"the report cannot be written to {chosen.report.parent}")
-    use_the_accelerator_if_any()
+    if chosen.dummy_weights and chosen.workload:
+        parser.error("--dummy-weights has workloads of its own, so it excludes --workload")
+    return chosen
 
-    tests_passed, tests = run_tests(chosen.pytest or ["tpu_tests"])
-    engine = [chosen.model, *shlex.split(chosen.engine_flags)]
+
+def main():
+    chosen = parse_arguments()
+    use_the_accelerator_if_any()
+    if chosen.dummy_weights:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if minutes := chosen.minutes or chosen.dummy_weights * DUMMY_MINUTES:
+        os.environ["TPU_TESTS_DEADLINE"] = str(time.time() + 60 * minutes)
+
     try:
-        speed, measured = measure(engine, chosen.workload or ["single", "batch", "prefill"]), True
+        speed, measured = measure(chosen), True
     except subprocess.CalledProcessError as error:
         speed, measured = ["The benchmark failed:", "", *quoted(error.stderr)], False
+    tests_passed, tests = run_tests(chosen.pytest or [*in_parallel(), *all_tests()])
     passed = tests_passed and measured
     lines = [f"# jax-engine hardware report: {'passed' if passed else 'FAILED'}", "", *versions()]
     lines += ["", "## Tests", "", *tests, "", "## Speed", "", *speed, ""]
     chosen.report.write_text("\n".join(lines), encoding="utf-8")
     print(f"{lines[0][2:]}. It is in {chosen.report}.")
     return int(not passed)
+
+
+def measure(chosen):
+    flags = shlex.split(chosen.engine_flags)
+    if not chosen.dummy_weights:
+        workloads = chosen.workload or ["single", "batch", "prefill"]
+        return report.of_a_model([chosen.model or MODEL, *flags], workloads)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
+        return report.of_dummy_weights(
+            chosen.model or folder, flags, chosen.model or "Llama 3.1 8B"
+        )
+
+
+def all_tests():
+    """The kernels come first, in case time runs out."""
+    paths = [*sorted(ROOT.glob("tpu_tests/test_*.py")), ROOT / "tpu_tests/sampler"]
+    return sorted(paths, key=lambda path: path.name != "test_kernels.py")
+
+
+def in_parallel():
+    """The tests mostly compile. Unlike a TPU, a GPU serves several processes."""
+    if not os.environ.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda")):
+        return []
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return [f"--numprocesses={min(os.cpu_count(), 12)}"]
 
 
 def versions():
@@ -62,7 +114,14 @@ def versions():
 def run_tests(selection):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.xml"
-        command = ["pytest", "-q", "-m", "not tpu_compiler", f"--junitxml={results}", *selection]
+        command = [
+            "pytest",
+            "-q",
+            "-m",
+            "not (deviceless or tpu_compiler)",
+            f"--junitxml={results}",
+            *selection,
+        ]
         status = subprocess.run([sys.executable, "-m", *command], cwd=ROOT).returncode
         if not results.exists():
             return False, [f"pytest stopped with status {status} before it could report."]
@@ -85,42 +144,6 @@ def describe_tests(results):
     rows = [[file, n["passed"], n["failed"], n["skipped"]] for file, n in counts.items()]
     skipped = [f"\n{count} skipped: {reason}." for reason, count in skips.items()]
     return [*table(["File", "Passed", "Failed", "Skipped"], rows), *skipped, *failures]
-
-
-def measure(engine, workloads):
-    def ask(command, *flags):
-        whole = [sys.executable, "-m", "jax_engine", command, *engine, "--json", *flags]
-        return json.loads(subprocess.run(whole, capture_output=True, text=True, check=True).stdout)
-
-    bench = ask("bench", *(f"--workload={name}" for name in workloads))
-    latencies = ask("bench", "--input-len=16", "--output-len=64")["results"]
-    limits = ask("plan")["speed_limits"]
-    [step_ms] = [row["p50_ms"] for row in latencies if row["latency"] == "between_tokens"]
-    share = 1000 / step_ms / limits["one_request"]
-    rows = [
-        [row["workload"], f"{row['seconds']:.3f}", f"{row['total_tokens_per_s']:.0f}"]
-        for row in bench["results"]
-    ]
-    return [
-        "{model} in {dtype} on {num_devices} x {device}. Attention: {attention_kernel}. "
-        "Products: {matmul_kernel}.".format(**bench),
-        "",
-        *table(["Workload", "Median seconds", "Tokens a second, in and out"], rows),
-        "",
-        f"A decode step of one request takes {step_ms:.2f} ms, so it reads its weights at "
-        f"**{share:.1%} of the memory bandwidth** ({limits['bandwidth'] / 1e9:.0f} GB/s a device, "
-        + ("measured here)." if limits["is_measured"] else "the maker's figure)."),
-    ]
-
-
-def table(heading, rows):
-    return [
-        "| " + " | ".join(map(str, row)) + " |" for row in (heading, ["---"] * len(heading), *rows)
-    ]
-
-
-def quoted(text):
-    return [f"    {line}" for line in text.splitlines()[-40:]]
 
 
 if __name__ == "__main__":

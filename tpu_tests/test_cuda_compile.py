@@ -1,64 +1,164 @@
-"""The CUDA kernel lowers for an H100. That needs no GPU, and stops short of NVIDIA's compiler."""
+"""NVIDIA's compiler, with no card. The tests print the figures of docs/hardware.md."""
 
 import dataclasses
+import functools
+import json
+import re
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
-from jax_engine import EngineOptions
-from jax_engine.console import notice
-from jax_engine.device import backend
-from jax_engine.device.blueprint import draw_up
-from jax_engine.device.programs import Program
-from jax_engine.loaders.model import Description
+import jax_engine
+from jax_engine.device.chips import GPUS
 from jax_engine.pallas_kernels.attention.gpu import GpuAttention
-from jax_engine.planning.targets import find_target
+from jax_engine.pallas_kernels.gpu_generations import Gpu
+from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
+from jax_engine.pallas_kernels.matmul.quantization import TABLES
+from tests.support import families
 from tests.support.attention_cases import CASES, abstract_inputs
-from tests.support.compiling import LLAMA_8B
+from tests.support.configs import LLAMA_8B, LLAMA_8B_GPTQ, MINILM, QWEN_30B_A3B
+from tests.support.cuda_compiler import compile_function, compile_step
 from tests.support.helpers import refused
+from tests.support.matmul_cases import LAYOUTS, name_of
 
-H100 = find_target("h100", 1).hardware
+pytestmark = [pytest.mark.deviceless, pytest.mark.cuda_compiler, pytest.mark.newest_only]
+
+MIB = 2**20
+H100, A100 = "h100", "a100-80gb"
+ARCHITECTURES = {H100: "sm_90a", A100: "sm_80", "l4": "sm_89", "b200": "sm_100a"}
+OPTIONS = {"max_model_len": 8192, "gpu_memory_utilization": 1.0}
+# The config, the options, and the most operations that a layer may take.
+MODELS = {
+    "bf16": (LLAMA_8B, {}, 18),
+    "int8": (LLAMA_8B, {"quantization": "int8"}, 24),
+    "fp8": (LLAMA_8B, {"quantization": "fp8"}, 24),
+    "gptq": (LLAMA_8B_GPTQ, {}, 24),
+    "experts": (QWEN_30B_A3B, {}, 36),
+}
+# Cases that differ only in their arrays share a kernel.
+KERNEL_CASES = {repr(case.kernel_arguments()): name for name, case in CASES.items()}
 
 
-def lowered_for_h100(trace, mesh):
-    device = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    with jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device)):
-        return trace().lower(lowering_platforms=("cuda",)).as_text()
+def gpu_of(card):
+    return Gpu.of(GPUS[card].generation, GPUS[card].cores)
 
 
-@pytest.mark.newest_only
-@pytest.mark.parametrize("name", CASES)
-def test_the_kernel_lowers(name):
+def assert_built_for(card, compiled, *, may_spill=False):
+    assert {each.architecture for each in compiled.kernels} == {ARCHITECTURES[card]}
+    assert may_spill or [each for each in compiled.kernels if each.spilled_bytes] == []
+
+
+def assert_layers_are_straight_code(compiled):
+    assert compiled.layer_loops
+    for layer in compiled.layer_loops:
+        assert not {"while", "conditional"} & {each.opcode for each in layer}
+
+
+@pytest.mark.parametrize("name", KERNEL_CASES.values())
+@pytest.mark.parametrize("card", [H100, A100])
+def test_attention_compiles_for_every_case(card, name):
     case = CASES[name]
-    if case.head_dim > 128:  # In float32 these would not fit in shared memory.
-        case = dataclasses.replace(case, dtype="bfloat16")
-    kernel = GpuAttention(**case.kernel_arguments())
-    inputs = abstract_inputs(kernel, case)
-    text = lowered_for_h100(lambda: jax.jit(kernel).trace(*inputs), AbstractMesh((), ()))
-    assert "mosaic_gpu" in text
+    kernel = GpuAttention(**case.kernel_arguments(), gpu=gpu_of(card))
+    if kernel.blocks.shared_bytes > kernel.gpu.buffer_bytes:  # The engine would not choose it.
+        kernel = dataclasses.replace(kernel, dtype=jnp.dtype("bfloat16"))
+    compiled = compile_function(card, kernel, *abstract_inputs(kernel, case))
+    is_common = kernel.dtype.itemsize == 2 and case.head_dim <= 128
+    assert_built_for(card, compiled, may_spill=not is_common)
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "float16", "quantization": "int4"}], ids=str)
-def test_the_whole_step_of_llama_8b_lowers(options):
-    chosen = EngineOptions(**options)
-    description = Description(LLAMA_8B, chosen.quantization)
-    programs = draw_up(description, chosen, jax.devices(), hardware=H100).programs
-    for program in (Program("trunk", 2048), Program("sample", 256)):
-        text = programs.lower(program, "cuda").as_text()
-        assert ("mosaic_gpu" in text) == (program.kind == "trunk")
+@pytest.mark.parametrize("layout", [None, *LAYOUTS], ids=name_of)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "matrices"), [("bfloat16", 16, 1), ("float16", 256, 4), ("float32", 16, 4)]
+)
+@pytest.mark.parametrize("card", [H100, A100])
+def test_each_weight_layout_compiles_and_stays_packed(card, dtype, rows, matrices, layout):
+    kernel = GpuMatmul(dtype=jnp.dtype(dtype), quantization=layout, gpu=gpu_of(card)).for_experts()
+    packed, array = kernel.packed_format(4096, 4096), jax.ShapeDtypeStruct
+    stack, x = array((8, *packed.shape), packed.dtype), array((rows, 4096), jnp.float32)
+    product = functools.partial(kernel.matmul, outputs=4096)
+    compiled = compile_function(card, product, x, stack, array((), "i4"), array((matrices,), "i4"))
+    is_codebook = layout is not None and layout.codes in TABLES
+    assert_built_for(card, compiled, may_spill=dtype == "float32" or is_codebook)
+    assert compiled.temporary_bytes < 2 * 4096 * 4096  # One matrix in 16 bits.
 
 
-def test_other_cards_get_the_portable_kernel(caplog):
-    def choose(hardware, asked, dtype="float16", head_dim=128):
-        options = EngineOptions(attention_backend=asked)
-        return backend.choose_attention(options, np.dtype(dtype), 16, head_dim, hardware).name
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("card", [H100, A100])
+def test_the_counts_of_a_decode_step(card, model):
+    config, options, most_operations = MODELS[model]
+    compiled, plan = compile_step(card, config, "trunk", 16, **OPTIONS, **options)
+    [layer] = compiled.layer_loops
+    registers = {kernel.name: kernel.registers for kernel in sorted(compiled.kernels)}
+    print(f"\n{card}, {model}: {len(layer)} operations, ", end="")
+    print(f"{compiled.temporary_bytes / MIB:.1f} MiB of temporaries, registers {registers}")
+    assert len(layer) <= most_operations
+    assert_layers_are_straight_code(compiled)
+    assert_built_for(card, compiled)
+    # Nothing as large as a 4-bit matrix is written, except by our kernels and into the pool.
+    written = (each for each in layer if not re.search("mosaic_gpu|scatter", each.details))
+    assert max(each.largest_array for each in written) < 4096 * 4096 // 8
+    assert compiled.temporary_bytes < 40 * MIB  # cuBLAS's workspace takes 32 of them.
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
 
-    notice.cache_clear()
-    a100 = dataclasses.replace(H100, name="A100", generation="8.0")
-    assert (choose(H100, "auto"), choose(a100, "auto")) == ("cuda", "xla")
-    assert choose(H100, "auto", "float32", 512) == "xla"
-    assert "needs a Hopper GPU" in caplog.text
-    with refused("attention_backend='cuda' cannot be used.*this is A100"):
-        choose(a100, "cuda")
+
+@pytest.mark.parametrize(
+    ("card", "model", "options"),
+    [
+        (H100, "gptq", {"kv_cache_dtype": "int8"}),
+        (H100, "experts", {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+        (A100, "bf16", {"dtype": "float16"}),
+        (A100, "experts", {}),
+        ("l4", "fp8", {"kv_cache_dtype": "fp8"}),
+        ("b200", "gptq", {}),
+    ],
+    ids=str,
+)
+def test_the_largest_trunk_fits_its_plan(card, model, options):
+    config, own, _ = MODELS[model]
+    compiled, plan = compile_step(card, config, "trunk", 2048, **OPTIONS, **own, **options)
+    assert_layers_are_straight_code(compiled)
+    assert_built_for(card, compiled)
+    assert compiled.temporary_bytes <= plan.temporary_bytes
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
+
+
+@pytest.mark.parametrize("case", ["gemma 3", "gemma 4, experts", "gpt-2", "encoder"])
+def test_other_families_compile(case):
+    config = MINILM if case == "encoder" else families.config_of(case)
+    compiled, _ = compile_step(H100, config, "trunk", 32, dtype="bfloat16")
+    assert_built_for(H100, compiled)
+    assert " conditional(" not in compiled.text
+
+
+def test_16_bits_cross_between_cards():
+    compiled, _ = compile_step(H100, LLAMA_8B, "trunk", 64, tensor_parallel_size=4, **OPTIONS)
+    [layer] = compiled.layer_loops
+    shapes = [each.shape.partition("{")[0] for each in layer if "all-reduce" in each.opcode]
+    assert shapes == ["bf16[64,4096]"] * 2
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_sampler_has_two_conditionals_and_three_copies_of_the_logits(devices):
+    options = {"tensor_parallel_size": devices, **OPTIONS}
+    compiled, _ = compile_step(H100, LLAMA_8B, "sample", 256, **options)
+    assert len(re.findall(r" conditional\(", compiled.text)) == 2
+    assert compiled.temporary_bytes < 3.02 * 256 * LLAMA_8B["vocab_size"] * 4
+
+
+@pytest.mark.parametrize("target", ["h100", "h100-4"])
+def test_the_plan_is_within_a_tenth_of_the_compilers_account(tmp_path, target):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    report = jax_engine.plan(tmp_path, target, compile=True)
+    plan, compiled = report.memory, report.compiled
+    print(f"\n{report}")
+    assert report.fits
+    assert "The NVIDIA compiler's account" in str(report)
+    assert compiled.temporary_bytes <= plan.temporary_bytes <= 1.1 * compiled.temporary_bytes
+    assert compiled.total_bytes <= plan.total_bytes <= 1.01 * compiled.total_bytes
+
+
+def test_a_plan_with_offload_is_not_compiled(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    with refused("compile cannot be used with cpu_offload_gb for an NVIDIA target"):
+        jax_engine.plan(tmp_path, "h100", compile=True, cpu_offload_gb=1)

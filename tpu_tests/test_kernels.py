@@ -9,7 +9,8 @@ from jax_engine import EngineOptions
 from jax_engine.device import backend, self_check
 from jax_engine.device.hardware import Hardware
 from tests.support import attention_cases, cutoff_cases, matmul_cases
-from tests.support.compiling import LLAMA_8B, blueprint_for
+from tests.support.compiling import blueprint_for
+from tests.support.configs import LLAMA_8B
 from tests.support.matmul_cases import DTYPES, LAYOUTS, name_of
 
 pytestmark = pytest.mark.main_only

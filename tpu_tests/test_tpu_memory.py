@@ -9,20 +9,13 @@ import pytest
 import jax_engine
 from jax_engine import OutOfMemoryError
 from jax_engine.device.chips import GIB, TPUS, chip_of
-from jax_engine.device.programs import Program
 from jax_engine.models_flax.recipes import MatrixRecipe
-from jax_engine.planning.proof import analyze
-from tests.support.compiling import (
-    LLAMA_8B,
-    LLAMA_70B,
-    QWEN_32B_AWQ,
-    assert_nothing_big_is_copied,
-    blueprint_for,
-    devices_of,
-)
+from jax_engine.planning.topologies import described_devices
+from tests.support.compiling import assert_nothing_big_is_copied
+from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused
 
-pytestmark = pytest.mark.tpu_compiler
+pytestmark = [pytest.mark.deviceless, pytest.mark.newest_only]
 MIB = 2**20
 
 
@@ -36,6 +29,7 @@ def assert_the_plan_holds(plan, compiled):
     assert compiled.total_bytes <= plan.total_bytes <= 1.05 * compiled.total_bytes
 
 
+@pytest.mark.tpu_compiler
 def test_the_plan_of_8b_on_one_v6e_chip_through_the_public_call(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     report = jax_engine.plan(tmp_path, "v6e-1", compile=True)
@@ -45,26 +39,34 @@ def test_the_plan_of_8b_on_one_v6e_chip_through_the_public_call(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "topology"), [(LLAMA_70B, "v6e:2x4"), (QWEN_32B_AWQ, "v5e:2x2")], ids=["70B", "32B"]
+    ("config", "topology", "devices"),
+    [(LLAMA_8B, "v6e:2x2", 1), (LLAMA_70B, "v6e:2x4", 8), (QWEN_32B_AWQ, "v5e:2x2", 4)],
+    ids=["8B", "70B", "32B"],
 )
-def test_the_plan_of_a_large_model(config, topology):
-    devices = devices_of(topology)
-    blueprint = blueprint_for(config, devices, tensor_parallel_size=len(devices))
-    assert_the_plan_holds(blueprint.memory, analyze(blueprint))
+def test_the_plan_of_a_large_model(tpu, config, topology, devices):
+    chips = tpu(topology)
+    blueprint = chips.blueprint(config, tensor_parallel_size=devices)
+    assert blueprint.parts.attention.name == "tpu"
+    if compiled := chips.analyze(blueprint):
+        assert_the_plan_holds(blueprint.memory, compiled)
 
 
-def test_8b_is_refused_for_one_v5e_chip():
+def test_8b_is_refused_for_one_v5e_chip(tpu):
     cause = (
         r"weights \(14.96 GiB\).*14.17 GiB.*15.75 GiB in all.*quantization='int8'.*cpu_offload_gb=3"
     )
     with refused(cause, OutOfMemoryError):
-        blueprint_for(LLAMA_8B, devices_of("v5e:2x2"))
+        tpu("v5e:2x2").blueprint(LLAMA_8B)
 
 
 @pytest.mark.parametrize("options", [{"cpu_offload_gb": 6}, {"quantization": "int4"}], ids=str)
-def test_8b_compiles_for_one_v5e_chip(options):
-    blueprint = blueprint_for(LLAMA_8B, devices_of("v5e:2x2"), **options)
-    plan, compiled = blueprint.memory, blueprint.programs.lower(Program("trunk", 2048)).compile()
+def test_8b_builds_for_one_v5e_chip(tpu, options):
+    chips = tpu("v5e:2x2")
+    blueprint = chips.blueprint(LLAMA_8B, **options)
+    plan, (text, compiled) = blueprint.memory, chips.build(blueprint, "trunk", 2048)
+    assert ("pinned_host" in text) == bool(plan.offloaded_bytes)
+    if not compiled:
+        return
     memory = compiled.memory_analysis()
     assert memory.host_argument_size_in_bytes == pytest.approx(plan.offloaded_bytes, rel=1e-4)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes <= plan.total_bytes
@@ -81,7 +83,7 @@ def test_8b_compiles_for_one_v5e_chip(options):
         assert start < body.index("%ragged_paged_attention") < done
 
 
-def test_every_weight_layout_is_held_on_the_host():
+def test_every_weight_layout_is_held_on_the_host(tpu):
     # A converted checkpoint can give each projection a layout of its own.
     layouts = {
         "self_attn.q_proj": {"codes": "int2", "group_size": 64, "zeros": "point"},
@@ -114,34 +116,35 @@ def test_every_weight_layout_is_held_on_the_host():
         },
     }
     options = {"cpu_offload_gb": 1, "tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}
-    blueprint = blueprint_for(config, devices_of("v6e:2x2"), **options)
+    chips = tpu("v6e:2x2")
+    blueprint = chips.blueprint(config, **options)
     offloaded = [each for each in jax.tree.leaves(blueprint.programs.model) if each.on_host]
     kinds = {each.kernel.quantization for each in offloaded if isinstance(each, MatrixRecipe)}
     assert len(kinds) == len(layouts) + 1
-    memory = blueprint.programs.lower(Program("trunk", 32)).compile().memory_analysis()
-    planned = blueprint.memory.offloaded_bytes
-    assert memory.host_argument_size_in_bytes == pytest.approx(planned, rel=0.01)
-    assert memory.temp_size_in_bytes <= blueprint.memory.temporary_bytes
+    if compiled := chips.build(blueprint, "trunk", 32).compiled:
+        memory, planned = compiled.memory_analysis(), blueprint.memory.offloaded_bytes
+        assert memory.host_argument_size_in_bytes == pytest.approx(planned, rel=0.01)
+        assert memory.temp_size_in_bytes <= blueprint.memory.temporary_bytes
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8", "int8"])
-def test_an_8_bit_pool_takes_the_planned_bytes_and_is_never_copied(kv_cache_dtype):
-    options = {"kv_cache_dtype": kv_cache_dtype, "tensor_parallel_size": 4}
-    blueprint = blueprint_for(LLAMA_8B, devices_of("v5e:2x2"), **options)
-    plan, compiled = blueprint.memory, blueprint.programs.lower(Program("trunk", 64)).compile()
+def test_an_8_bit_pool_takes_the_planned_bytes_and_is_never_copied(tpu, kv_cache_dtype):
+    chips = tpu("v5e:2x2")
+    blueprint = chips.blueprint(LLAMA_8B, kv_cache_dtype=kv_cache_dtype, tensor_parallel_size=4)
     assert blueprint.parts.attention.name == "tpu"
-    assert_nothing_big_is_copied(blueprint, compiled)
-    assert (
-        compiled.memory_analysis().argument_size_in_bytes <= plan.total_bytes - plan.temporary_bytes
-    )
+    if compiled := chips.build(blueprint, "trunk", 64).compiled:
+        assert_nothing_big_is_copied(blueprint, compiled)
+        held = blueprint.memory.total_bytes - blueprint.memory.temporary_bytes
+        assert compiled.memory_analysis().argument_size_in_bytes <= held
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     ("name", "topology"),
     [("v5e", "v5e:2x2"), ("v5p", "v5p:2x2x1"), ("v6e", "v6e:2x2"), ("v7x", "tpu7x:2x2x1")],
 )
 def test_each_chips_memory_is_what_the_compiler_allows(name, topology):
-    device = devices_of(topology)[0]
+    device = described_devices(topology)[0]
     assert chip_of(device.device_kind) == TPUS[name]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
     too_big = jax.ShapeDtypeStruct((2**15, 2**10, 2**10), "float32", sharding=sharding)

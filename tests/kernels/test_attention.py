@@ -8,23 +8,14 @@ import pytest
 
 from jax_engine.pallas_kernels.attention import reference
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
-from jax_engine.pallas_kernels.attention.gpu import GpuAttention
 from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.cpu import library
-from tests.support import attention_cases
+from tests.support import attention_cases, gpu_interpreter
 from tests.support.attention_cases import CASES, Case
 from tests.support.helpers import staged
-
-
-def interpreted_gpu_kernel(**arguments):
-    from jax._src.pallas.mosaic_gpu.interpret import params  # noqa: TID251 (It has no public name.)
-
-    interpret = params.InterpretGPUParams(uninitialized_memory="nan", detect_races=True)
-    return GpuAttention(**arguments, interpret=interpret)
-
 
 CPU_KERNELS = {
     f"cpu-{name}": functools.partial(CpuAttention, instruction_set=name)
@@ -33,7 +24,7 @@ CPU_KERNELS = {
 KERNELS = {
     "xla": XlaAttention,
     "tpu": functools.partial(TpuAttention, interpret=True),
-    "cuda": interpreted_gpu_kernel,
+    "cuda": gpu_interpreter.attention,
     **CPU_KERNELS,
 }
 OTHER_BLOCK_SHAPES = {
@@ -44,11 +35,7 @@ OTHER_BLOCK_SHAPES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def no_races(capfd):
-    """Older interpreters only print a race."""
-    yield
-    assert "RACE DETECTED" not in capfd.readouterr().out
+pytestmark = pytest.mark.usefixtures("no_races")
 
 
 def test_the_cpu_library_is_built():
@@ -59,6 +46,18 @@ def test_the_cpu_library_is_built():
 @pytest.mark.parametrize("kernel", staged(KERNELS))
 def test_matches_the_reference(kernel, case):
     attention_cases.check(KERNELS[kernel](**CASES[case].kernel_arguments()), CASES[case])
+
+
+@pytest.mark.parametrize("case", ["bfloat16", "window", "head size 128", "fp8", "int8"])
+@pytest.mark.parametrize("kernel", staged(["tpu", "cuda"]))
+def test_the_fallback_takes_the_tuned_kernels_pages(kernel, case):
+    tuned = KERNELS[kernel](**CASES[case].kernel_arguments())
+
+    class Fallback(type(tuned)):
+        def __call__(self, *arguments):
+            return tuned.portable()(*arguments)
+
+    attention_cases.check(Fallback(**tuned.settings), CASES[case])
 
 
 @pytest.mark.parametrize("case", ["prefill and decode in one step", "window", "bfloat16"])
@@ -92,6 +91,8 @@ def test_an_8_bit_page_rounds_to_the_nearest_code(kernel, codes):
 @pytest.mark.parametrize("kernel", staged(KERNELS))
 def test_a_poisoned_sequence_harms_no_other(kernel, poison, codes):
     case = Case(((5, 18, 3), (1, 1, 1)), kv_heads=1, dtype="bfloat16", codes=codes)
+    if (kernel, codes) == ("cuda", "int8"):
+        case = dataclasses.replace(case, page_size=64)
     attend = KERNELS[kernel](**case.kernel_arguments())
     sequences = attention_cases.make_sequences(case)
     clean = attention_cases.run(attend, case, sequences)

@@ -4,11 +4,12 @@ import pytest
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.cutoff.cpu import CpuCutoff
-from jax_engine.pallas_kernels.cutoff.xla import xla_cutoff
+from jax_engine.pallas_kernels.cutoff.xla import XlaCutoff, xla_cutoff
 from tests.support import cutoff_cases
 
 KERNELS = {
     "xla": xla_cutoff,
+    "xla-accelerator": XlaCutoff(),
     **{f"cpu-{name}": CpuCutoff(name) for name in library.instruction_sets()},
 }
 

@@ -13,9 +13,11 @@ from jax_engine.pallas_kernels.matmul.quantization import (
 )
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
-from tests.support import matmul_cases
+from tests.support import gpu_interpreter, matmul_cases
 from tests.support.helpers import staged
 from tests.support.matmul_cases import DTYPES, LAYOUTS, coded_operands, multiply, name_of, operands
+
+pytestmark = pytest.mark.usefixtures("no_races")
 
 CPU_KERNELS = {
     f"cpu-{name}": functools.partial(CpuMatmul, instruction_set=name)
@@ -25,6 +27,7 @@ KERNELS = {
     "xla": XlaMatmul,
     "xla-sliced": functools.partial(SlicedXlaMatmul, piece_elements=1),
     "tpu": functools.partial(TpuMatmul, interpret=True, is_for_experts=True),
+    "cuda": functools.partial(gpu_interpreter.matmul, takes_dense=True),
     **CPU_KERNELS,
 }
 
@@ -50,6 +53,17 @@ def test_each_run_of_rows_meets_its_own_matrix(name, layout):
     if isinstance(kernel, XlaMatmul):
         kernel = dataclasses.replace(kernel, tile_rows=4)
     matmul_cases.check_grouped(kernel)
+
+
+@pytest.mark.parametrize("layout", [None, *LAYOUTS], ids=name_of)
+@pytest.mark.parametrize("name", staged(["tpu", "cuda"]))
+def test_the_fallback_takes_the_tuned_kernels_weights(name, layout):
+    """It is also how a GPU multiplies many rows by a quantized matrix."""
+    kernel = KERNELS[name](dtype=DTYPES[1], quantization=layout).portable()
+    if layout is not None:
+        matmul_cases.check_quantized(kernel)
+    if layout in (None, LAYOUTS[1]):
+        matmul_cases.check_grouped(kernel)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

@@ -39,6 +39,7 @@ def llm(_shared_llm):
 
 def pytest_runtest_setup(item):
     """For runs by hand: `scripts/test` installs both, and selects each environment's tests."""
-    for marker, module in (("oracle", "torch"), ("tpu_compiler", "libtpu")):
+    needs = {"oracle": "torch", "tpu_compiler": "libtpu", "cuda_compiler": "jax_plugins"}
+    for marker, module in needs.items():
         if item.get_closest_marker(marker) and find_spec(module) is None:
             pytest.skip(f"needs {module}")

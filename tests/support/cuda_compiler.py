@@ -1,0 +1,124 @@
+"""NVIDIA's compiler with no card, and what its programs hold."""
+
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+import re
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from jax_engine.device import backend
+from jax_engine.device.programs import Program
+from jax_engine.pallas_kernels import mosaic_gpu
+from jax_engine.planning.topologies import described_devices
+from tests.support.compiling import blueprint_for, lower_on
+
+# These launch nothing. An asynchronous operation counts once, at its start.
+_FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)", re.MULTILINE)
+_PTXAS = re.compile(
+    r"function '(\w+?)_\d+_mosaic\w+' for '(\w+)'"
+    r".*?(\d+) bytes spill stores.*?Used (\d+) registers",
+    re.DOTALL,
+)
+_NUMBERS = itertools.count()
+
+
+class Kernel(NamedTuple):
+    name: str
+    architecture: str
+    spilled_bytes: int
+    registers: int
+
+
+class Operation(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    details: str
+
+    @property
+    def largest_array(self):
+        """The elements of its largest result, not counting a workspace, which has one axis."""
+        shapes = re.findall(r"\[(\d+(?:,\d+)+)\]", self.shape)
+        return max((math.prod(map(int, each.split(","))) for each in shapes), default=0)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    text: str
+    temporary_bytes: int
+    aliased_bytes: int
+    kernels: list[Kernel]  # Those of Mosaic GPU.
+
+    def operations(self, computation):
+        [body] = re.findall(rf"^%{re.escape(computation)} .*?^}}", self.text, re.M | re.DOTALL)
+        found = map(Operation._make, _INSTRUCTION.findall(body))
+        return [each for each in found if not _FREE.fullmatch(each.opcode)]
+
+    @property
+    def layer_loops(self):
+        """The operations of each loop that calls attention."""
+        bodies = map(self.operations, re.findall(r" while\(.*? body=%([\w.-]+)", self.text))
+        return [
+            each for each in bodies if any("ragged_paged_attention" in op.details for op in each)
+        ]
+
+
+def compile_step(card, config, kind, size, **options):
+    """Returns the plan too."""
+    return _process_for(card).submit(_compile_step, card, config, kind, size, options).result()
+
+
+def compile_function(card, function, *arguments):
+    return _process_for(card).submit(_compile_function, card, function, arguments).result()
+
+
+@functools.cache
+def _process_for(card):
+    """Mosaic GPU keeps the first card that a process compiles for."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _with_new_kernel_names(function):
+    """ptxas reports only on a kernel that this process has not compiled before."""
+
+    def launch(*arguments, name, original=mosaic_gpu.launch, **settings):
+        return original(*arguments, name=f"{name}_{next(_NUMBERS)}", **settings)
+
+    return mock.patch.object(mosaic_gpu, "launch", launch)(function)
+
+
+@_with_new_kernel_names
+def _compile_step(card, config, kind, size, options):
+    devices = described_devices(f"{card}:{options.get('tensor_parallel_size', 1)}")
+    blueprint = blueprint_for(config, devices, **options)
+    return _compile(blueprint.programs.lower(Program(kind, size))), blueprint.memory
+
+
+@_with_new_kernel_names
+def _compile_function(card, function, arguments):
+    mesh = backend.mesh_in_order(described_devices(f"{card}:1"))
+    return _compile(lower_on(mesh, function, *arguments))
+
+
+def _compile(lowered):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        compiled = lowered.compile()
+        reports = [_PTXAS.search(each.read_text()) for each in sorted(Path(folder).glob("*ptxas*"))]
+    memory = compiled.memory_analysis()
+    return Compiled(
+        text=compiled.as_text(),
+        temporary_bytes=memory.temp_size_in_bytes,
+        aliased_bytes=memory.alias_size_in_bytes,
+        kernels=[Kernel(each[1], each[2], int(each[3]), int(each[4])) for each in reports],
+    )
