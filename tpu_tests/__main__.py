@@ -1,6 +1,6 @@
 """Runs the acceptance suite and the benchmark on this machine's devices, and writes a report.
 
-Usage: python -m tpu_tests [--report FILE] [--model MODEL] [--dummy-weights] [-- arguments for pytest]
+Usage: python -m tpu_tests [--report FILE] [--model MODEL] [--dummy-weights] [-- pytest's arguments]
 
 A TPU serves one process at a time, so each part is a process of its own, and this one has no JAX.
 """
@@ -39,7 +39,7 @@ def parse_arguments():
     parser.add_argument(
         "--dummy-weights",
         action="store_true",
-        help="Needs no network: times Llama 3.1 8B, or the config in --model's folder, beside PyTorch",
+        help="Needs no network: times Llama 3.1 8B, or --model's config, beside PyTorch",
     )
     parser.add_argument(
         "--minutes",
