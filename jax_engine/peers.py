@@ -9,6 +9,7 @@ from jax_engine.errors import InvalidInputError
 
 # Beside JAX's own 8482, which a program that has started JAX's runtime already is using.
 DEFAULT_PORT = 8483
+SECRET_VARIABLE = "JAX_ENGINE_GROUP_SECRET"
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?")
 
 
@@ -23,6 +24,11 @@ def check_address(name: str, value: object) -> str:
     if match is None or not 0 < int(port := match[2] or DEFAULT_PORT) < 2**16:
         checks.refuse(name, "HOST or HOST:PORT", value)
     return f"{match[1]}:{port}"
+
+
+def group_secret() -> bytes:
+    """It is no option, because options are printed, compared between hosts and shown by `ps`."""
+    return os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
 
 
 def find_peers(address: str | None, size: int | None, rank: int | None) -> Peers:

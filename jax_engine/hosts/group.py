@@ -10,12 +10,14 @@ from typing import Any
 from jax_engine.console import logger
 from jax_engine.errors import EngineDeadError
 from jax_engine.hosts.link import Link, frame
+from jax_engine.hosts.messages import MalformedMessageError
 from jax_engine.peers import Peers
 
 # A process that waits in a collective for a lost host cannot be woken, only ended.
 EXIT_SECONDS = 10
 _BEATS_PER_TIMEOUT = 10
-_DATA, _BEAT, _FAILURE, _GOODBYE = "data", "beat", "failure", "goodbye"
+# A follower sends only facts about itself. The leader's outputs are as large as a caller asks.
+_FOLLOWER_BYTES, _LEADER_BYTES = 2**26, 2**40
 
 
 class Group:
@@ -38,7 +40,7 @@ class Group:
     def send(self, message: object) -> None:
         """To every follower, or to the leader."""
         self.check()
-        framed = frame((_DATA, message))
+        framed = frame(["data", message])
         for rank, link in self._links.items():
             try:
                 link.send(framed)
@@ -84,7 +86,7 @@ class Group:
             end = threading.Timer(EXIT_SECONDS, os._exit, [1])
             end.daemon = True
             end.start()
-        self._tell_all((_FAILURE, cause))
+        self._tell_all(["failure", cause])
         for inbox in self._inboxes.values():
             inbox.put(EngineDeadError(cause))
         self.on_failure(cause)
@@ -93,9 +95,9 @@ class Group:
         """So that the others do not take the end of this process for a failure."""
         if not self._is_over.is_set():
             self._is_over.set()
-            self._tell_all((_GOODBYE, None))
+            self._tell_all(["goodbye"])
 
-    def _tell_all(self, message: tuple[str, str | None]) -> None:
+    def _tell_all(self, message: list[str]) -> None:
         def tell(link: Link) -> None:
             with contextlib.suppress(OSError):
                 link.send(frame(message))
@@ -109,22 +111,29 @@ class Group:
                 tell(link)
 
     def _listen(self, rank: int) -> None:
+        link, inbox = self._links[rank], self._inboxes[rank]
         try:
             while True:
-                kind, content = self._links[rank].receive()
-                if kind == _DATA:
-                    self._inboxes[rank].put(content)
-                elif kind == _FAILURE:
-                    return self.fail(content)
-                elif kind == _GOODBYE:
-                    return self._inboxes[rank].put(EngineDeadError(f"rank {rank} has exited"))
+                match link.receive(_FOLLOWER_BYTES if self.is_leader else _LEADER_BYTES):
+                    case [str("data"), content]:
+                        inbox.put(content)
+                    case [str("beat")]:
+                        pass
+                    case [str("failure"), str(cause)]:
+                        return self.fail(cause)
+                    case [str("goodbye")]:
+                        return inbox.put(EngineDeadError(f"rank {rank} has exited"))
+                    case _:
+                        raise MalformedMessageError("it sent a message of no known kind")
         except OSError as error:
             self.fail(self._loss(rank, error))
+        except MemoryError:
+            self.fail(f"a message from rank {rank} does not fit in memory")
 
     def _beat(self, rank: int) -> None:
         with contextlib.suppress(OSError):  # The listener finds out too.
             while not self._is_over.wait(min(1, self._timeout / _BEATS_PER_TIMEOUT)):
-                self._links[rank].send(frame((_BEAT, None)))
+                self._links[rank].send(frame(["beat"]))
 
     def _loss(self, rank: int, error: OSError) -> str:
         if isinstance(error, TimeoutError):

@@ -1,38 +1,19 @@
 """A connection between the leader and one follower, which carries whole messages."""
 
 import contextlib
-import io
-import pickle
 import socket
 import struct
 import threading
 from typing import Any
 
+from jax_engine.hosts.messages import MalformedMessageError, decode, encode
+
 _LENGTH = struct.Struct("<Q")
-# Only plain data is unpickled, so whoever reaches the port cannot make this process run code.
-_CLASSES = {
-    "jax_engine.device.programs": ("Program",),
-    "jax_engine.device.slot_tables": ("SlotEntries",),
-    "jax_engine.outputs": (
-        *("RequestOutput", "CompletionOutput", "Logprob"),
-        *("PoolingRequestOutput", "PoolingOutput"),
-    ),
-    "jax_engine.scheduling.runner_interface": ("TokenMask",),
-    "numpy": ("dtype", "ndarray"),
-    "numpy._core.multiarray": ("_reconstruct", "scalar"),
-    "numpy._core.numeric": ("_frombuffer",),
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"{module}.{name} is not part of the protocol")
-        return super().find_class(module, name)
+_PIECE_BYTES = 2**24
 
 
 def frame(message: object) -> bytes:
-    data = pickle.dumps(message, protocol=5)
+    data = encode(message)
     return _LENGTH.pack(len(data)) + data
 
 
@@ -50,23 +31,22 @@ class Link:
         with self._sending:
             self.socket.sendall(framed)
 
-    def receive(self, most_bytes: int = 2**40) -> Any:
-        [size] = _LENGTH.unpack(self._read(_LENGTH.size))
+    def receive(self, most_bytes: int) -> Any:
+        [size] = _LENGTH.unpack(self.read(_LENGTH.size))
         if size > most_bytes:
-            raise ConnectionError("it does not speak jax-engine's protocol")
-        data = self._read(size)
-        try:
-            return _Unpickler(io.BytesIO(data)).load()
-        except Exception as error:  # Damaged pickles raise anything.
-            raise ConnectionError(f"it sent a message that cannot be read: {error}") from None
+            raise MalformedMessageError(f"it sent a message of {size} bytes, over {most_bytes}")
+        return decode(self.read(size))
+
+    def read(self, size: int) -> bytes:
+        if size > _PIECE_BYTES:  # Memory is taken as the bytes come, and not on a length's word.
+            starts = range(0, size, _PIECE_BYTES)
+            return b"".join(self.read(min(_PIECE_BYTES, size - start)) for start in starts)
+        if len(data := self._reader.read(size)) < size:
+            raise ConnectionError("its connection closed")
+        return data
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self._reader.close()
         self.socket.close()
-
-    def _read(self, size: int) -> bytes:
-        if len(data := self._reader.read(size)) < size:
-            raise ConnectionError("its connection closed")
-        return data

@@ -85,7 +85,7 @@ class Leader(Member):
 
     def _relay(self, program: Program, inputs: tuple[Any, ...]) -> None:
         if program.kind == "trunk":  # Most of a batch is padding.
-            places = np.flatnonzero(inputs[0]).astype(np.int32)
+            places = np.flatnonzero(inputs[0] != 0).astype(np.int32)  # Booleans scan faster.
             inputs = places, inputs[0][places]
         self.group.send(("run", program, inputs))
 

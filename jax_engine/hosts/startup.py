@@ -14,7 +14,7 @@ from jax_engine.hosts.agreement import agree_on_options
 from jax_engine.hosts.group import EXIT_SECONDS, Group
 from jax_engine.hosts.replay import Member
 from jax_engine.options import EngineOptions
-from jax_engine.peers import Peers
+from jax_engine.peers import Peers, group_secret
 
 # JAX's runtime starts once in a process, so the group lasts as long. Engines use it in turn.
 _groups: list[Group] = []
@@ -33,7 +33,7 @@ def joined(options: EngineOptions) -> Iterator[Group | None]:
         raise InvalidInputError(f"this process already has {_groups[0].peers}")
     if not _groups:
         logger.info("jax-engine: rank %d of %d waits for the others", peers[2], peers[1])
-        links = rendezvous.meet(peers, options.join_timeout)
+        links = rendezvous.meet(peers, options.join_timeout, group_secret())
         _groups.append(Group(peers, links, options.peer_timeout))
         atexit.register(_leave, _groups[0])
     group = _groups[0]

@@ -24,6 +24,7 @@ PARAMS = [
     seeded(5, 12, n=2, top_p=0.9, repetition_penalty=1.3, logit_bias={7: 3}),
     SamplingParams(seed=1, structured_outputs=StructuredOutputsParams(regex="[a-f]{4}[0-9]{3}")),
 ]
+SECRET = "known to both hosts"
 ENDLESS = {"n": 64, "max_tokens": 250, "ignore_eos": True, "stream": True}
 
 
@@ -41,6 +42,7 @@ def two_hosts(folder, model, *, follower_model=None, **options):
                     *flags,
                     f"--process-id={rank}",
                     prelude=ON_LOOPBACK,
+                    JAX_ENGINE_GROUP_SECRET=SECRET,
                     **HOST_VARIABLES,
                 )
             )
@@ -81,6 +83,7 @@ def test_generation_aborts_idleness_and_a_drain(llm, tiny_model, tmp_path):
             assert served_tokens(served) == expected
             leader.process.send_signal(signal.SIGTERM)
         assert [each.process.wait(PATIENCE) for each in (leader, follower)] == [0, 0], follower.log
+        assert SECRET not in leader.log + follower.log
 
 
 def test_quantized_and_offloaded_until_a_follower_is_killed(tiny_model, tmp_path):
