@@ -1,10 +1,13 @@
 """The Helm chart, through real helm, the Kubernetes schemas and the real command line."""
 
+import base64
+import http.server
 import json
 import math
 import re
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import kubernetes_validate
@@ -13,6 +16,7 @@ import trustme
 import yaml
 
 import jax_engine
+from jax_engine.peers import SECRET_VARIABLE
 from jax_engine.planning.targets import find_target
 from jax_engine.serving import cli, flags
 from jax_engine.serving.rest.app import _POSTS
@@ -27,6 +31,7 @@ EVERYTHING = {
     "args": ["--max-model-len", 1048576, '--chat-template={{ "$(HF_TOKEN): $$" }}\n# a'],
     "hubToken": {"secretName": "hub"},
     "apiKey": {"value": "secret"},
+    "groupSecret": {"secretName": "ours", "key": "hosts"},
     "tls": {"secretName": "certificate"},
     "cache": {"bucket": "models"},
     "drainSeconds": 300,
@@ -74,6 +79,11 @@ def parse(pod):
     assert arguments.model == "org/model"
     engine = jax_engine.EngineOptions.from_keywords(**flags.engine_options(arguments))
     return engine, flags.server_options(arguments)
+
+
+def secrets_of(pod):
+    variables = pod["spec"]["containers"][0]["env"]
+    return {e["name"]: e["valueFrom"]["secretKeyRef"] for e in variables if "valueFrom" in e}
 
 
 def selected(selector, pods):
@@ -140,10 +150,8 @@ def test_every_option_together(name, tmp_path):
     linger = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert spec["terminationGracePeriodSeconds"] > linger + options.drain_timeout == 310
     assert container["resources"]["requests"] == {"memory": "100Gi", TPU: 4}
-    secrets = {
-        e["name"]: e["valueFrom"]["secretKeyRef"] for e in container["env"] if "valueFrom" in e
-    }
-    assert secrets == {
+    group = {SECRET_VARIABLE: {"name": "ours", "key": "hosts"}} if len(pods) > 1 else {}
+    assert secrets_of(pods[0]) == group | {
         "HF_TOKEN": {"name": "hub", "key": "token"},
         "JAX_ENGINE_API_KEY": {"name": "llm", "key": "apiKey"},
     }
@@ -159,6 +167,69 @@ def test_every_option_together(name, tmp_path):
     _, http = documents["HTTPRoute"]["spec"]["rules"]
     prefixes = tuple(match["path"]["value"] for match in http["matches"])
     assert all(path.startswith(prefixes) for path in _POSTS)
+
+
+def test_the_hosts_get_a_random_secret():
+    made = []
+    # The second is what `--reuse-values` gives, from a release that had no such value.
+    for values in ({}, {"groupSecret": None}):
+        documents, pods = render(slice="v6e-16", **values)
+        source = {"name": documents["Secret"]["metadata"]["name"], "key": "secret"}
+        assert [secrets_of(pod) for pod in pods] == [{SECRET_VARIABLE: source}] * 2
+        made.append((base64.b64decode(documents["Secret"]["data"]["secret"]), pods))
+    (first, first_pods), (second, second_pods) = made
+    assert first != second
+    assert len(first) == 48
+    assert first_pods == second_pods  # So a new secret starts no rollout.
+    assert "Secret" not in render(slice="v6e-16", groupSecret={"secretName": "ours"})[0]
+    assert "Secret" not in render(slice="v6e-4")[0]
+
+
+def test_an_upgrade_keeps_the_hosts_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path))
+    earlier = {"apiVersion": "v1", "kind": "Secret", "data": {"secret": "a2VwdA=="}}
+    earlier["metadata"] = {
+        "labels": {"app.kubernetes.io/managed-by": "Helm"},
+        "annotations": {
+            "meta.helm.sh/release-name": "llm",
+            "meta.helm.sh/release-namespace": "ours",
+        },
+    }
+    sets = "leaderworkerset.x-k8s.io"
+
+    def resources(*kinds):
+        listed = [{"name": f"{each.lower()}s", "kind": each, "namespaced": True} for each in kinds]
+        return {"kind": "APIResourceList", "resources": listed}
+
+    group = {"name": sets, "versions": [{"groupVersion": f"{sets}/v1", "version": "v1"}]}
+    answers = {
+        "/version": {"major": "1", "minor": "33", "gitVersion": "v1.33.0"},
+        "/api": {"kind": "APIVersions", "versions": ["v1"]},
+        "/apis": {"kind": "APIGroupList", "groups": [group]},
+        f"/apis/{sets}/v1": resources("LeaderWorkerSet"),
+        "/api/v1": resources("Secret", "Service", "ServiceAccount"),
+        "/api/v1/namespaces/ours/secrets/llm-group": earlier,
+    }
+
+    class Cluster(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = answers.get(self.path.partition("?")[0])
+            self.send_response(200 if answer else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer or {}).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Cluster) as cluster:
+        threading.Thread(target=cluster.serve_forever, daemon=True).start()
+        (settings := tmp_path / "kubeconfig").touch(0o600)
+        words = ["template", "llm", "--namespace=ours", "--dry-run=server"]
+        words += [f"--kubeconfig={settings}", "--disable-openapi-validation"]
+        words += [f"--kube-apiserver=http://127.0.0.1:{cluster.server_port}"]
+        rendered = helm(*words, slice="v6e-16", metrics={"podMonitoring": False})
+        cluster.shutdown()
+    assert rendered.returncode == 0, rendered.stderr
+    documents = {each["kind"]: each for each in yaml.safe_load_all(rendered.stdout) if each}
+    assert documents["Secret"]["data"] == earlier["data"]
 
 
 def test_a_volume_for_the_cache():

@@ -14,6 +14,8 @@ image:
 # For each, name a Secret that exists, or give a value from which the chart makes one.
 hubToken: {secretName: "", key: token, value: ""}
 apiKey: {secretName: "", key: key, value: ""}
+# The hosts of a replica know each other by this. With no Secret named, the chart makes a random one.
+groupSecret: {secretName: "", key: secret}
 # A Secret of type kubernetes.io/tls.
 tls: {secretName: ""}
 

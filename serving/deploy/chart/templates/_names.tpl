@@ -24,3 +24,14 @@ app.kubernetes.io/component: leader
 {{- define "engine.slice" -}}
 {{- get (.Files.Get "slices.yaml" | fromYaml) .Values.slice | toYaml -}}
 {{- end -}}
+
+{{/* Where the hosts' secret is. After `--reuse-values` there may be no `groupSecret` at all. */}}
+{{- define "engine.groupSecret" -}}
+{{- if (.Values.groupSecret).secretName -}}
+name: {{ quote .Values.groupSecret.secretName }}
+key: {{ .Values.groupSecret.key | default "secret" | quote }}
+{{- else -}}
+name: {{ printf "%s-group" .Release.Name | quote }}
+key: secret
+{{- end -}}
+{{- end -}}

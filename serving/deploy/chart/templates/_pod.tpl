@@ -75,6 +75,11 @@ spec:
               key: {{ ternary $name $secret.key (empty $secret.secretName) | quote }}
         {{- end }}
         {{- end }}
+        {{- if gt (int $slice.hosts) 1 }}
+        - name: JAX_ENGINE_GROUP_SECRET
+          valueFrom:
+            secretKeyRef: {{- include "engine.groupSecret" . | nindent 14 }}
+        {{- end }}
         {{- range $values.env }}
         - {{ toJson . }}
         {{- end }}
