@@ -2,19 +2,29 @@
 
 import dataclasses
 import errno
+import functools
 import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from jax_engine import JaxEngineError
 from jax_engine.console import notice
 from jax_engine.device import program_cache
-from jax_engine.device.programs import Programs
-from tests.support.helpers import generate, random_prompts, recorded_compiles, seeded, small_llm
+from jax_engine.device.programs import Program, Programs
+from tests.support.helpers import (
+    generate,
+    random_prompts,
+    recorded_compiles,
+    refused,
+    seeded,
+    small_llm,
+)
 from tests.support.tiny_models import write_model
 
 PROGRAMS = 3  # The state's zeros, a trunk and a sampler.
@@ -86,6 +96,30 @@ def test_a_second_start_traces_only_if_the_source_or_a_setting_changed(
     assert (traces(), traces()) == (2, 0)
     monkeypatch.setattr(program_cache, "_SOURCE", "edited")
     assert traces() == 2
+
+
+def test_an_edit_to_any_part_of_the_engine_is_a_change_of_source(llm, monkeypatch):
+    loaded = [each for name, each in sys.modules.copy().items() if name.startswith("jax_engine")]
+    files = sorted(Path(module.__file__).resolve() for module in loaded)
+    samples = {(path.parent, path.suffix): path for path in files}.values()
+    read, edited = functools.cache(Path.read_bytes), None
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda path: read(path) + b"#" * (path.resolve() == edited)
+    )
+    before, missed = program_cache._digest_source(), []
+    for edited in samples:
+        if program_cache._digest_source() == before:
+            missed.append(edited)
+    assert len(samples) > 10
+    assert missed == []
+
+
+@pytest.mark.parametrize("program", [Program("trunk", 3), Program("pool", 4)], ids=str)
+def test_a_program_that_was_not_planned_is_never_compiled(llm, folder, program):
+    assert program not in llm._runner.programs
+    with recorded_compiles() as compiles, refused("was not planned", JaxEngineError):
+        llm._runner.table[program]
+    assert compiles == []
 
 
 def test_the_description_of_programs_leaves_nothing_out(llm):

@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 
 import flax
 import jax
+import ml_dtypes
 import numpy as np
 from jax.experimental import serialize_executable
 
-from jax_engine import device, models_flax, pallas_kernels, scheduling
+import jax_engine
 from jax_engine.console import logger, notice
 from jax_engine.errors import first_line
 
@@ -30,6 +31,7 @@ VARIABLE = "JAX_ENGINE_CACHE_DIR"
 MOST_BYTES = 4 * 2**30
 _PROGRAM, _TRACE = ".program", ".trace"
 _DIGEST_BYTES = 32
+_SOURCE_SUFFIXES = (".py", ".json", ".so")
 
 
 class _Trace(NamedTuple):
@@ -79,10 +81,13 @@ def _digest(*facts: object) -> str:
 
 
 def _digest_source() -> str:
-    packages = (device, models_flax, pallas_kernels, scheduling)
-    folders = [Path(package.__path__[0]) for package in packages]
-    paths = (path for each in folders for kind in ("*.py", "*.json") for path in each.rglob(kind))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+    """Of the whole package, because a trace may take a constant or a function from any part."""
+    root, digests = Path(jax_engine.__path__[0]), {}
+    for folder, _, names in os.walk(root, followlinks=True):  # In a clone, some parts are links.
+        for path in (Path(folder, name) for name in names if name.endswith(_SOURCE_SUFFIXES)):
+            if path.is_file():  # An editor's lock is a link to nothing.
+                digests[str(path.relative_to(root))] = hashlib.sha256(path.read_bytes()).digest()
+    return _digest(sorted(digests.items()))
 
 
 # At import, because the files may be upgraded or edited while this process runs.
@@ -90,7 +95,7 @@ _SOURCE = _digest_source()
 
 
 def _describe_tracer() -> str:
-    versions = [module.__version__ for module in (jax, flax, np)]
+    versions = [module.__version__ for module in (jax, flax, ml_dtypes, np)]
     return repr((_SOURCE, versions, sorted(jax.config.values.items())))
 
 

@@ -18,7 +18,7 @@ from jax_engine.device.program_cache import compile_or_load
 from jax_engine.device.slot_tables import SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.device.step import StepFunctions
-from jax_engine.errors import first_line
+from jax_engine.errors import JaxEngineError, first_line
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.heads import Head
 from jax_engine.models_flax.parts import Parts
@@ -154,7 +154,7 @@ class Programs:
 
 
 class ProgramTable:
-    """Compiles each program when it is first needed."""
+    """Compiles each planned program when it is first needed."""
 
     def __init__(
         self,
@@ -170,6 +170,11 @@ class ProgramTable:
 
     def __getitem__(self, program: Program) -> jax.stages.Compiled:
         if program not in self._compiled:
+            if program not in self._programs:
+                raise JaxEngineError(
+                    f"the {program.kind} program of size {program.size} was not planned; "
+                    f"the sizes are {self._programs.sizes.get(program.kind, [])}"
+                )
             self._compile([program])
         return self._compiled[program]
 
