@@ -1,6 +1,7 @@
 """`update_weights`, `sleep` and `wake_up`. The oracle is a fresh engine on the same weights."""
 
 import asyncio
+import contextlib
 import functools
 import shutil
 import threading
@@ -22,6 +23,7 @@ from jax_engine import (
     OutOfMemoryError,
     convert,
 )
+from jax_engine.device import program_cache
 from jax_engine.loaders import blocks, placement, store
 from jax_engine.loaders.tensors import Tensor
 from tests.support import families, pooling, quantized
@@ -50,6 +52,14 @@ def tensors_of(folder):
 
 def answer(llm):
     return tokens_of(generate(llm, PROMPT, greedy(8)))
+
+
+@contextlib.contextmanager
+def compiles_with_no_cache():
+    """A program that was discarded would come back from the disk without a compile."""
+    with pytest.MonkeyPatch.context() as patch, recorded_compiles() as compiles:
+        patch.setenv(program_cache.VARIABLE, "")
+        yield compiles
 
 
 def assert_equals_fresh(llm, folder, **options):
@@ -88,7 +98,7 @@ def device_kind(request, monkeypatch):
 
 def test_an_update_clears_the_prefix_cache_and_compiles_no_step(engine, trained, answers):
     assert answer(engine) == answers[0]
-    with recorded_compiles() as compiles:
+    with compiles_with_no_cache() as compiles:
         engine.update_weights(tensors_of(trained))
         [result] = generate(engine, PROMPT, greedy(8))
     assert (tokens_of([result]), result.num_cached_tokens, compiles) == (answers[1], 0, [])
@@ -129,7 +139,7 @@ def test_sharded_arrays_stay_on_devices_and_may_then_be_donated(tiny_model, trai
             patch.setattr(Tensor, "__getitem__", None)  # The only way to the host.
             patch.setattr(blocks, "packed_rows", None)
             llm.update_weights(arrays)
-            with recorded_compiles() as compiles:
+            with compiles_with_no_cache() as compiles:
                 llm.update_weights(arrays)
         jax.jit(lambda old: jax.tree.map(jnp.negative, old), donate_argnums=0)(arrays)
         assert all(array.is_deleted() for array in arrays.values())
@@ -343,10 +353,12 @@ def test_sleep_frees_the_devices(tiny_model, trained, answers, level):
             with refused(f"1 tensors, such as {NORM}", JaxEngineError):
                 llm.wake_up()
         llm.update_weights(last)
-        with recorded_compiles() as compiles:
+        with compiles_with_no_cache() as compiles:
             llm.wake_up()
             llm.wake_up()
-            assert (answer(llm), llm.is_sleeping, compiles) == (answers[1], False, [])
+            assert (answer(llm), llm.is_sleeping) == (answers[1], False)
+        # The runner does not keep the small program that fills a new pool with zeros.
+        assert [each for each in compiles if each["fun_name"] != "jit(make)"] == []
     assert live_bytes() == before
 
 
