@@ -47,6 +47,7 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
     decoder = _decoder_of(checkpoint)
     contents, modules = find_contents(decoder, checkpoint), conversion.modules_of(decoder)
     config = _without_quantization(source.description.config) | {FORMAT_KEY: FORMAT_VERSION}
+    config.pop("transformers_weights", None)  # It names the source's file.
     layouts = {name: layout for name, (_, layout) in modules.items() if layout}
     if scheme is not None and layouts:
         config["quantization_config"] = converted.describe(scheme.method, layouts)
@@ -87,5 +88,5 @@ def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_quantization(value) if key == "text_config" and value else value
         for key, value in config.items()
-        if key not in ("quantization_config", "compression_config")
+        if key not in ("quantization_config", "compression_config", "quantization")
     }

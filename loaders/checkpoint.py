@@ -8,6 +8,7 @@ from typing import Protocol
 
 import jax
 
+from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders.formats.scheme import Scheme
 from jax_engine.loaders.matrices import DenseMatrix, Matrix, Module
@@ -74,7 +75,15 @@ def find_contents(
 
 
 class StoredCheckpoint:
-    def __init__(self, spec: ModelSpec, tensors: Tensors, scheme: Scheme | None) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tensors: Tensors,
+        scheme: Scheme | None,
+        *,
+        may_hold_more: bool = False,  # Modules beside the model, such as a trainer's value head.
+    ) -> None:
+        self._may_hold_more = may_hold_more
         self.spec, self.tensors, self.scheme = spec, tensors, scheme
         self._layout = functools.cache(
             lambda module: None if scheme is None else scheme.stored_layout(module, tensors)
@@ -105,8 +114,12 @@ class StoredCheckpoint:
         return None if found is None else self.tensors.take(found, *shapes)
 
     def check_all_explained(self) -> None:
+        own, others = {name.partition(".")[0] for name in self.tensors.explained}, set()
         for name, tensor in self.tensors.by_name.items():
             if name in self.tensors.explained or _ATTENTION_SCALES.search(name):
+                continue
+            if self._may_hold_more and (root := name.partition(".")[0]) not in own:
+                others.add(root)
                 continue
             # Quantizers write biases and zero points of zero where the model has none.
             if (
@@ -118,8 +131,18 @@ class StoredCheckpoint:
                 f"the checkpoint has tensor {name} (in {tensor.file.name}), which config.json does "
                 f"not explain: {SAME_REVISION}"
             )
+        if others:
+            notice(
+                f"the checkpoint's {', '.join(sorted(others))} is left out: it is no part of the "
+                "model that config.json describes"
+            )
 
     def _explain_absence(self, module: str) -> None:
+        if f"{module}.base_layer.weight" in self.tensors:
+            raise ModelError(
+                f"the checkpoint has an adapter within {module}: save the model that PEFT's "
+                "merge_and_unload() gives, or the adapter alone"
+            )
         for other in self.tensors.by_name:
             if other.startswith(f"{module}.") and not other.endswith(".bias"):
                 raise ModelError(

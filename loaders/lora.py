@@ -18,16 +18,19 @@ from jax_engine.loaders.formats.scheme import matches
 from jax_engine.loaders.json_files import read_json
 from jax_engine.loaders.model_files import ADAPTER_CONFIG, ModelFiles
 from jax_engine.loaders.tensors import FLOATS, Tensor, Tensors
+from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.spec import ModelSpec
 
 # Variants that merge in another way, or not at all.
 _UNSUPPORTED = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
     *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+    *("monteclora_config", "velora_config"),
 )
 # The others also change the base model's weights, and the adapter does not hold that change.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "mica", "nora", "orthogonal")
 _OWN_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector|B\.bias)(?:\.weight)?")
+_PEFT_PREFIX = "base_model.model."
 _SAME_MODEL = "check that the adapter was trained on this model"
 
 
@@ -46,6 +49,22 @@ class Adapter:
             raise ModelError(
                 f"{refused[0]}={config[refused[0]]!r} in {path} is not supported: merge the "
                 "adapter with PEFT's merge_and_unload(), and save that"
+            )
+
+    def base(self) -> ModelFiles | None:
+        """The model that it was trained on, if it says."""
+        config = Config(self._config, ADAPTER_CONFIG)
+        name, revision = config.text("base_model_name_or_path", ""), config.text("revision", "")
+        if not name:
+            return None
+        return dataclasses.replace(self.files, name=name, revision=revision or None)
+
+    def check_suits(self, spec: ModelSpec) -> None:
+        task = self._config.get("task_type")
+        if task in ("SEQ_CLS", "TOKEN_CLS") and not (spec.pooler and spec.pooler.task != "embed"):
+            raise ModelError(
+                f"task_type={task!r} in {ADAPTER_CONFIG} needs a classifier: give the "
+                "`architectures` and `num_labels` that it was trained with in hf_overrides"
             )
 
     def merge_into(self, spec: ModelSpec, tensors: Tensors, location: MapLocation) -> ModelSpec:
@@ -88,7 +107,8 @@ class Adapter:
             named = open_pytorch(self.files.fetch([pickled]), location)
         else:
             raise ModelError(f"{self.files.name} has no {safe}: check that it is complete")
-        if not (own := {name.removeprefix("base_model.model."): each for name, each in named}):
+        own = {naming.unwrapped(name).removeprefix(_PEFT_PREFIX): each for name, each in named}
+        if not own:
             raise ModelError(f"the adapter in {self.files.name} has no tensors")
         return own
 
@@ -99,7 +119,7 @@ class Adapter:
         return bool(tables & saved) and not self._config.get("ensure_weight_tying")
 
     def _scale(self, module: str, rank: int) -> float:
-        patterns = self._config.get("alpha_pattern") or {}
+        patterns = Config(self._config, ADAPTER_CONFIG).section("alpha_pattern")
         own = (alpha for key, alpha in patterns.items() if matches(rf"(.*\.)?({key})$", module))
         alpha = next(own, self._config.get("lora_alpha", 8))
         if isinstance(alpha, bool) or not isinstance(alpha, int | float):

@@ -13,7 +13,7 @@ from jax_engine.loaders.formats import read_scheme
 from jax_engine.loaders.formats.scheme import Scheme
 from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.model_files import ModelFiles
-from jax_engine.loaders.naming import locate
+from jax_engine.loaders.naming import locate, unwrap
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.weight_files import open_tensors
 from jax_engine.models_flax.config import Config
@@ -55,6 +55,7 @@ class Description:
     def open(
         self,
         files: ModelFiles,
+        modules_files: ModelFiles,  # Those with sentence-transformers' modules.
         load_format: str,
         location: MapLocation,
         token_id: Callable[[str], int],
@@ -63,15 +64,18 @@ class Description:
         if load_format == "dummy":
             return DummyCheckpoint(self.spec, self.layout)
         tensors = open_tensors(files, load_format, location)
+        if FORMAT_KEY not in self.config:  # A converted one lists its modules by their names.
+            unwrap(tensors)
         if self.scheme is not None:
             self.scheme.prepare(tensors)
         spec = locate(self.spec, tensors)
         if adapter is not None:
             spec = adapter.merge_into(spec, tensors, location)
         if spec.pooler is not None:
-            add_dense_modules(spec.pooler, tensors, files, location)
+            add_dense_modules(spec.pooler, tensors, modules_files, location)
             spec = locate_pooler(spec, tensors, token_id)
-        return StoredCheckpoint(spec, tensors, read_scheme(self.config, spec, self.quantization))
+        scheme = read_scheme(self.config, spec, self.quantization)
+        return StoredCheckpoint(spec, tensors, scheme, may_hold_more=True)
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,12 +16,15 @@ from tqdm.auto import tqdm
 
 from jax_engine.errors import ModelError, first_line
 from jax_engine.loaders import sentence_transformers
+from jax_engine.loaders.hub_retries import retrying
 from jax_engine.loaders.json_files import read_json
+from jax_engine.models_flax.config import Config
 
 _QUIET_SECONDS = 0.5
 _DEEPEST_FOLDER = 5  # Orbax keeps its data this far down.
 # Older quantizers keep their settings beside config.json.
 QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MODELOPT_FILE = "hf_quant_config.json"
 TOKENIZER_FILES = [
     "added_tokens.json",
     "additional_chat_templates/*",
@@ -33,12 +36,17 @@ TOKENIZER_FILES = [
     "vocab.*",
 ]
 ADAPTER_CONFIG = "adapter_config.json"
+_TRAINERS_SHARDS = {
+    ".distcp": "join them with `accelerate merge-weights`",
+    "_optim_states.pt": "join them with DeepSpeed's zero_to_fp32.py",
+}
 _SMALL_FILES = [
     ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
+    _MODELOPT_FILE,
     *QUANTIZER_FILES,
     *sentence_transformers.FILES,
     *TOKENIZER_FILES,
@@ -71,10 +79,8 @@ class ModelFiles:
         if not (self.folder / "config.json").exists():
             self.refuse_other_kinds(self.names())
         config = read_json(self.folder / "config.json")
-        for name, method in QUANTIZER_FILES.items():
-            if not config.get("quantization_config") and (self.folder / name).exists():
-                settings = read_json(self.folder / name)
-                config["quantization_config"] = {"quant_method": method, **settings}
+        if not config.get("quantization_config") and (found := self._other_quantization(config)):
+            config["quantization_config"] = found
         return config
 
     def names_here(self) -> list[str]:
@@ -96,7 +102,7 @@ class ModelFiles:
             return self.names_here()
         try:
             # A snapshot's folder is named for its commit, which keeps weights and config together.
-            return list_repo_files(self.name, revision=self.folder.name, token=self.token)
+            return retrying(list_repo_files, self.name, revision=self.folder.name, token=self.token)
         except Exception:  # The hub's client lets its HTTP library's errors through.
             return self.names_here()
 
@@ -118,6 +124,22 @@ class ModelFiles:
                 f"{self.name} is in GGUF format ({others[0]}), which is not supported: use the "
                 "model that it was made from, with quantization='int8' or 'int4' if it is large"
             )
+        for ending, cure in _TRAINERS_SHARDS.items():
+            if shard := next((name for name in sorted(names) if name.endswith(ending)), None):
+                raise ModelError(f"{self.name} holds only a trainer's shards ({shard}): {cure}")
+
+    def _other_quantization(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        """From the quantizers that write no quantization_config."""
+        for name, method in QUANTIZER_FILES.items():
+            if (self.folder / name).exists():
+                return {"quant_method": method, **read_json(self.folder / name)}
+        if (path := self.folder / _MODELOPT_FILE).exists():
+            settings = Config(read_json(path), path.name).section("quantization")
+            if settings.get("quant_algo"):  # Without one, only the KV cache is quantized.
+                return {**settings, "quant_method": "modelopt", "file": path.name}
+        if isinstance(settings := config.get("quantization"), dict) and "bits" in settings:
+            return {**settings, "quant_method": "mlx"}
+        return None
 
     @property
     def _is_local(self) -> bool:
@@ -125,7 +147,8 @@ class ModelFiles:
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
-            folder = snapshot_download(
+            folder = retrying(
+                snapshot_download,
                 self.name,
                 revision=revision,
                 allow_patterns=patterns,

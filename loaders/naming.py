@@ -27,9 +27,19 @@ def locate(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
     return dataclasses.replace(spec, tied_head=spec.tied_head and tie(spec, tensors))
 
 
+def unwrapped(name: str) -> str:
+    """A wrapper may be around the whole model, or around each layer."""
+    return ".".join(part for part in name.split(".") if not _WRAPPER.fullmatch(part))
+
+
+def unwrap(tensors: Tensors) -> None:
+    for name in [name for name in tensors.by_name if unwrapped(name) != name]:
+        tensors.add(unwrapped(name), tensors.by_name.pop(name))
+
+
 def tidy(spec: ModelSpec, tensors: Tensors) -> None:
     """Drops the tensors that have no effect, and brings old names up to date."""
-    unused = re.compile("|".join([*spec.names.unused, r"inv_freq$"]))
+    unused = re.compile("|".join([*spec.names.unused, r"inv_freq$", r"\._extra_state$"]))
     for name in [name for name in tensors.by_name if unused.search(name)]:
         del tensors.by_name[name]
     for name in [name for name in tensors.by_name if name.endswith((".gamma", ".beta"))]:
@@ -45,8 +55,7 @@ def renamer(located: ModelSpec, others: Iterable[str]) -> Callable[[str], str]:
     known = {*_BODIES, *names.body.split("."), *min(prefixes, key=len, default="").split(".")}
 
     def bare(name: str) -> str:
-        parts = (part for part in name.split(".") if not _WRAPPER.fullmatch(part))
-        return ".".join(itertools.dropwhile(known.__contains__, parts))
+        return ".".join(itertools.dropwhile(known.__contains__, unwrapped(name).split(".")))
 
     projections = located.pooler.projections if located.pooler else ()
     heads = {bare(name): name for name in (names.head, *(each.name for each in projections))}

@@ -1,6 +1,7 @@
 """Loads a tokenizer."""
 
 import contextlib
+import functools
 import json
 import logging
 import tempfile
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from jax_engine.errors import ModelError, first_line
 from jax_engine.loaders.json_files import read_json
 from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.models_flax.config import Config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,9 +20,13 @@ if TYPE_CHECKING:
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
+def has_tokenizer_files(files: ModelFiles) -> bool:
+    return any((files.folder / name).exists() for name in _VOCABULARY_FILES)
+
+
 def require_tokenizer_files(files: ModelFiles) -> None:
     # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
-    if not any((files.folder / name).exists() for name in _VOCABULARY_FILES):
+    if not has_tokenizer_files(files):
         raise ModelError(
             f"{files.name} has no tokenizer.json: name another `tokenizer`, "
             "or set `skip_tokenizer_init` and pass token ids"
@@ -29,26 +35,48 @@ def require_tokenizer_files(files: ModelFiles) -> None:
 
 def load_tokenizer(files: ModelFiles) -> "PreTrainedTokenizerBase":
     require_tokenizer_files(files)
-    logging.getLogger("transformers").addFilter(_is_not_about_missing_torch)
-    try:
+    # On import, transformers says that "models won't be available". Ours are.
+    with _without_log("transformers", "PyTorch was not found"):
         from transformers import AutoTokenizer  # Takes seconds, and not every caller needs it.
-    finally:
-        logging.getLogger("transformers").removeFilter(_is_not_about_missing_torch)
 
     try:
-        with _in_plain_utf8(files.folder) as folder:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with (
+            _in_plain_utf8(files.folder) as folder,
+            _without_log("transformers.tokenization_utils_tokenizers", "fix_mistral_regex"),
+        ):
+            load = functools.partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False)
+            if _has_mistrals_wrong_regex(tokenizer := load()):
+                tokenizer = load(fix_mistral_regex=True)
     except Exception as error:  # The tokenizers library raises plain Exception.
         for path in sorted(files.folder.glob("*token*.json")):
             read_json(path)  # Names the file, if it is one that is damaged.
         raise ModelError(
             f"cannot load the tokenizer in {files.folder}: {first_line(error)}"
         ) from error
+    # A multimodal model may keep its template where only its processor looks.
+    if not tokenizer.chat_template and (path := files.folder / "chat_template.json").exists():
+        tokenizer.chat_template = Config(read_json(path), path.name).text("chat_template")
+    return tokenizer
 
 
-def _is_not_about_missing_torch(record: logging.LogRecord) -> bool:
-    """On import, transformers says that "models won't be available". Ours are."""
-    return "PyTorch was not found" not in record.getMessage()
+def _has_mistrals_wrong_regex(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """transformers suspects it from config.json alone, but its fix suits only Mistral's tokens."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_suspected = getattr(backend, "fix_mistral_regex", None) is False
+    is_settled = "fix_mistral_regex" in tokenizer.init_kwargs  # By tokenizer_config.json.
+    return is_suspected and not is_settled and tokenizer.convert_ids_to_tokens(3) == "[INST]"
+
+
+@contextlib.contextmanager
+def _without_log(logger: str, words: str) -> Iterator[None]:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return words not in record.getMessage()
+
+    logging.getLogger(logger).addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(is_wanted)
 
 
 @contextlib.contextmanager

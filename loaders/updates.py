@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import jax
 
+from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders import naming
 from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
@@ -21,6 +22,9 @@ def as_loaded(spec: ModelSpec, named: Iterable[tuple[str, Tensor]]) -> Tensors:
         raise ModelError(
             f"tensor {adapted} is an adapter's: give the model from PEFT's merge_and_unload()"
         )
+    for name in [name for name in given.by_name if naming.unwrapped(name).startswith("v_head.")]:
+        notice("the new weights' v_head is left out: a value head is no part of the model")
+        del given.by_name[name]
     naming.tidy(spec, given)
     rename = naming.renamer(spec, given.by_name)
     for name, tensor in given.by_name.items():

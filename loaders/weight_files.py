@@ -12,6 +12,7 @@ from jax_engine.loaders.containers.safetensors import open_safetensors
 from jax_engine.loaders.json_files import read_json
 from jax_engine.loaders.model_files import ModelFiles
 from jax_engine.loaders.tensors import Tensors
+from jax_engine.models_flax.config import Config
 
 # For each load_format, the usual name of its one file, and the endings of files with other names.
 _KINDS = {
@@ -37,6 +38,9 @@ def open_tensors(files: ModelFiles, load_format: str, location: MapLocation) -> 
 
 
 def _fetch(files: ModelFiles, kinds: list[str]) -> tuple[str, list[Path]]:
+    if "safetensors" in kinds and (names := _names_in_config(files)):
+        return "safetensors", files.fetch(names)
+
     # Weights of the first kind that are all here need no question to the hub.
     here = files.names_here()
     names = _usual_names(kinds[0], files.folder, here)
@@ -52,6 +56,15 @@ def _fetch(files: ModelFiles, kinds: list[str]) -> tuple[str, list[Path]]:
     raise ModelError(f"{files.name} has no weights in {wanted} format: check that it is complete")
 
 
+def _names_in_config(files: ModelFiles) -> list[str]:
+    path = files.folder / "config.json"
+    config = Config(read_json(path) if path.exists() else {})
+    if not (name := config.text("transformers_weights", "")):
+        return []
+    _check_inside(name, path)
+    return _names_in_index(*files.fetch([name])) if name.endswith(".index.json") else [name]
+
+
 def _usual_names(kind: str, folder: Path, present: Collection[str]) -> list[str]:
     if kind not in _KINDS:
         return []
@@ -60,16 +73,22 @@ def _usual_names(kind: str, folder: Path, present: Collection[str]) -> list[str]
     if single in present:
         return [single]
     index = folder / f"{single}.index.json"
-    if not index.exists():
-        return []
+    return _names_in_index(index) if index.exists() else []
+
+
+def _names_in_index(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} has no 'weight_map'")
     names = sorted(set(map(str, weight_map.values())))
     for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ModelError(f"{index} names {name}, which is outside the model's folder")
+        _check_inside(name, index)
     return names
+
+
+def _check_inside(name: str, source: Path) -> None:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise ModelError(f"{source} names {name}, which is outside the model's folder")
 
 
 def _other_names(kind: str, present: Collection[str]) -> list[str]:

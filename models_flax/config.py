@@ -14,10 +14,11 @@ class Config:
     """A key that is absent or null takes the default; with no default it is an error."""
 
     values: Mapping[str, Any]
+    file: str = "config.json"
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """These fill only the keys that are absent, because null often means "off"."""
-        return Config({**defaults, **self.values})
+        return Config({**defaults, **self.values}, self.file)
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
@@ -53,7 +54,7 @@ class Config:
         value = self._get(key, default)
         if not any(value == each and type(value) is type(each) for each in supported):
             raise ModelError(
-                f"{key} {reprlib.repr(value)} in config.json is not supported; these are: "
+                f"{key} {reprlib.repr(value)} in {self.file} is not supported; these are: "
                 + ", ".join(map(str, supported))
             )
         return value
@@ -71,18 +72,18 @@ class Config:
         """Settings that must be off."""
         for key in keys:
             if value := self.values.get(key):
-                raise ModelError(f"{key} {reprlib.repr(value)} in config.json is not supported")
+                raise ModelError(f"{key} {reprlib.repr(value)} in {self.file} is not supported")
 
     def _get(self, key: str, default: Any) -> Any:
         value = self.values.get(key)
         if value is None and default is None:
-            raise ModelError(f"config.json has no {key!r}")
+            raise ModelError(f"{self.file} has no {key!r}")
         return default if value is None else value
 
     def _require(self, key: str, value: Any, is_valid: bool, expected: str) -> Any:
         if not is_valid:
             raise ModelError(
-                f"{key!r} in config.json must be {expected}, not {reprlib.repr(value)}"
+                f"{key!r} in {self.file} must be {expected}, not {reprlib.repr(value)}"
             )
         return value
 

@@ -48,7 +48,7 @@ class Parts:
             head_dim=shape.head_dim,
             scale=scale,
             soft_cap=self.spec.attention_cap,
-            causal=not self.spec.is_encoder,
+            causal=self.spec.is_causal,
         )
 
 

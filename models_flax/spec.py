@@ -54,6 +54,8 @@ class PoolerSpec:
     activates: bool  # By default.
     step_tag_id: int | None = None
     label_tokens: tuple[str, ...] = ()  # The head's rows for these stand in for a classifier.
+    padding_id: int | None = None  # LAST pooling passes over these at the end of a text.
+    dimensions: int | None = None  # How many of an embedding's values are kept, by default.
     # Texts are prepared as sentence-transformers does it.
     prefix: str = ""
     lower_case: bool = False
@@ -76,8 +78,8 @@ class ModelSpec:
     pooler: PoolerSpec | None = None  # None generates.
     default_length: int | None = None  # If the model is meant for fewer than max_positions.
 
-    # An encoder attends both ways, and has its norms after the residual sums.
-    is_encoder: bool = False
+    is_causal: bool = True  # If not, it attends both ways, and so takes each text in one step.
+    is_encoder: bool = False  # BERT's kind, which has its norms after the residual sums.
     token_types: int = 0
     position_pad: int | None = None  # RoBERTa's positions count on from its padding id.
 

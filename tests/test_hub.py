@@ -1,18 +1,20 @@
 """Models by hub name. The hub's client reads its address at import, so each case is a process."""
 
+import functools
 import os
 import subprocess
 import sys
 from errno import ENOSPC
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from jax_engine import LLM, ModelError
 from jax_engine.loaders import model_files
 from tests.support import fake_hub
 from tests.support.helpers import first_output, greedy, refused
 from tests.support.pytorch_files import as_shards, state_of
-from tests.support.tiny_models import write_model
+from tests.support.tiny_models import CONFIG, write_model
 
 pytestmark = pytest.mark.hub
 
@@ -57,6 +59,20 @@ def test_pytorch_shards_are_downloaded_when_there_are_no_safetensors(llm, tmp_pa
     expected = first_output(llm, "The dog", greedy(8)).text + "\n"
     assert online.stdout.decode() == offline.stdout.decode() == expected
     assert set(downloaded) == {path.name for path in folder.iterdir()} - {"optimizer.pt"}
+
+
+def test_a_busy_hub_is_asked_again_but_not_for_ever(tiny_model, tmp_path, monkeypatch):
+    def fetch(*faults):
+        with fake_hub.serving(tiny_model, faults) as (address, _):
+            download = functools.partial(snapshot_download, endpoint=address)
+            monkeypatch.setattr(model_files, "snapshot_download", download)
+            return model_files.ModelFiles("tiny/llama", token=False, cache_dir=tmp_path).config()
+
+    with refused("could not be fetched.*503", ModelError):
+        fetch(*[503] * 6)
+    with refused("could not be fetched.*Bad request", ModelError):
+        fetch(400)
+    assert fetch(429, 500, 503) == CONFIG
 
 
 def test_a_full_disk_is_named(monkeypatch, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jax_engine import ModelError, convert
 from tests.support import families, quantized
@@ -31,6 +32,8 @@ CASES = {
     "fused": ("phi-3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
     "transposed": ("gpt-2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "tables": ("mistral", TABLES),
+    "mica": ("mistral", {**ATTENTION, "init_lora_weights": "mica"}),
+    "nora": ("mistral", {**ATTENTION, "init_lora_weights": "nora"}),
     "tied tables": ("qwen3", TABLES),
     "tied adapters": ("qwen3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "saved head": ("qwen3", {**ATTENTION, "modules_to_save": ["lm_head", "input_layernorm"]}),
@@ -96,6 +99,8 @@ def test_it_is_merged_before_it_is_quantized_or_converted(saved, tmp_path):
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
+        ({"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS'.*needs a classifier"),
+        ({"alpha_pattern": [2]}, "'alpha_pattern' in adapter_config.json must be an object"),
         ({"lora_alpha": "6"}, "lora_alpha .* must be a number"),
     ],
 )
@@ -103,6 +108,21 @@ def test_an_adapter_that_would_merge_wrongly_is_refused(saved, tmp_path, changes
     edit_json(shutil.copytree(saved / "adapter", tmp_path / "a") / "adapter_config.json", **changes)
     with refused(cause, ModelError):
         load(saved / "base", lora=tmp_path / "a")
+
+
+def test_a_trainers_adapter_stands_for_its_base_model_with_it(saved, tmp_path):
+    def as_compiled_and_checkpointed(name):
+        return "_orig_mod." + name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn")
+
+    folder = shutil.copytree(saved / "adapter", tmp_path / "checkpoint-500")
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    save_file({as_compiled_and_checkpointed(name): each for name, each in tensors.items()}, path)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(saved / "base"))
+    with load(folder) as alone, load(saved / "base", lora=saved / "adapter") as both:
+        assert_same_weights(alone, both)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with refused("only an adapter.*there is no folder .*gone.*give this as `lora`", ModelError):
+        load(folder)
 
 
 def test_the_wrong_model_or_folder_is_refused(saved, tiny_model):

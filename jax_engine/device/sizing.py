@@ -106,7 +106,7 @@ def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.De
         )
     seqs = options.max_num_seqs or defaults.max_seqs
     tokens = options.max_num_batched_tokens or max(defaults.max_tokens, seqs)
-    if spec.is_encoder and tokens < length:
+    if not spec.is_causal and tokens < length:
         if options.max_num_batched_tokens is not None:
             raise InvalidInputError(
                 f"an encoder takes each text in one step, so max_num_batched_tokens ({tokens}) "
@@ -116,7 +116,7 @@ def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.De
     seqs = min(seqs, tokens)
     page_size = options.block_size or _page_size(defaults.min_page_size, seqs, length)
     pages = seqs * ceil_div(length, page_size)
-    if spec.is_encoder:  # It needs pages only for the two steps in flight.
+    if not spec.is_causal:  # It needs pages only for the two steps in flight.
         pages = min(pages, seqs + 2 * ceil_div(tokens, page_size))
     return Limits(
         max_seqs=seqs,
@@ -125,7 +125,7 @@ def _wanted_limits(spec: ModelSpec, options: EngineOptions, defaults: backend.De
         page_size=page_size,
         num_pages=pages,
         rope_switch=spec.rope_switch,
-        whole_prompts=spec.is_encoder,
+        whole_prompts=not spec.is_causal,
     )
 
 

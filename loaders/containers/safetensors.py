@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the names of the narrow floats.
 import numpy as np
@@ -27,12 +28,16 @@ def open_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     # The library checks the header. We do the reading, because it cannot give NumPy an FP8 array.
     with reading(path), safe_open(path, framework="numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
-        read = functools.partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
-        yield name, Tensor(shape, dtype, path, read)
+        header.pop("__metadata__", None)
+        # Its check also passes entries in forms that the format does not have.
+        tensors = {name: _tensor(path, file.tell(), entry) for name, entry in header.items()}
+    yield from tensors.items()
+
+
+def _tensor(path: Path, start: int, entry: dict[str, Any]) -> Tensor:
+    shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
+    read = functools.partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
+    return Tensor(shape, dtype, path, read)
 
 
 def _read(
@@ -40,5 +45,5 @@ def _read(
 ) -> np.ndarray:
     # Mapped for each read: a file that stays mapped counts as the process's memory.
     with reading(path):
-        flat = np.memmap(path, dtype, "r", offset, math.prod(shape))
-    return np.asarray(np.asarray(flat).reshape(shape)[index])
+        whole = np.asarray(np.memmap(path, dtype, "r", offset, math.prod(shape))).reshape(shape)
+    return np.asarray(whole[index])

@@ -39,8 +39,9 @@ def read_scheme(values: Mapping[str, Any], spec: ModelSpec, asked: str | None) -
     method = settings.text("quant_method", "bitsandbytes" if is_old_bitsandbytes else None).lower()
     if method not in _SCHEMES:
         known = ", ".join(name for name in _SCHEMES if name != Converted.method)
+        file = settings.text("file", "config.json")
         raise ModelError(
-            f"the quant_method {method!r} in config.json is not supported: use the unquantized "
+            f"the quant_method {method!r} in {file} is not supported: use the unquantized "
             f"model, or one in any of {known}"
         )
     scheme = _SCHEMES[method](settings, spec)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.families import bert, gemma, gpt2, llama, phi, poolers, qwen
@@ -30,7 +32,12 @@ _FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
     "XLMRoberta": (bert.roberta, ("xlm-roberta",)),
 }
 _SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", *poolers.SUFFIXES)
-_ARCHITECTURE = re.compile(f"({'|'.join(_FAMILIES)})(?:Text)?({'|'.join(_SUFFIXES)})")
+_ARCHITECTURE = re.compile(f"(?:FSDP)?({'|'.join(_FAMILIES)})(?:Text)?({'|'.join(_SUFFIXES)})")
+# Trainers save the name of the class that wraps the model. Its model_type then gives the family.
+_WRAPPER = re.compile(
+    r"(?:FSDP)?(?:OptimizedModule|(?:Distributed|FullySharded)?DataParallel|DeepSpeedEngine"
+    rf"|\w+WithValueHead|(?:Peft|Lora)Model({'|'.join(_SUFFIXES)})?)"
+)
 MAX_LAYERS = MAX_EXPERTS = 1024
 
 
@@ -40,26 +47,35 @@ def text_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**inner, **{k: v for k, v in values.items() if v is not None or k not in inner}}
 
 
+def by_model_type(values: dict[str, Any]) -> dict[str, Any]:
+    """Where the architecture and the model_type name two families, transformers goes by type."""
+    match, family = _ARCHITECTURE.fullmatch(_name_in(values)), _family_of(values.get("model_type"))
+    if match is None or family in (None, match[1]):
+        return values
+    notice(f"config.json names {match[0]}, and is read as its model_type says, as {family}")
+    return {**values, "architectures": [f"{family}{match[2]}"]}
+
+
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     config = Config(text_settings(values))
-    names = values.get("architectures") or values.get("model_type")
-    name = str(names[0] if isinstance(names, list) else names)
-    match = _ARCHITECTURE.fullmatch(name)
-    by_type = (family for family, (_, model_types) in _FAMILIES.items() if name in model_types)
-    family, suffix = match.groups() if match else (next(by_type, None), "")
-    if "AutoModelForCausalLM" in config.section("auto_map") and family is None:
-        raise ModelError(f"architecture {name!r} needs remote code, which jax-engine never runs")
-    if family is None:
-        raise ModelError(
-            f"architecture {name!r} is not supported; the families are: {', '.join(_FAMILIES)}"
-        )
+    family, suffix = _architecture(values)
+    config.refuse("configuration_files")
+    if not family.startswith("Gemma4"):
+        config.refuse("per_layer_config")
     for key in ("num_hidden_layers", "n_layer"):
         if config.size(key, 1) > MAX_LAYERS:
             raise ModelError(f"{key} in config.json is above the limit of {MAX_LAYERS}")
 
     spec = _FAMILIES[family][0](config)
+    if spec.is_causal and not config.flag("is_causal", True):
+        spec = _bidirectional(spec)
     is_bare_encoder = spec.is_encoder and suffix not in poolers.SUFFIXES
     spec = poolers.with_pooler(spec, config, "Model" if is_bare_encoder else suffix)
+    if spec.pooler is None and not spec.is_causal:
+        raise ModelError(
+            "is_causal is false in config.json, and such a model cannot generate: give "
+            "runner='pooling', or set is_causal in hf_overrides"
+        )
     for shape in {layer.shape for layer in spec.layers}:
         if spec.num_heads % shape.num_kv_heads:
             raise ModelError(
@@ -75,3 +91,41 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
                 f"config.json chooses {shape.experts.chosen} of {shape.experts.count} experts"
             )
     return spec
+
+
+def _architecture(values: Mapping[str, Any]) -> tuple[str, str]:
+    """The family, and what follows it in the architecture's name."""
+    name, by_type = _name_in(values), _family_of(values.get("model_type"))
+    if match := _ARCHITECTURE.fullmatch(name):
+        return match[1], match[2]
+    if family := _family_of(name):
+        return family, ""
+    if by_type and (match := _WRAPPER.fullmatch(name)):
+        return by_type, match[1] or ""
+    if "AutoModelForCausalLM" in Config(values).section("auto_map"):
+        raise ModelError(f"architecture {name!r} needs remote code, which jax-engine never runs")
+    # Any other subclass may compute something else than the family that its model_type names.
+    cure = f". If it computes what {by_type} does, set `architectures` in hf_overrides"
+    raise ModelError(
+        f"architecture {name!r} is not supported; the families are: {', '.join(_FAMILIES)}"
+        + (cure if by_type else "")
+    )
+
+
+def _name_in(values: Mapping[str, Any]) -> str:
+    names = values.get("architectures") or values.get("model_type")
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def _family_of(model_type: object) -> str | None:
+    return next((name for name, (_, types) in _FAMILIES.items() if model_type in types), None)
+
+
+def _bidirectional(spec: ModelSpec) -> ModelSpec:
+    """The kernels have no window on both sides, so a text must be too short to need one."""
+    reach = min((each.window + 1 for each in spec.layers if each.window), default=None)
+    if reach is not None and reach < spec.max_positions:
+        notice(f"with is_causal false, the sliding_window limits a text to {reach} tokens")
+        spec = replace(spec, max_positions=reach)
+    layers = tuple(replace(layer, window=None) for layer in spec.layers)
+    return replace(spec, layers=layers, is_causal=False)

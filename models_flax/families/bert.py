@@ -26,7 +26,7 @@ _NAMES = Names(
 
 
 def bert(config: Config) -> ModelSpec:
-    config.refuse("is_decoder", "add_cross_attention")
+    config.refuse("is_decoder", "is_causal", "add_cross_attention")
     config.choice("position_embedding_type", ["absolute"], "absolute")
     config = config.with_defaults(hidden_act="gelu", max_position_embeddings=512)
     shape = read_shape(config, num_kv_heads=config.size("num_attention_heads"))
@@ -34,6 +34,7 @@ def bert(config: Config) -> ModelSpec:
         config,
         [LayerSpec(shape=shape, rope=None)] * config.size("num_hidden_layers"),
         names=_NAMES,
+        is_causal=False,
         is_encoder=True,
         token_types=config.size("type_vocab_size", 2),
         norm="layer",

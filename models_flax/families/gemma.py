@@ -34,6 +34,7 @@ _NAMES = Names(
         r"(^|\.)((vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\.",
     ),
 )
+_PER_LAYER = {"head_dim", "intermediate_size", "num_key_value_heads", "sliding_window"}
 
 
 def gemma2(config: Config) -> ModelSpec:
@@ -121,7 +122,10 @@ def _gemma4_overrides(config: Config, number: int, kind: str) -> dict[str, Any]:
         keys = [
             key for key in sections.values if str(key).zfill(8) == f"{number:08}" or key == kind
         ]
-        return {name: value for key in keys for name, value in sections.section(key).items()}
+        own = {name: value for key in keys for name, value in sections.section(key).items()}
+        if others := own.keys() - _PER_LAYER:
+            raise ModelError(f"{min(others)} in config.json's per_layer_config is not supported")
+        return own
     if kind == SLIDING:
         return {}
     heads = config.size("num_key_value_heads")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.pooling_types import POOLING_TYPES
@@ -20,12 +21,13 @@ _QWEN_STEP_TAG = 151_651
 
 def with_pooler(spec: ModelSpec, config: Config, suffix: str) -> ModelSpec:
     """`suffix` is what follows the family in the architecture's name."""
-    embedder = Config(config.section(EMBEDDER_KEY))
+    embedder = Config(config.section(EMBEDDER_KEY), "sentence-transformers' files")
     if suffix == "ForSequenceClassification" or config.values.get("classifier_from_token"):
         pooler = _sequence_classifier(spec, config)
+        if embedder.flag("is_cross_encoder", False):
+            pooler = _cross_encoder(pooler, embedder)
     elif suffix == "ForTokenClassification":
-        name = "classifier" if spec.is_encoder else "score"
-        pooler = _classifier(config, "ALL", Projection(name, _count_labels(config)))
+        pooler = _token_classifier(spec, config)
     elif suffix in ("ForRewardModel", "ForProcessRewardModel"):
         pooler = _reward_model(spec, config, is_process=suffix == "ForProcessRewardModel")
     elif suffix in SUFFIXES or EMBEDDER_KEY in config.values:
@@ -36,9 +38,15 @@ def with_pooler(spec: ModelSpec, config: Config, suffix: str) -> ModelSpec:
     return replace(spec, pooler=pooler, default_length=length)
 
 
-def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
+def _report_obstacles(settings: Config) -> None:
     if obstacle := settings.text("unsupported", ""):
         raise ModelError(f"this sentence-transformers model has {obstacle}, which is not supported")
+    for remark in settings.items("notices"):
+        notice(remark)
+
+
+def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
+    _report_obstacles(settings)
     projections = tuple(
         Projection(
             f"{dense.text('path')}.linear",
@@ -54,6 +62,7 @@ def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
         projections=projections,
         activation="normalize",
         activates=settings.flag("normalize", True),
+        dimensions=settings.count("truncate_dim") or None,
         prefix=settings.text("prefix", ""),
         lower_case=settings.flag("lower_case", False),
     )
@@ -77,7 +86,23 @@ def _sequence_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
             )
         labels = 1 if method == methods[0] else len(tokens)
     pooler = _classifier(config, "LAST", Projection("score", labels, bias=False))
-    return replace(pooler, label_tokens=tokens)
+    padding = config.values.get("pad_token_id")
+    has_padding = isinstance(padding, int) and not tokens
+    return replace(pooler, label_tokens=tokens, padding_id=padding if has_padding else None)
+
+
+def _token_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
+    labels = _count_labels(config)
+    if spec.names.positions is not None:  # BERT and GPT-2 are older than the common head.
+        return _classifier(config, "ALL", Projection("classifier", labels))
+    has_bias = config.flag("token_classification_bias", True)
+    return _classifier(config, "ALL", Projection("score", labels, has_bias))
+
+
+def _cross_encoder(pooler: PoolerSpec, settings: Config) -> PoolerSpec:
+    _report_obstacles(settings)
+    pooler = replace(pooler, lower_case=settings.flag("lower_case", False))
+    return _with_activation(pooler, settings.text("activation_fn", ""))
 
 
 def _classifier(config: Config, pooling: str, *projections: Projection) -> PoolerSpec:
@@ -86,16 +111,23 @@ def _classifier(config: Config, pooling: str, *projections: Projection) -> Poole
     # A cross-encoder names its own, under either of two keys.
     older = config.text("sbert_ce_default_activation_function", "")
     named = Config(config.section("sentence_transformers")).text("activation_fn", older)
-    kind = named.rpartition(".")[2]
-    if kind not in ("", "Identity", "Sigmoid"):
-        raise ModelError(f"the cross-encoder's activation {named!r} is not supported")
-    return PoolerSpec(
+    pooler = PoolerSpec(
         task="classify",
         pooling=pooling,
         projections=projections,
-        activation="sigmoid" if is_independent or kind == "Sigmoid" else "softmax",
-        activates=kind == "Sigmoid" if kind else problem != "regression",
+        activation="sigmoid" if is_independent else "softmax",
+        activates=problem != "regression",
     )
+    return _with_activation(pooler, named)
+
+
+def _with_activation(pooler: PoolerSpec, torch_class: str) -> PoolerSpec:
+    kind = torch_class.rpartition(".")[2]
+    if kind == "Sigmoid":
+        return replace(pooler, activation="sigmoid", activates=True)
+    if kind not in ("", "Identity"):
+        raise ModelError(f"the cross-encoder's activation {torch_class!r} is not supported")
+    return replace(pooler, activates=False) if kind else pooler
 
 
 def _reward_model(spec: ModelSpec, config: Config, *, is_process: bool) -> PoolerSpec:

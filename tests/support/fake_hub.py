@@ -11,8 +11,12 @@ COMMIT = "a" * 40
 
 
 @contextlib.contextmanager
-def serving(folder):
-    """Yields the server's address, and the names of the files that have been downloaded."""
+def serving(folder, faults=()):
+    """Yields the server's address, and the names of the files that have been downloaded.
+
+    The first requests get the statuses in `faults`.
+    """
+    faults = list(faults)
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     downloaded = []
 
@@ -20,7 +24,9 @@ def serving(folder):
         def do_GET(self):
             path = urlsplit(self.path).path
             name = path.rsplit("/", 1)[1]
-            if "/tiny/gated" in path:
+            if faults and "/tiny/" in path:
+                self.reply(faults.pop(0), headers={"Retry-After": "0"})
+            elif "/tiny/gated" in path:
                 self.reply(403, headers={"X-Error-Code": "GatedRepo"})
             elif "/tiny/llama" not in path:
                 self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
