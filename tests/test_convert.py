@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,24 @@ def test_a_conversion_that_breaks_off_leaves_nothing(
     with refused(cause, kind):
         jax_engine.convert(tiny_model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_conversion_that_is_told_to_stop_leaves_nothing(
+    tiny_model, tmp_path, monkeypatch, request, number
+):
+    def stop(*_):
+        assert list(tmp_path.glob(".*.unfinished"))
+        assert signal.getsignal(number) != signal.SIG_DFL  # Or this would end the tests.
+        signal.raise_signal(number)
+
+    before = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    monkeypatch.setattr(conversion, "_encode", stop)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        main(["convert", str(tiny_model), str(tmp_path / "out")])
+    assert not list(tmp_path.iterdir())
+    assert signal.getsignal(number) == signal.SIG_DFL
 
 
 def test_nothing_is_overwritten_and_no_option_is_ignored(tiny_model, tmp_path):
