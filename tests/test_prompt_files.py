@@ -6,11 +6,13 @@ import re
 
 import pytest
 
-from jax_engine import AsyncLLM
+from jax_engine import AsyncLLM, EngineOptions, SamplingParams, convert
 from jax_engine.serving.cli import main
-from jax_engine.serving.files.prompts import parse, read_lines
+from jax_engine.serving.files.model_digest import model_digest
+from jax_engine.serving.files.prompts import Line, parse, read_lines
 from jax_engine.serving.files.results import ResultFile
 from tests.support.helpers import first_output, greedy, refused
+from tests.support.tiny_models import edit_tensors, write_model
 
 pytestmark = pytest.mark.main_only
 
@@ -128,6 +130,96 @@ def test_an_interrupted_run_resumes_to_the_same_results(run, tmp_path, monkeypat
     assert len(results_in(tmp_path)) == 21
     monkeypatch.setattr(AsyncLLM, "__init__", None)  # Nothing is left to load the model for.
     assert run(content)[0] == 0
+
+
+def test_a_line_as_a_table_with_gaps_saves_it():
+    def parsed(**fields):
+        task = parse(Line(1, json.dumps(fields), True), as_chat=False)
+        return task.prompt, task.params(SamplingParams(), None)
+
+    counts = {"n": 2, "max_tokens": 4, "min_tokens": 1, "top_k": 5, "seed": 0, "logprobs": 0}
+    floats = {key: float(value) for key, value in counts.items()}
+    prompt, params = parsed(prompt_token_ids=[3.0], stop_token_ids=[7.0], **floats)
+    assert repr(prompt) == "{'prompt_token_ids': [3]}"
+    assert params == SamplingParams(stop_token_ids=[7], **counts)
+    structure = {"regex": "a", "json": None, "disable_any_whitespace": None}
+    _, params = parsed(prompt="a", logit_bias={"5": None, "6": 1}, structured_outputs=structure)
+    assert (params.logit_bias, params.structured_outputs.regex) == ({6: 1}, "a")
+    for fields in ({"max_tokens": 4.5}, {"seed": 1e20}):
+        with refused("must be an integer"):
+            parsed(prompt="a", **fields)
+
+
+def test_a_lines_tools_and_salt_reach_the_engine(llm, run, tmp_path, monkeypatch):
+    async def record(self, prompt, params, **options):
+        salts.append(options["cache_salt"])
+        return await submit(self, prompt, params, **options)
+
+    salts, submit, hello = [], AsyncLLM.submit, [{"role": "user", "content": "Hello"}]
+    monkeypatch.setattr(AsyncLLM, "submit", record)
+    chat = {
+        "tools": [{"type": "function", "function": {"name": "fetch"}}],
+        "chat_template_kwargs": {"preamble": "Be brief."},
+    }
+    lines = [
+        {"messages": hello, "cache_salt": "a", "prompt_logprobs": 0, **chat},
+        {"prompt": "a", "cache_salt": "b"},
+    ]
+    status, errors = run(jsonl(*lines, {"prompt": "a", "cache_salt": 7}))
+    assert (status, set(salts)) == (2, {"a", "b", 7})
+    assert re.search("line 3: cache_salt must be a string", errors)
+    assert "only copied" not in errors
+    [expected] = llm.chat(hello, greedy(1), use_tqdm=False, **chat)
+    ids = [int(*each) for each in results_in(tmp_path)[0]["prompt_logprobs"][1:]]
+    assert ids == expected.prompt_token_ids[1:]
+
+
+def nudge(tensors):
+    tensors["model.layers.1.mlp.up_proj.weight"][50, 7] += 1
+
+
+def test_a_run_does_not_resume_on_other_weights(tmp_path, capsys):
+    def run(*prompts):
+        (folder / "in.jsonl").write_bytes(jsonl(*prompts))
+        files = ["--input", str(folder / "in.jsonl"), "--output", str(output)]
+        return main(["generate", str(folder), *files, *FLAGS])
+
+    output = (folder := write_model(tmp_path)) / "out.jsonl"
+    assert run("a") == 0
+    earlier = output.read_bytes()
+    edit_tensors(folder, nudge)
+    assert (run("a", "b"), output.read_bytes()) == (2, earlier)
+    assert "has results of another model" in capsys.readouterr().err
+    write_model(folder)  # The same content, written later.
+    assert (run("a", "b"), len(results_in(folder))) == (0, 2)
+
+
+def test_a_models_digest_follows_each_file_that_is_read(tmp_path):
+    base, other = write_model(tmp_path / "base"), write_model(tmp_path / "other")
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    (adapter / "adapter_model.safetensors").write_text("")
+    (other / "generation_config.json").write_text("{}")
+    snapshot = write_model(tmp_path / "cache/models--tiny--llama/snapshots" / ("a" * 40))
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    orbax = convert(base, tmp_path / "orbax")
+    for model, options, path, matters in [
+        (base, {}, base / "optimizer.pt", False),
+        (base, {}, base / "trainer_state.json", False),
+        (base, {}, base / "config.json", True),
+        (base, {}, base / "chat_template.jinja", True),
+        (base, {"tokenizer": other}, other / "tokenizer.json", True),
+        (base, {"generation_config": other}, other / "generation_config.json", True),
+        (base, {"lora": adapter}, adapter / "adapter_model.safetensors", True),
+        (adapter, {}, base / "model.safetensors", True),
+        (orbax, {}, next(orbax.glob("weights/state/ocdbt*/d/*")), True),
+        ("tiny/llama", {"download_dir": tmp_path / "cache"}, snapshot / "model.safetensors", True),
+    ]:
+        arguments = str(model), EngineOptions.from_keywords(**options)
+        before = model_digest(*arguments)
+        path.write_text("changed")
+        assert (model_digest(*arguments) != before) == matters, path
 
 
 def test_an_output_that_is_not_this_runs_is_left_alone(run, tmp_path):

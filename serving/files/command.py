@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 import jax_engine
 from jax_engine import EngineOptions, InvalidInputError, SamplingParams
 from jax_engine.serving import flags
+from jax_engine.serving.files.model_digest import model_digest
 from jax_engine.serving.files.prompts import Line, parse, read_lines
 from jax_engine.serving.files.results import ResultFile, open_results
 from jax_engine.serving.server.logprobs import for_json
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace, sampling: dict[str, Any]) -> int:
             return 0
         llm = jax_engine.AsyncLLM(arguments.model, **engine_options)
         try:
+            if arguments.output not in (None, "-"):
+                results.keep_to(model_digest(arguments.model, options))
             params = dataclasses.replace(llm.get_default_sampling_params(), **sampling)
             with tqdm(total=len(lines), initial=len(done), unit="prompt", disable=None) as bar:
                 job = _Job(arguments, options.seed, llm, params, results, bar)
@@ -92,8 +95,12 @@ class _Job:
                 _tell(f"the key {name!r} is no sampling parameter, and is only copied")
         # A seed that follows from the line gives the same result after an interruption.
         seed = None if self.seed is None else int(_digest(self.seed, key), 16)
-        params = dataclasses.replace(self.params, **{"seed": seed, **task.sampling})
-        with await self.llm.submit(task.prompt, params) as stream:
+        params, prompt = task.params(self.params, seed), task.prompt
+        if task.chat_options:
+            prompt = await self.llm.render_chat(prompt, **task.chat_options)
+        with await self.llm.submit(
+            prompt, params, add_special_tokens=not task.chat_options, cache_salt=task.cache_salt
+        ) as stream:
             [result] = await stream.finish()
         if cause := next((each.error for each in result.outputs if each.error), None):
             self._fail(line, cause, FAILED_LINES)

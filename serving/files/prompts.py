@@ -14,6 +14,9 @@ from jax_engine import InvalidInputError, SamplingParams, StructuredOutputsParam
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _SAMPLING_KEYS = [field.name for field in dataclasses.fields(SamplingParams)]
+_CHAT_KEYS = {"tools": list, "chat_template_kwargs": dict}
+_DEEPEST = 200  # Well within what Python can write to the results, and read back.
+_TOO_MUCH = "its JSON is too deep, or has a number that is too long"
 # Bytes that cannot be decoded become a lone surrogate, so that only their own line fails.
 _MARK_DAMAGE = "jax-engine.mark"
 _DAMAGE = re.compile("[\ud800-\udfff]")
@@ -30,7 +33,17 @@ class Task(NamedTuple):
     given: Any  # The line's text, or its JSON value.
     prompt: Any  # As the engine takes it. A list is a conversation.
     sampling: dict[str, Any]
+    chat_options: dict[str, Any]
+    cache_salt: Any
     unused_keys: list[str]
+
+    def params(self, defaults: SamplingParams, seed: int | None) -> SamplingParams:
+        try:
+            return dataclasses.replace(defaults, **{"seed": seed, **self.sampling})
+        except InvalidInputError:
+            raise
+        except (ValueError, OverflowError):
+            raise InvalidInputError(_TOO_MUCH) from None
 
 
 def read_lines(name: str) -> list[Line]:
@@ -60,19 +73,52 @@ def parse(line: Line, *, as_chat: bool) -> Task:
     except json.JSONDecodeError as error:
         raise InvalidInputError(f"it is not JSON: {error.msg}, at column {error.colno}") from None
     except (ValueError, RecursionError):
-        raise InvalidInputError("its JSON is too deep, or has a number that is too long") from None
+        raise InvalidInputError(_TOO_MUCH) from None
+    if _is_deeper(given, _DEEPEST):
+        raise InvalidInputError(_TOO_MUCH)
     fields = {"prompt": given} if isinstance(given, str) else given
     if not isinstance(fields, dict):
         raise InvalidInputError("it must be a JSON object or a string")
-    fields = {key: value for key, value in fields.items() if value is not None}
-    sampling = {key: fields.pop(key) for key in _SAMPLING_KEYS if key in fields}
+    fields = _without_nulls(fields)
+    sampling = {key: _from_table(fields.pop(key)) for key in _SAMPLING_KEYS if key in fields}
     if isinstance(structure := sampling.get("structured_outputs"), dict):
         known = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
         if unknown := [key for key in structure if key not in known]:
             raise InvalidInputError(f"structured_outputs has no field {unknown[0]!r}")
         sampling["structured_outputs"] = StructuredOutputsParams(**structure)
+    prompt, salt = _prompt_in(fields, as_chat), fields.pop("cache_salt", None)
+    chat_options = {
+        key: fields.pop(key)
+        for key, kind in _CHAT_KEYS.items()
+        if isinstance(prompt, list) and isinstance(fields.get(key), kind)
+    }
     unused = [key for key in fields if key not in _PROMPT_KEYS]
-    return Task(given, _prompt_in(fields, as_chat), sampling, unused)
+    return Task(given, prompt, sampling, chat_options, salt, unused)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _from_table(value: Any) -> Any:
+    """A table with gaps is saved with floats for its integers, and nulls for absent fields."""
+    if isinstance(value, list):
+        return list(map(_from_table, value))
+    if isinstance(value, dict):
+        return _without_nulls(value)
+    # A larger float may not be the integer that was meant.
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        nests = (each for each in level if isinstance(each, list | dict))
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+        if not level:
+            return False
+    return True
 
 
 def _prompt_in(fields: dict[str, Any], as_chat: bool) -> Any:
@@ -84,7 +130,9 @@ def _prompt_in(fields: dict[str, Any], as_chat: bool) -> Any:
         if not (are_messages and value and "role" in value[0]):
             raise InvalidInputError(f"{key} must be a list of objects with a role and a content")
         return value
-    return [{"role": "user", "content": value}] if as_chat and key == "prompt" else {key: value}
+    if key == "prompt_token_ids":
+        return {key: _from_table(value)}
+    return [{"role": "user", "content": value}] if as_chat else {key: value}
 
 
 def _is_json(text: str) -> bool:

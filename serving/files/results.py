@@ -19,9 +19,20 @@ class ResultFile:
     def __init__(self, file: BinaryIO, name: str, settings: str) -> None:
         self.done: set[str] = set()  # The keys of the results that it has.
         self._file, self._name, self._settings = file, name, settings
+        self._models: set[str] = set()  # The digests in those results.
+        self._model: dict[str, str] = {}
+
+    def keep_to(self, model: str) -> None:
+        """`model` is a digest of the model's files."""
+        if self._models - {model}:
+            raise InvalidInputError(
+                f"{self._name} has results of another model, as the files under this name have "
+                "changed since: bring the old ones back to resume, or name another --output"
+            )
+        self._model = {"model": model}
 
     def write(self, line: int, key: str, fields: dict[str, Any]) -> None:
-        record = {"line": line, **fields, "key": key, "settings": self._settings}
+        record = {"line": line, **fields, "key": key, "settings": self._settings, **self._model}
         # A lone surrogate, which a JSON escape can spell, goes back to that escape.
         unwritten = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         try:
@@ -53,7 +64,7 @@ class ResultFile:
         try:
             record = json.loads(text)
             key, settings = str(record["key"]), record["settings"]
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             is_cut = isinstance(error, ValueError) and not text.endswith(b"\n")
             if is_cut and _START.startswith(text[: len(_START)]):
                 return False
@@ -66,6 +77,8 @@ class ResultFile:
                 "resume, or name another --output"
             )
         self.done.add(key)
+        if "model" in record:  # The first release wrote none.
+            self._models.add(str(record["model"]))
         return True
 
 
