@@ -137,8 +137,8 @@ class ModelFiles:
             settings = Config(read_json(path), path.name).section("quantization")
             if settings.get("quant_algo"):  # Without one, only the KV cache is quantized.
                 return {**settings, "quant_method": "modelopt", "file": path.name}
-        if isinstance(settings := config.get("quantization"), dict) and "bits" in settings:
-            return {**settings, "quant_method": "mlx"}
+        if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+            return {**mlx, "quant_method": "mlx"}
         return None
 
     @property

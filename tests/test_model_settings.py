@@ -139,6 +139,11 @@ def test_the_model_type_wins_over_the_architecture_but_not_over_an_override(tmp_
         assert spec.layers[0].window == window
 
 
+def test_an_unknown_model_type_is_named(tmp_path, caplog):
+    source_of(tmp_path, {"config.json": CONFIG | {"model_type": "llama_bidirec"}})
+    assert "'llama_bidirec' is unknown, so it is read as LlamaForCausalLM" in caplog.text
+
+
 def test_a_checkpoint_from_within_a_trainer(llm, tmp_path, caplog):
     def edit(tensors):
         tensors["model.layers.0.mlp._extra_state"] = np.ones(3, np.uint8)
@@ -158,6 +163,9 @@ def test_a_checkpoint_from_within_a_trainer(llm, tmp_path, caplog):
     with small_llm(folder) as own, small_llm(convert(folder, tmp_path / "out")) as converted:
         assert_same_weights(own, llm)
         assert_same_weights(converted, llm)
+        own.update_weights(folder)
+        assert_same_weights(own, llm)
+    assert "the new weights' v_head is left out" in caplog.text
     assert "the checkpoint's v_head is left out" in caplog.text
     assert "adapter (adapter_config.json) beside the weights" in caplog.text
     edit_json(folder / "config.json", transformers_weights="../last.safetensors")

@@ -49,8 +49,11 @@ def text_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def by_model_type(values: dict[str, Any]) -> dict[str, Any]:
     """Where the architecture and the model_type name two families, transformers goes by type."""
-    match, family = _ARCHITECTURE.fullmatch(_name_in(values)), _family_of(values.get("model_type"))
-    if match is None or family in (None, match[1]):
+    match, model_type = _ARCHITECTURE.fullmatch(_name_in(values)), values.get("model_type")
+    if match is None or not model_type or (family := _family_of(model_type)) == match[1]:
+        return values
+    if family is None:
+        notice(f"config.json's model_type {model_type!r} is unknown, so it is read as {match[0]}")
         return values
     notice(f"config.json names {match[0]}, and is read as its model_type says, as {family}")
     return {**values, "architectures": [f"{family}{match[2]}"]}
