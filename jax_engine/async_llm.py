@@ -6,32 +6,43 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
 from jax_engine import checks
+from jax_engine.deadlines import DeadlineIterator
 from jax_engine.engine_thread import EngineThread, Subscription
 from jax_engine.errors import InvalidInputError
 from jax_engine.generating.factory import GenerationFactory
+from jax_engine.generating.generation import Generation
+from jax_engine.generating.matching import MaskThreads
 from jax_engine.hosts.replay import Leader
 from jax_engine.info import EngineStats
-from jax_engine.loaded import LoadedModel, Params, as_list
+from jax_engine.loaded import LoadedModel, Params, as_list, refuse_adapter
 from jax_engine.output_stream import Mailbox, OutputStream, extend, snapshot
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 from jax_engine.pooling import calls as pooling
-from jax_engine.sampling_params import SamplingParams
+from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.scheduling.call import Call
-from jax_engine.scheduling.jobs import Job
+from jax_engine.scheduling.jobs import Job, set_priority
+from jax_engine.text.chat import template_options
+from jax_engine.text.grammar_builder import GrammarBuilder
 from jax_engine.text.prompt_types import Conversation, Prompt
-from jax_engine.text.prompts import template_options
+from jax_engine.text.prompts import naming_prompt
+from jax_engine.threads import Preparers
 
 T = TypeVar("T")
 
-# Tokenizers and grammar builders release the GIL, so a slow one holds up only its own thread.
-_PREPARING_THREADS = 16
 _CLOSED = "this AsyncLLM is closed"
 _SECONDS_TO_STOP = 30
 
@@ -53,7 +64,11 @@ class AsyncLLM(LoadedModel):
     ) -> None:
         checks.optional(checks.number(0, math.inf, open_below=True))("step_timeout", step_timeout)
         self._thread = EngineThread(self._load(model, mesh, options), step_timeout)
-        self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "jax-engine-prepare")
+        self._preparers, self._masks, self._step_timeout = Preparers(), MaskThreads(), step_timeout
+        self._builder: GrammarBuilder | None = None
+        if isinstance(factory := self._requests, GenerationFactory) and factory.grammars:
+            factory.mask_threads, self._builder = self._masks, GrammarBuilder(factory.grammars)
+            weakref.finalize(self, self._builder.close)
         self._aborters: dict[str, set[Callable[[], None]]] = {}
         weakref.finalize(self, self._thread.end, _CLOSED)
         if isinstance(self._member, Leader):
@@ -67,9 +82,13 @@ class AsyncLLM(LoadedModel):
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
+        lora_request: None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields all of one request's output so far, each time that it has grown."""
-        with await self.submit(prompt, sampling_params, request_id) as stream:
+        refuse_adapter(lora_request)
+        with await self.submit(prompt, sampling_params, request_id, priority=priority) as stream:
             if len(stream.request_ids) != 1:
                 raise InvalidInputError("generate takes one prompt; submit takes many")
             yield snapshot(whole := await anext(stream))
@@ -85,6 +104,8 @@ class AsyncLLM(LoadedModel):
         *,
         add_special_tokens: bool = True,
         truncate_prompt_tokens: int | None = None,
+        cache_salt: str | None = None,
+        priority: int = 0,
         on_output: Callable[[RequestOutput], None] | None = None,
     ) -> OutputStream[RequestOutput]:
         """Checks all the prompts, starts them, and returns the stream of what they add.
@@ -95,10 +116,13 @@ class AsyncLLM(LoadedModel):
             self._prepare_any,
             prompts,
             sampling_params,
+            cache_salt,
             add_special_tokens=add_special_tokens,
             keep_last=truncate_prompt_tokens,
         )
-        return await self._start(prepare, request_id, on_output)
+        return await self._start(
+            prepare, (prompts, sampling_params), priority, request_id, on_output
+        )
 
     async def render_chat(
         self,
@@ -109,6 +133,7 @@ class AsyncLLM(LoadedModel):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        split_special_tokens: bool = False,
     ) -> str:
         """The prompt that `LLM.chat` would use. Submit it with `add_special_tokens=False`."""
         options = template_options(
@@ -118,7 +143,10 @@ class AsyncLLM(LoadedModel):
             tools,
             chat_template_kwargs,
         )
-        return await self._off_the_loop(lambda: self._prompts.render_chat(messages, **options))
+        render = functools.partial(
+            self._prompts.render_chat, messages, options, split_special_tokens=split_special_tokens
+        )
+        return await self._off_the_loop(render, (messages, tools))
 
     async def encode(
         self,
@@ -127,12 +155,15 @@ class AsyncLLM(LoadedModel):
         *,
         pooling_task: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
     ) -> list[PoolingRequestOutput]:
         """Like the other pooling methods, it is `LLM`'s, and cancelling it aborts its requests."""
         factory = self._pooling
         task = factory.default_task if pooling_task is None else pooling_task
         arguments = task, as_list(prompts), pooling_params, truncate_prompt_tokens
-        return await self._pool(lambda: pooling.prepare(factory, *arguments))
+        return await self._pool(
+            lambda: pooling.prepare(factory, *arguments), arguments[1], priority
+        )
 
     async def embed(
         self, prompts: Prompt | Iterable[Prompt], **options: Any
@@ -150,9 +181,10 @@ class AsyncLLM(LoadedModel):
         *,
         pooling_params: pooling.Params = None,
         truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
     ) -> list[PoolingRequestOutput]:
         arguments = self._pooling, as_list(prompts), pooling_params, truncate_prompt_tokens
-        return await self._pool(lambda: pooling.reward_jobs(*arguments))
+        return await self._pool(lambda: pooling.reward_jobs(*arguments), arguments[1], priority)
 
     async def score(
         self,
@@ -162,11 +194,14 @@ class AsyncLLM(LoadedModel):
         pooling_params: pooling.Params = None,
         truncate_prompt_tokens: int | None = None,
         chat_template: str | None = None,
+        priority: int = 0,
     ) -> list[PoolingRequestOutput]:
         scoring = pooling.Scoring(self._pooling, as_list(queries), as_list(documents))
         return scoring.scores(
             await self._pool(
-                lambda: scoring.jobs(pooling_params, truncate_prompt_tokens, chat_template)
+                lambda: scoring.jobs(pooling_params, truncate_prompt_tokens, chat_template),
+                scoring.queries + scoring.documents,
+                priority,
             )
         )
 
@@ -181,8 +216,13 @@ class AsyncLLM(LoadedModel):
         if not self._options.enforce_eager:
             member, alone = self._member, self._runner.warm_up
             await self._off_the_loop(member.warm_up if isinstance(member, Leader) else alone)
-        if isinstance(self._requests, GenerationFactory):
-            await self._off_the_loop(self._requests.warm_up)
+        if (builder := self._builder) is not None:
+            # The first grammar indexes the vocabulary, and holds the GIL while it does.
+            params = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
+            with contextlib.suppress(InvalidInputError):  # Requests that need it will hear why.
+                settings = await self._off_the_loop(lambda: self._factory.settings(params))
+                assert settings.grammar is not None
+                await builder.build(settings.grammar)
 
     async def reset_prefix_cache(self) -> bool:
         self._thread.reset_prefix_cache()
@@ -190,8 +230,12 @@ class AsyncLLM(LoadedModel):
 
     async def update_weights(self, source: Any) -> None:
         """Like `sleep` and `wake_up`, it is `LLM`'s. Calls that come later wait for it."""
-        chore = await self._off_the_loop(lambda: self._keeper.update(source))
-        await asyncio.wrap_future(self._thread.when_idle(chore))
+        with contextlib.ExitStack() as stack:
+            is_lazy = isinstance(source, Iterable) and not isinstance(source, Collection)
+            if is_lazy and not hasattr(source, "state_dict"):
+                source = stack.enter_context(DeadlineIterator(source, self._step_timeout))
+            chore = await self._off_the_loop(lambda: self._keeper.update(source))
+            await asyncio.wrap_future(self._thread.when_idle(chore))
 
     async def sleep(self, level: int = 1) -> None:
         await asyncio.wrap_future(self._thread.when_idle(self._keeper.sleep(level)))
@@ -200,14 +244,19 @@ class AsyncLLM(LoadedModel):
         await asyncio.wrap_future(self._thread.when_idle(self._keeper.wake_up))
 
     async def check_health(self) -> None:
-        """Raises `EngineDeadError`, with the cause, if the engine can serve no more."""
+        """Raises `EngineDeadError`, with the cause, if the engine can serve no more.
+
+        It raises `JaxEngineError` while an update that failed has left the weights incomplete.
+        """
         self._thread.check_health()
+        if not (self._thread.has_chores or self.is_sleeping):
+            self._keeper.check_ready()
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text may be longer than `max_model_len`."""
         requests = self._requests
         encoder = requests.encoder if isinstance(requests, GenerationFactory) else requests.texts
-        return await self._off_the_loop(lambda: encoder.tokenize(text, add_special_tokens))
+        return await self._off_the_loop(lambda: encoder.tokenize(text, add_special_tokens), text)
 
     def get_token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
@@ -220,8 +269,11 @@ class AsyncLLM(LoadedModel):
     def close(self) -> None:
         """Fails the open calls, and gives the device's memory back when the step has ended."""
         self._thread.end(_CLOSED)
-        self._preparers.shutdown(wait=False)
+        self._preparers.close()
+        if self._builder is not None:
+            self._builder.close()
         if self._thread.join(_SECONDS_TO_STOP):
+            self._masks.close()
             if self._member is not None:
                 self._member.close()
             self._runner.close()
@@ -232,24 +284,38 @@ class AsyncLLM(LoadedModel):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _off_the_loop(self, work: Callable[[], T]) -> T:
+    async def _off_the_loop(self, work: Callable[[], T], given: object = None) -> T:
         self._thread.check_health()
-        return await asyncio.wrap_future(self._preparers.submit(work))
+        return await asyncio.wrap_future(self._preparers.submit(work, given))
 
-    async def _pool(self, prepare: Callable[[], Sequence[Job[Any]]]) -> list[PoolingRequestOutput]:
-        with await self._start(prepare, None, None) as stream:
+    async def _pool(
+        self, prepare: Callable[[], Sequence[Job[Any]]], prompts: object, priority: int
+    ) -> list[PoolingRequestOutput]:
+        with await self._start(prepare, prompts, priority, None, None) as stream:
             return await stream.finish()
+
+    async def _build_grammars(self, jobs: Sequence[Job[Any]]) -> None:
+        for index, job in enumerate(jobs):
+            if isinstance(job, Generation) and job.grammar and self._builder:
+                await self._builder.build(job.grammar)
+                with naming_prompt(index):
+                    job.grammar.check()
 
     async def _start(
         self,
         prepare: Callable[[], Sequence[Job[Any]]],
+        inputs: object,
+        priority: int,
         request_id: str | None,
         on_output: Callable[[Any], None] | None,
     ) -> OutputStream[Any]:
         checks.optional(checks.text)("request_id", request_id)
         was_aborted = asyncio.Event()
         with self._abortable(request_id, was_aborted.set):
-            jobs = await self._off_the_loop(prepare)
+            jobs = await self._off_the_loop(prepare, inputs)
+            await self._build_grammars(jobs)
+        for job in jobs:
+            set_priority(job, priority)
         if request_id is not None:
             for index, job in enumerate(jobs):
                 job.request_id = f"{request_id}-{index}" if len(jobs) > 1 else request_id

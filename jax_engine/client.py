@@ -41,11 +41,19 @@ class Client:
         self._settings: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
 
     def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+        priority: int = 0,
     ) -> Generator[Chunk, None, None]:
         """Closing or dropping the iterator aborts the request."""
         request = messages.GenerateRequest(
-            prompt=_prompt(prompt), sampling_params=_sampling(sampling_params)
+            prompt=_prompt(prompt),
+            sampling_params=_sampling(sampling_params),
+            cache_salt=cache_salt,
+            priority=priority,
         )
         return self._stream("Generate", request)
 
@@ -60,6 +68,8 @@ class Client:
         parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        priority: int = 0,
     ) -> Generator[Chunk, None, None]:
         request = messages.ChatRequest(
             messages=list(conversation),
@@ -70,6 +80,8 @@ class Client:
             parallel_tool_calls=parallel_tool_calls,
             continue_final_message=continue_final_message,
             chat_template_kwargs=json.dumps(dict(chat_template_kwargs or {})),
+            cache_salt=cache_salt,
+            priority=priority,
         )
         return self._stream("Chat", request)
 

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any, NamedTuple
 
 from jax_engine.console import logger
 from jax_engine.errors import first_line
 from jax_engine.scheduling import runner_interface as device
-from jax_engine.scheduling.jobs import Job, Part
-from jax_engine.scheduling.request import Plan, Request
+from jax_engine.scheduling.jobs import MASK_SECONDS, Job, Part
+from jax_engine.scheduling.request import Chunk, Plan, Request
 from jax_engine.scheduling.runner_interface import Runner, Step, TokenMask
 from jax_engine.scheduling.scheduler import Scheduler
 
@@ -33,6 +34,8 @@ class Engine:
         self._num_layers = num_layers
         self._owners: dict[Request, _Owner] = {}
         self._unread: Step | None = None
+        self._paused: dict[Request, futures.Future[None]] = {}  # With their late masks.
+        self._undrawn: dict[Request, Chunk] = {}  # What is left of their chunks in flight.
 
     @property
     def is_busy(self) -> bool:
@@ -52,7 +55,7 @@ class Engine:
     def forget(self) -> None:
         """Drops all that an idle engine has left of its requests."""
         self.scheduler.pool.forget_all()
-        self._unread = None
+        self._unread, self._undrawn = None, {}
 
     def step(self) -> None:
         """Starts a step, and reads the one before it while the device is busy.
@@ -61,10 +64,14 @@ class Engine:
         """
         try:
             with self.guard():
+                if self._paused:
+                    self._resume()
                 plan = self.scheduler.schedule()
                 step = self.runner.start(plan) if plan.chunks else None
                 if self._unread is not None:
                     self._deliver(self._unread)
+                elif step is None:
+                    futures.wait(self._paused.values(), MASK_SECONDS, futures.FIRST_COMPLETED)
                 if step is not None:
                     step.sample(self._masks(plan))
                 self._unread = step
@@ -84,13 +91,33 @@ class Engine:
             self._deliver(step)
 
     def _masks(self, plan: Plan) -> dict[int, TokenMask]:
-        masks = {}
-        for row, chunk in enumerate(plan.sampling):
-            if (owner := self._owners.get(chunk.request)) and (mask := owner.completion.mask()):
-                masks[row] = mask
-        return masks
+        parts = {
+            row: owner.completion
+            for row, chunk in enumerate(plan.sampling)
+            if (owner := self._owners.get(chunk.request))
+        }
+        pending = {row: late for row, part in parts.items() if (late := part.pending_mask())}
+        if pending:
+            futures.wait([mask.done for mask in pending.values() if not mask.is_slow], MASK_SECONDS)
+        for row, (done, _) in pending.items():
+            if not done.done():
+                self._pause(plan.sampling[row], done)
+                del parts[row]
+        return {row: mask for row, part in parts.items() if (mask := part.mask())}
+
+    def _pause(self, chunk: Chunk, mask: futures.Future[None]) -> None:
+        """Its row is drawn with no mask, and that token is thrown away."""
+        self._paused[chunk.request] = mask
+        self._undrawn[chunk.request] = self.scheduler.pause(chunk)
+
+    def _resume(self) -> None:
+        for request, mask in list(self._paused.items()):
+            if request not in self._owners or (mask.done() and request not in self._undrawn):
+                del self._paused[request]
+                self.scheduler.resume(request)
 
     def _deliver(self, step: Step) -> None:
+        undrawn, self._undrawn = self._undrawn, {}
         result = step.read()
         row, scored = -1, range(0)
         for chunk, fault in zip(step.plan.chunks, result.faults, strict=True):
@@ -100,6 +127,8 @@ class Engine:
             if (owner := self._owners.get(chunk.request)) is None:
                 continue  # It ended while this step was in flight.
             job, completion, _ = owner
+            if undrawn and chunk.request in undrawn:
+                chunk = undrawn[chunk.request]
             token = result.tokens[row] if chunk.samples and result.tokens else None
             if fault != device.NO_FAULT or (token is not None and token < 0):
                 self._fail(owner, fault, token)
@@ -141,6 +170,7 @@ class Engine:
         self.scheduler = Scheduler(old.limits, prefix_caching=old.prefix_caching, lookup=old.lookup)
         self.runner.reset()
         owners, self._owners, self._unread = self._owners, {}, None
+        self._paused, self._undrawn = {}, {}
         for job, completion, listener in owners.values():
             completion.fail(cause)
             listener(job, completion)

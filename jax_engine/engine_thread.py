@@ -80,6 +80,10 @@ class EngineThread:
         self._orders.put(lambda: self._held.append(_Held(run, needs_idle=True)))
         return done
 
+    @property
+    def has_chores(self) -> bool:
+        return any(not done.done() for done in self._chores.copy())
+
     def reset_prefix_cache(self) -> None:
         self._orders.put(lambda: self._engine.scheduler.pool.forget_all())
 

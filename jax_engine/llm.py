@@ -1,7 +1,6 @@
 """The offline interface."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -13,13 +12,14 @@ from jax_engine.console import progress_bar
 from jax_engine.display import Results, Tabular
 from jax_engine.driver import Driver
 from jax_engine.generating.factory import GenerationFactory
-from jax_engine.loaded import LoadedModel, Params, as_list
+from jax_engine.loaded import LoadedModel, Params, as_list, refuse_adapter
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 from jax_engine.pooling import calls as pooling
 from jax_engine.scheduling.call import Progress
-from jax_engine.scheduling.jobs import Job
-from jax_engine.text.prompt_types import Conversation, Prompt
-from jax_engine.text.prompts import template_options
+from jax_engine.scheduling.jobs import Job, set_priority
+from jax_engine.text.chat import template_options
+from jax_engine.text.prompt_types import Conversation, EncodedPrompt, Prompt
+from jax_engine.text.prompts import one_for_each, with_salt
 
 Output = TypeVar("Output", bound=Tabular)
 
@@ -41,10 +41,16 @@ class LLM(LoadedModel):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt. All are checked before any runs; results keep their order."""
-        encode = self._factory.encoder.encode
-        return self._finish(self._prepare(as_list(prompts), encode, sampling_params), use_tqdm)
+        refuse_adapter(lora_request)
+        jobs = self._prepare(as_list(prompts), self._factory.encoder.encode, sampling_params)
+        if priority is not None:
+            for job, own in zip(jobs, one_for_each(jobs, priority, "priorities"), strict=True):
+                set_priority(job, own)
+        return self._finish(jobs, use_tqdm)
 
     def chat(
         self,
@@ -57,8 +63,12 @@ class LLM(LoadedModel):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        split_special_tokens: bool = False,
+        cache_salt: str | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of many."""
+        refuse_adapter(lora_request)
         options = template_options(
             chat_template,
             add_generation_prompt,
@@ -66,20 +76,29 @@ class LLM(LoadedModel):
             tools,
             chat_template_kwargs,
         )
-        encode = functools.partial(self._factory.encoder.encode_chat, **options)
+        encoder = self._factory.encoder
+
+        def encode(each: object) -> EncodedPrompt:
+            text = encoder.render_chat(each, options, split_special_tokens=split_special_tokens)
+            return encoder.encode(with_salt(text, cache_salt), add_special_tokens=False)
+
         items = as_list(messages)
         conversations = items if items and isinstance(items[0], list | tuple) else [items]
         return self._finish(self._prepare(conversations, encode, sampling_params), use_tqdm)
 
     def stream(
-        self, prompts: Prompt | Iterable[Prompt] | Conversation, sampling_params: Params = None
+        self,
+        prompts: Prompt | Iterable[Prompt] | Conversation,
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields the output for prompts, or for one conversation, as it is made.
 
         Each item holds only the text, tokens and logprobs that are new. Closing or dropping the
         iterator aborts what is left.
         """
-        steps = self._run(self._prepare_any(prompts, sampling_params), stream=True)
+        steps = self._run(self._prepare_any(prompts, sampling_params, cache_salt), stream=True)
         return (output for progress in steps for output in progress.outputs)
 
     def embed(

@@ -19,7 +19,7 @@ from jax_engine.pooling import calls as pooling
 from jax_engine.pooling.factory import PoolingFactory
 from jax_engine.sampling_params import SamplingParams
 from jax_engine.text.prompt_types import EncodedPrompt
-from jax_engine.text.prompts import check_each, once_per_object, one_for_each
+from jax_engine.text.prompts import check_each, once_per_object, one_for_each, with_salt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -121,13 +121,23 @@ class LoadedModel:
         checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
         return [factory.create(*arguments) for arguments in checked]
 
-    def _prepare_any(self, prompts: Any, params: Params, **encoding: Any) -> list[Generation]:
+    def _prepare_any(
+        self, prompts: Any, params: Params, cache_salt: str | None = None, **encoding: Any
+    ) -> list[Generation]:
         """Takes prompts, which `encoding` is for, or one conversation."""
         items, encoder = as_list(prompts), self._factory.encoder
         if items and isinstance(items[0], Mapping) and "role" in items[0]:
-            items = [encoder.render_chat(items, add_generation_prompt=True)]
-            encoding["add_special_tokens"] = False  # The template writes them itself.
-        return self._prepare(items, lambda item: encoder.encode(item, **encoding), params)
+            items = [encoder.render_chat(items, {"add_generation_prompt": True})]
+            encoding["add_special_tokens"] = False
+        return self._prepare(
+            items, lambda item: encoder.encode(with_salt(item, cache_salt), **encoding), params
+        )
+
+
+def refuse_adapter(lora_request: object) -> None:
+    """Programs written for vLLM pass it along, even when it is None."""
+    if lora_request is not None:
+        raise InvalidInputError("lora_request is not supported: the lora option merges an adapter")
 
 
 def as_list(value: Any) -> list[Any]:

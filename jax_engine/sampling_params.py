@@ -1,7 +1,7 @@
 """How a request samples and when it stops. docs/sampling.md describes each field."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 from jax_engine import checks
@@ -10,6 +10,7 @@ from jax_engine.errors import InvalidInputError
 
 _MAX_SAMPLES = 16_384
 _MIN_TEMPERATURE = 0.01
+_MIN_TOP_P = 1e-30  # It keeps only the likeliest token, and a float32 holds it.
 _MAX_BIAS = 100.0
 
 
@@ -75,8 +76,14 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    # Programs written for vLLM pass these along, even when they are empty.
+    logits_processors: InitVar[None] = None
+    extra_args: InitVar[None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, logits_processors: object, extra_args: object) -> None:
+        if logits_processors or extra_args:
+            name = "logits_processors" if logits_processors else "extra_args"
+            raise InvalidInputError(f"{name} is not supported")
         _apply(_SAMPLING_CHECKS, self)
         if self.n > _MAX_SAMPLES:
             checks.refuse("n", f"at most {_MAX_SAMPLES}", self.n)
@@ -90,8 +97,7 @@ class SamplingParams:
             self.seed = None
         if self.temperature > 0:
             self.temperature = max(self.temperature, _MIN_TEMPERATURE)
-        elif self.n > 1:
-            checks.refuse("n", "1 when temperature is 0", self.n)
+            self.top_p = max(self.top_p, _MIN_TOP_P)
         else:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
 
@@ -105,11 +111,20 @@ def _stop_strings(name: str, value: Any) -> list[str]:
     return list_of(checks.nonempty_text)(name, [value] if isinstance(value, str) else value)
 
 
+def _distinct_ids(name: str, value: Any) -> list[int]:
+    return list(dict.fromkeys(checks.token_ids(name, value)))
+
+
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    biases = {}
-    for key, bias in checks.mapping(name, value).items():
+    given, biases = checks.mapping(name, value), {}
+    is_plain = set(map(type, given)) <= {int} and set(map(type, given.values())) <= {float}
+    if is_plain and all(map(_MAX_BIAS.__ge__, map(abs, given.values()))):  # Spares naming each.
+        return given
+    for key, sent in given.items():
         # JSON has only string keys.
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        # An integer may be too large for a float.
+        bias = max(-_MAX_BIAS, min(sent, _MAX_BIAS)) if type(sent) is int else sent
         amount = number(-math.inf, math.inf)(f"{name}[{key!r}]", bias)
         biases[integer()(f"a key of {name}", token)] = max(-_MAX_BIAS, min(amount, _MAX_BIAS))
     return biases
@@ -139,7 +154,7 @@ _STRUCTURE_CHECKS: dict[str, Check[Any]] = {
 _SAMPLING_CHECKS: dict[str, Check[Any]] = {
     "n": integer(1),
     "temperature": number(0, 2),
-    "top_p": number(0, 1, open_below=True),
+    "top_p": number(0, 1),
     "top_k": integer(-1),
     "min_p": number(0, 1),
     "presence_penalty": number(-2, 2),
@@ -156,7 +171,7 @@ _SAMPLING_CHECKS: dict[str, Check[Any]] = {
     "logprobs": optional(integer(-1)),
     "prompt_logprobs": optional(integer(-1)),
     "logit_bias": optional(_logit_bias),
-    "allowed_token_ids": optional(checks.token_ids),
+    "allowed_token_ids": optional(_distinct_ids),
     "bad_words": optional(list_of(checks.nonempty_text)),
     "structured_outputs": optional(_structure),
     "detokenize": checks.flag,

@@ -1,16 +1,23 @@
 import asyncio
 import gc
+import re
+import subprocess
 import threading
 
 import pytest
+from safetensors.numpy import load_file
 
 from jax_engine import (
     AsyncLLM,
     EngineDeadError,
     InvalidInputError,
+    JaxEngineError,
     PromptTooLongError,
     StructuredOutputsParams,
 )
+from jax_engine.generating.matching import Matching
+from jax_engine.text import grammar_worker
+from scripts.heavy_requests import HEAVY
 from tests.support.helpers import (
     SMALL_LIMITS,
     assert_same_outputs,
@@ -166,9 +173,9 @@ def test_a_reader_that_goes_away_aborts_its_request(engine, steps, way):
 
 
 def test_slow_preparation_holds_up_no_other_request(engine, monkeypatch):
-    compile_grammar, may_go_on = engine._factory._grammars.compile, threading.Event()
+    build, may_go_on = engine._factory.grammars.build, threading.Event()
     monkeypatch.setattr(
-        engine._factory._grammars, "compile", lambda p: may_go_on.wait() and compile_grammar(p)
+        engine._factory.grammars, "build", lambda *given: may_go_on.wait() and build(*given)
     )
 
     async def main():
@@ -215,3 +222,105 @@ def test_an_engine_that_is_dropped_stops_its_thread(tiny_model):
     thread = AsyncLLM(tiny_model, **SMALL_LIMITS)._thread
     gc.collect()
     assert thread.join(PATIENCE)
+
+
+def held_to(**structure):
+    return {"ignore_eos": False, "structured_outputs": StructuredOutputsParams(**structure)}
+
+
+def test_sitting_out_steps_changes_no_token(llm, engine, monkeypatch):
+    """With penalties, which have counted the token that was thrown away."""
+    params = seeded(1, 12, n=2, frequency_penalty=2, logprobs=0, **held_to(regex="[a-e]{30}"))
+    expected, compute, pauses = generate(llm, "The dog", params), Matching._compute, []
+    scheduler, was_paused = engine._thread._engine.scheduler, threading.Semaphore(0)
+
+    def pause(chunk, original=scheduler.pause):
+        pauses.append(was_paused.release())
+        return original(chunk)
+
+    monkeypatch.setattr(scheduler, "pause", pause)
+    monkeypatch.setattr(Matching, "_compute", lambda own: (was_paused.acquire(), compute(own)))
+
+    async def main():
+        return await (await engine.submit("The dog", params)).finish()
+
+    assert_same_outputs(run(main()), expected)
+    assert len(pauses) >= 11
+
+
+def test_a_grammar_is_built_once_for_all_its_callers(engine, monkeypatch):
+    builds, build = [], grammar_worker.build
+    monkeypatch.setattr(grammar_worker, "build", lambda *own: builds.append(1) or build(*own))
+
+    async def ask(choice):
+        [result] = await (await engine.submit("a", greedy(9, **held_to(choice=[choice])))).finish()
+        return result.outputs[0].text
+
+    async def main():
+        return [*await asyncio.gather(*map(ask, "xyxyx")), await ask("x")]
+
+    assert ("".join(run(main())), len(builds)) == ("xyxyxx", 2)
+
+
+def test_building_a_grammar_ends_with_its_caller(engine, monkeypatch, tmp_path):
+    (tmp_path / "endless.py").write_text("import sys; sys.stdin.read()")
+    workers = engine._builder._workers
+    for worker in workers:
+        worker.stop()
+    monkeypatch.setattr(grammar_worker, "__file__", str(tmp_path / "endless.py"))
+
+    async def main():
+        call = asyncio.create_task(engine.submit("a", greedy(**held_to(regex="never"))))
+        await asyncio.to_thread(eventually, lambda: any(each._process for each in workers))
+        [process] = (each._process for each in workers if each._process)
+        call.cancel()
+        await asyncio.to_thread(eventually, lambda: process.returncode is not None)
+
+    run(main())
+
+
+@pytest.mark.parametrize("name", ["a chain of references", "a chain of rules"])
+def test_a_deep_grammar_is_answered_offline_with_no_process(llm, monkeypatch, name):
+    monkeypatch.delattr(subprocess, "Popen")
+    structure = HEAVY[name].body(0)["structured_outputs"]
+    [result] = generate(llm, "a", greedy(3, **held_to(**structure)))
+    assert re.fullmatch(r"a|-?[0-9]*", result.outputs[0].text)
+    assert result.outputs[0].error is None
+
+
+@pytest.mark.parametrize("fault", ["hangs", "is cancelled"])
+def test_an_update_whose_iterator_fails_harms_no_request(engine, monkeypatch, fault):
+    def pieces():
+        if fault == "hangs":
+            may_end.wait()
+        raise asyncio.CancelledError
+        yield
+
+    async def main():
+        with pytest.raises(JaxEngineError, match="iterator (gave nothing|raised CancelledError)"):
+            await engine.update_weights(pieces())
+        await engine.check_health()
+        return await (await engine.submit("a", greedy(2))).finish()
+
+    may_end = threading.Event()
+    monkeypatch.setattr(engine, "_step_timeout", 0.1 if fault == "hangs" else None)
+    assert len(run(main())[0].outputs[0].token_ids) == 2
+    may_end.set()
+
+
+def test_health_tells_of_weights_that_an_update_left_incomplete(engine, tiny_model):
+    piece = load_file(tiny_model / "model.safetensors")
+
+    def pieces():
+        yield piece
+        raise SystemExit
+
+    async def main():
+        with pytest.raises(JaxEngineError, match="iterator raised SystemExit"):
+            await engine.update_weights(pieces())
+        with pytest.raises(JaxEngineError, match="left by an update that failed"):
+            await engine.check_health()
+        await engine.update_weights(piece)
+        await engine.check_health()
+
+    run(main())

@@ -82,7 +82,7 @@ def test_a_template_that_objects(llm):
     ("name", "value"),
     [
         *[("temperature", value) for value in (-0.1, 2.1, math.nan, "1", True)],
-        *[("top_p", value) for value in (0, 1.01, math.nan)],
+        *[("top_p", value) for value in (-0.1, 1.01, math.nan)],
         *[("repetition_penalty", value) for value in (0, -1, math.inf)],
         *[("logit_bias", value) for value in ({1: math.nan}, {"a": 1}, [1])],
         *[("n", value) for value in (0, 1.0, 10**9)],
@@ -110,9 +110,16 @@ def test_a_bad_sampling_field(name, value):
         SamplingParams(**{name: value})
 
 
+def test_vllms_empty_arguments_are_accepted(llm):
+    params = SamplingParams(max_tokens=2, logits_processors=None, extra_args={})
+    assert llm.generate("a", params, lora_request=None, priority=[1], use_tqdm=False)[0].finished
+    with refused("logits_processors is not supported"):
+        SamplingParams(logits_processors=[print])
+    with refused("lora_request is not supported"):
+        llm.generate("a", lora_request="adapter")
+
+
 def test_fields_that_contradict_each_other():
-    with refused("n must be 1 when temperature is 0"):
-        SamplingParams(n=2, temperature=0)
     with refused("stop needs detokenize"):
         SamplingParams(stop="x", detokenize=False)
     with refused("exactly one"):

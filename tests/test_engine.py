@@ -204,3 +204,13 @@ def test_the_callers_jax_settings_do_not_change_the_output(llm, tiny_model):
         small_llm(tiny_model) as other,
     ):
         assert_same_outputs(generate(other, PROMPTS[1], params), expected)
+
+
+def test_a_requests_biases_are_sent_once_for_all_its_samples(llm, monkeypatch):
+    params = seeded(0, 3, n=9, logit_bias={7: 100}, allowed_token_ids=[7, 8] * 1000)
+    pieces = []
+    monkeypatch.setattr(llm._runner, "before_run", lambda _, inputs: pieces.extend(inputs))
+    other = seeded(0, 3, allowed_token_ids=[9])
+    results = generate(llm, ["a", "b", "c"], [other, params, other])
+    assert tokens_of(results) == [[9] * 3, *[[7] * 3] * 9, [9] * 3]
+    assert sum((each.bias_ids == 7).sum() for each in pieces if hasattr(each, "bias_ids")) == 1

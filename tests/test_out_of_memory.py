@@ -56,7 +56,7 @@ def placing(part):
             "int4",
         ),
         (
-            (runner, "new_state", lambda *_: True),
+            (runner, "compile_new_state", lambda *_: True),
             {"kv_cache_memory_bytes": 2 * 36_864},
             "allocating the KV pool",
             "kv_cache_memory_bytes=36864 or max_num_seqs=2",
@@ -114,7 +114,7 @@ def test_the_hosts_own_failures_are_not_blamed_on_the_file(tiny_model, monkeypat
 )
 def test_other_errors_keep_their_type_and_free_the_memory_too(tiny_model, monkeypatch, error):
     before = live_bytes()
-    fail(monkeypatch, runner, "new_state", error)
+    fail(monkeypatch, runner, "compile_new_state", error)
     with pytest.raises(type(error)) as caught:
         small_llm(tiny_model)
     assert (caught.value, live_bytes()) == (error, before)

@@ -1,6 +1,7 @@
 """The scheduler, the page pool and the engine's loop, against a fake device."""
 
 from array import array
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,8 +9,11 @@ from hypothesis import strategies as st
 
 from jax_engine import SamplingParams
 from jax_engine.engine import Engine
+from jax_engine.generating.constraints import Constraints
 from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.generating.factory import GenerationFactory
+from jax_engine.scheduling.call import Call
+from jax_engine.scheduling.jobs import PendingMask, set_priority
 from jax_engine.scheduling.page_pool import PagePool, page_hash
 from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.scheduler import Limits, Scheduler
@@ -20,6 +24,39 @@ from tests.support.fake_runner import EOS, POISON, FakeRunner
 pytestmark = pytest.mark.main_only
 
 MAX_LENGTH = 24
+
+
+class LateMasks:
+    """Each mask is done only after the engine has asked about it so many times."""
+
+    problem = None
+
+    def __init__(self, lateness):
+        self._lateness = self._left = lateness
+
+    @property
+    def pending_mask(self):
+        return PendingMask(self, is_slow=True) if self._left > 0 else None
+
+    def done(self):
+        self._left -= 1
+        return self._left < 0
+
+    def advance(self, token):
+        assert self._left <= 0, "a token was drawn before its mask was done"
+        self._left = self._lateness
+
+    def mask(self):
+        return b""
+
+    def cancel(self):
+        pass
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_waiting():
+    with mock.patch("jax_engine.engine.futures"):
+        yield
 
 
 class Rig:
@@ -42,12 +79,18 @@ class Rig:
         self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
         self.open = []
 
-    def add(self, ids, **fields):
-        prompt = self.factory.encoder.encode({"prompt_token_ids": ids})
+    def add(self, ids, *, priority=0, cache_salt=None, lateness=0, **fields):
+        prompt = self.factory.encoder.encode({"prompt_token_ids": ids, "cache_salt": cache_salt})
         params = SamplingParams(**{"ignore_eos": True, **fields})
         settings, most = self.factory.settings(params), self.factory.max_tokens(prompt, params)
         generation = self.factory.create(prompt, settings, most)
-        self.engine.add(generation, lambda *_: None)
+        set_priority(generation, priority)
+        for completion in generation.completions if lateness else ():
+            late = LateMasks(lateness)
+            completion.constraints = Constraints(
+                min_tokens=0, ending_ids=[], bad_words={}, matching=late
+            )
+        self.engine.add(generation, Call([generation], stream=True).hear)
         self.open.append(generation)
         return generation
 
@@ -56,8 +99,8 @@ class Rig:
         self.open = [other for other in self.open if other is not generation]
 
     def drain(self):
-        """Even one at a time, a token a step and two steps of delay for each would do."""
-        for _ in range(3 * MAX_LENGTH * sum(len(each.completions) for each in self.open)):
+        """Even one at a time, this would do: it allows each token its delay and a late mask."""
+        for _ in range(8 * MAX_LENGTH * sum(len(each.completions) for each in self.open)):
             if all(map(is_finished, self.open)):
                 break
             self.engine.step()
@@ -103,6 +146,9 @@ fields = st.fixed_dictionaries(
         "max_tokens": st.integers(1, 20),
         "n": st.sampled_from([1, 1, 3]),
         "ignore_eos": st.booleans(),
+        "priority": st.sampled_from([0, 0, -1, 1]),
+        "cache_salt": st.sampled_from([None, None, "a"]),
+        "lateness": st.sampled_from([0, 0, 1, 3]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
     }
 )
@@ -242,3 +288,56 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 def test_a_page_hash_covers_order_and_history():
     firsts = [page_hash(b"", array("i", tokens)) for tokens in ([1, 2], [2, 1])]
     assert len({*firsts, *(page_hash(first, array("i", [3, 4])) for first in firsts)}) == 4
+
+
+def steps_until_finished(rig, generation):
+    steps = 0
+    while not is_finished(generation):
+        rig.engine.step()
+        steps += 1
+    return steps
+
+
+def test_a_late_mask_costs_other_requests_no_step():
+    def steps(lateness):
+        rig = Rig()
+        rig.add([1, 2], max_tokens=20, lateness=lateness)
+        return steps_until_finished(rig, rig.add([3], max_tokens=20))
+
+    assert steps(50) == steps(0)
+
+
+def test_a_short_call_waits_for_one_round_of_a_large_one():
+    rig = Rig(seqs=2)
+    large = rig.add([1], n=40, max_tokens=4)
+    rig.engine.step()
+    steps_until_finished(rig, rig.add([2], max_tokens=4))
+    assert sum(each.finish_reason is not None for each in large.completions) <= 4
+
+
+def test_a_stream_of_short_calls_does_not_starve_a_large_one():
+    rig = Rig(seqs=1)
+    large = rig.add([1], n=3, max_tokens=1)
+    for _ in range(30):
+        rig.add([2], max_tokens=1)
+        rig.engine.step()
+    assert is_finished(large)
+
+
+def test_the_lowest_priority_goes_first_and_is_preempted_last():
+    rig = Rig(seqs=2, spare_pages=0, caching=False)
+    early = rig.add([1] * 8, max_tokens=15, priority=1)
+    rig.engine.step()
+    waiting, urgent = rig.add([2], priority=1), rig.add([3] * 8, max_tokens=15)
+    steps_until_finished(rig, urgent)
+    assert rig.scheduler.num_preemptions
+    assert not (is_finished(early) or waiting.completions[0].tokens)
+
+
+def test_only_requests_with_the_same_salt_share_pages():
+    rig, cached = Rig(), []
+    for salt in ("a", "b", None, "a", None):
+        generation = rig.add([1] * 9, cache_salt=salt)
+        rig.drain()
+        cached.append(result_of(generation).num_cached_tokens)
+    assert cached == [0, 0, 0, 8, 8]

@@ -357,8 +357,7 @@ def test_sleep_frees_the_devices(tiny_model, trained, answers, level):
             llm.wake_up()
             llm.wake_up()
             assert (answer(llm), llm.is_sleeping) == (answers[1], False)
-        # The runner does not keep the small program that fills a new pool with zeros.
-        assert [each for each in compiles if each["fun_name"] != "jit(make)"] == []
+        assert compiles == []
     assert live_bytes() == before
 
 

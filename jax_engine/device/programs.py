@@ -146,10 +146,8 @@ class Programs:
             case "score" | "project":
                 return words, array(jnp.int32)
             case "load_slot":
-                scalars = map(array, (jnp.int32, jnp.bool, jnp.float32))
-                lists = (
-                    array(dtype, program.size) for dtype in (jnp.int32, jnp.int32, jnp.float32)
-                )
+                scalars = map(array, (jnp.int32, jnp.bool, jnp.int32, jnp.float32))
+                lists = (array(dtype, program.size) for dtype in (*[jnp.int32] * 3, jnp.float32))
                 return (SlotEntries(*scalars, *lists),)
 
 

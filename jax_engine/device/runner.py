@@ -11,8 +11,8 @@ from jax_engine.device.blueprint import Blueprint
 from jax_engine.device.exhaustion import Stages
 from jax_engine.device.programs import SLOT_ENTRIES, Program, ProgramTable, weights_for
 from jax_engine.device.residency import host_ranges, make_resident
-from jax_engine.device.slot_tables import slot_entries
-from jax_engine.device.state import DeviceState, new_state
+from jax_engine.device.slot_tables import SlotLoader
+from jax_engine.device.state import DeviceState, compile_new_state
 from jax_engine.device.steps import PoolingStep, SamplingStep
 from jax_engine.loaders.store import WeightStore
 from jax_engine.scheduling.request import Plan
@@ -30,6 +30,8 @@ class DeviceRunner:
         self.store = WeightStore(programs.model, arrays, programs.mesh, self.stages.weights)
         self.state: DeviceState | None = None
         self.before_run: Callable[[Program, tuple[Any, ...]], None] | None = None
+        self._slots = SlotLoader(SLOT_ENTRIES, programs.model.spec.vocab_size)
+        self._make_state: Callable[[], DeviceState] | None = None
         self._words: jax.Array | None = None
         self._empty_masks: dict[int, jax.Array] = {}
         self._pool_addresses: list[range] = []  # Steps change the pools in place.
@@ -55,11 +57,10 @@ class DeviceRunner:
             make_resident(addresses)
 
     def start(self, plan: Plan) -> Step:
-        vocab_size = self.programs.model.spec.vocab_size
         with self.stages.step():
             for request in plan.admitted:
                 if uses_slot_tables(request.params):
-                    for entries in slot_entries(request, SLOT_ENTRIES, vocab_size):
+                    for entries in self._slots.entries(request):
                         self.run(Program("load_slot", SLOT_ENTRIES), entries)
             return (PoolingStep if self.programs.model.spec.pooler else SamplingStep)(self, plan)
 
@@ -107,6 +108,7 @@ class DeviceRunner:
     def reset(self) -> None:
         """Frees the state. The next step makes a new one."""
         self._pool_addresses = []
+        self._slots.forget()
         free((self.state, self._words, self._empty_masks))
         self.state, self._words, self._empty_masks = None, None, {}
 
@@ -117,7 +119,10 @@ class DeviceRunner:
     def _new_state(self) -> DeviceState:
         programs = self.programs
         with self.stages.pool():
-            state = new_state(programs.state, programs.parts.attention, programs.mesh)
+            self._make_state = self._make_state or compile_new_state(
+                programs.state, programs.parts.attention, programs.mesh
+            )
+            state = self._make_state()
             self._pool_addresses = host_ranges(jax.block_until_ready(state).pools)
         return state
 

@@ -1,5 +1,6 @@
 """What stays on the device from step to step. Every program that changes it does so in place."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +60,9 @@ def abstract_state(parts: Parts, limits: Limits, mesh: Mesh) -> DeviceState:
     )
 
 
-def new_state(abstract: DeviceState, attention: AttentionKernel, mesh: Mesh) -> DeviceState:
+def compile_new_state(
+    abstract: DeviceState, attention: AttentionKernel, mesh: Mesh
+) -> Callable[[], DeviceState]:
     def share(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
 
@@ -73,4 +76,4 @@ def new_state(abstract: DeviceState, attention: AttentionKernel, mesh: Mesh) -> 
     sharded = jax.shard_map(make, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
     with own_settings():
         lower = jax.jit(sharded, out_shardings=shardings).lower
-        return compile_or_load(lower, list(mesh.devices.flat), repr((abstract, attention)))()
+        return compile_or_load(lower, list(mesh.devices.flat), repr((abstract, attention)))

@@ -1,6 +1,7 @@
 """The functions that run on the device, each as one device of the mesh sees it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, ragged_layout, row_views
 from jax_engine.device.pooling import pool_sequences
 from jax_engine.device.sampler import Sampler
-from jax_engine.device.slot_tables import SlotEntries
+from jax_engine.device.slot_tables import NO_SLOT, SlotEntries
 from jax_engine.device.state import DeviceState
 from jax_engine.models_flax.decoder import Decoder, Tokens
 from jax_engine.models_flax.heads import OutputHead, PoolerHead
@@ -114,12 +115,14 @@ class StepFunctions:
     def load_slot(
         self, _size: int, _weights: None, state: DeviceState, entries: SlotEntries[jax.Array]
     ) -> tuple[DeviceState, None]:
-        def load(table: jax.Array, default: jax.Array | int, values: jax.Array) -> jax.Array:
-            row = jnp.where(entries.clear, default, table[entries.slot])
-            return table.at[entries.slot].set(row.at[entries.ids].set(values, mode="drop"))
+        def load(table: jax.Array, start: Any, ids: jax.Array, values: jax.Array) -> jax.Array:
+            row = jnp.where(entries.clear, start, table[entries.slot])
+            return table.at[entries.slot].set(row.at[ids].set(values, mode="drop"))
 
-        seen = load(state.seen, 0, entries.seen)
-        bias = load(state.bias, entries.default_bias, entries.bias)
+        source = entries.bias_source
+        first_bias = jnp.where(source == NO_SLOT, entries.default_bias, state.bias[source])
+        seen = load(state.seen, 0, entries.seen_ids, entries.seen)
+        bias = load(state.bias, first_bias, entries.bias_ids, entries.bias)
         return state._replace(seen=seen, bias=bias), None
 
 

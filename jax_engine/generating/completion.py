@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from jax_engine.generating.constraints import Constraints
+from jax_engine.generating.matching import Matching
 from jax_engine.outputs import CompletionOutput, Logprob
+from jax_engine.scheduling.jobs import PendingMask
 from jax_engine.scheduling.request import Request
 from jax_engine.scheduling.runner_interface import TokenMask
 from jax_engine.text.detokenizer import Detokenizer
@@ -29,9 +31,14 @@ class Completion:
     _cumulative_logprob: float = 0.0
     _tokens_taken: int = 0
 
+    @property
+    def matching(self) -> Matching | None:
+        return None if self.constraints is None else self.constraints.matching
+
     def add(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
-        if self.constraints is not None and (problem := self.constraints.advance(token)):
-            self.fail(problem)
+        matching = self.matching
+        if matching is not None and matching.problem is not None:
+            self.fail(matching.problem)
             return
         request, params = self.request, self.request.params
         self.tokens.append(token)
@@ -50,12 +57,18 @@ class Completion:
             self._text.append(text)
             if stop is not None:
                 self.finish_reason, self._stop_reason = "stop", stop
+                self._drop_matcher()
                 return
         if is_stop_token:
             self._end("stop")
             self._stop_reason = None if token in self.eos_ids else token
         elif request.num_prompt_tokens + len(self.tokens) >= request.max_length:
             self._end("length")
+        elif matching is not None:
+            matching.advance(token)
+
+    def pending_mask(self) -> PendingMask | None:
+        return None if (matching := self.matching) is None else matching.pending_mask
 
     def mask(self) -> TokenMask | None:
         return None if self.constraints is None else self.constraints.mask(self.tokens)
@@ -85,5 +98,12 @@ class Completion:
 
     def _end(self, reason: str) -> None:
         self.finish_reason = reason
+        self._drop_matcher()
         if self.detokenizer is not None:
             self._text += [self.stop_strings.flush(), self.detokenizer.flush()]
+
+    def _drop_matcher(self) -> None:
+        """It may be large, and the output may wait long for its reader."""
+        if (matching := self.matching) is not None:
+            matching.cancel()
+            self.constraints = None

@@ -1,6 +1,5 @@
 """Checks a request against the model, and sets up its generation."""
 
-import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -15,10 +14,11 @@ from jax_engine.generating.completion import Completion
 from jax_engine.generating.constraints import Constraints, tokenize_bad_words
 from jax_engine.generating.defaults import GenerationDefaults
 from jax_engine.generating.generation import Generation
-from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
+from jax_engine.generating.matching import MaskThreads, Matching
+from jax_engine.sampling_params import SamplingParams
 from jax_engine.scheduling.request import Request
 from jax_engine.text.detokenizer import Detokenizer
-from jax_engine.text.grammar import GrammarCompiler
+from jax_engine.text.grammar import Grammar, GrammarCompiler
 from jax_engine.text.prompt_types import EncodedPrompt
 from jax_engine.text.prompts import PromptEncoder
 from jax_engine.text.stop_strings import StopStrings
@@ -30,6 +30,7 @@ class Settings(NamedTuple):
 
     params: SamplingParams
     constraints: Constraints | None
+    grammar: Grammar | None
     eos_ids: frozenset[int]
     stop_ids: frozenset[int]
 
@@ -45,14 +46,16 @@ class GenerationFactory:
     ) -> None:
         self.encoder = encoder
         self.defaults = defaults
+        # With these, masks are computed beside the steps, and the caller builds the grammars.
+        self.mask_threads: MaskThreads | None = None
         self._max_logprobs = max_logprobs
         self._seeds = random.Random(None if seed is None else str(seed))
         self._request_ids = itertools.count()
         self._eos_ids = frozenset(i for i in defaults.eos_ids if 0 <= i < encoder.vocab_size)
-        self._vocabulary = self._grammars = None
+        self._vocabulary = self.grammars = None
         if encoder.tokenizer is not None:
             self._vocabulary = Vocabulary(encoder.tokenizer)
-            self._grammars = GrammarCompiler(encoder.tokenizer, encoder.vocab_size, self._eos_ids)
+            self.grammars = GrammarCompiler(encoder.tokenizer, encoder.vocab_size, self._eos_ids)
 
     def settings(self, params: object) -> Settings:
         """Many prompts can share the result. Like `max_tokens`, it only checks."""
@@ -72,7 +75,13 @@ class GenerationFactory:
 
         eos_ids = frozenset() if params.ignore_eos else self._eos_ids
         stop_ids = frozenset(params.stop_token_ids or ())
-        return Settings(params, self._constraints(params), eos_ids, stop_ids)
+        constraints, grammar = self._constraints(params), None
+        if self.grammars is not None and params.structured_outputs is not None:
+            grammar = self.grammars.find(params.structured_outputs)
+            if self.mask_threads is None:
+                self.grammars.build(grammar)
+            grammar.check()
+        return Settings(params, constraints, grammar, eos_ids, stop_ids)
 
     def max_tokens(self, prompt: EncodedPrompt, params: SamplingParams) -> int:
         room = self.encoder.max_model_len - len(prompt.token_ids)
@@ -85,30 +94,36 @@ class GenerationFactory:
         return most
 
     def create(self, prompt: EncodedPrompt, settings: Settings, max_tokens: int) -> Generation:
-        params, constraints, eos_ids, stop_ids = settings
+        params, constraints, grammar, eos_ids, stop_ids = settings
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
         vocabulary = self._vocabulary if params.detokenize else None
         ids, request_id = prompt.token_ids, str(next(self._request_ids))
+        # A grammar has decided on any space that its text begins with.
+        starts_text, tokens = prompt.opens_reply and grammar is None, array("i", ids)
 
         def completion(index: int) -> Completion:
             scores_prompt = index == 0 and params.prompt_logprobs is not None
             request = Request(
-                tokens=array("i", ids),
+                tokens=tokens[:],
                 num_prompt_tokens=len(ids),
                 max_length=len(ids) + max_tokens,
                 params=params,
                 noise_key=noise_key(seed, index),
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
                 family=hashlib.sha256(request_id.encode()).digest() if params.n > 1 else b"",
+                cache_salt=prompt.cache_salt,
             )
             detokenizer = None
             if vocabulary is not None:
                 detokenizer = Detokenizer(
                     vocabulary,
-                    ids,
+                    () if starts_text else ids,
                     skip_special=params.skip_special_tokens,
                     space_special=params.spaces_between_special_tokens,
                 )
+            own = constraints
+            if own is not None and grammar is not None:
+                own = dataclasses.replace(own, matching=Matching(grammar, self.mask_threads))
             return Completion(
                 index=index,
                 request=request,
@@ -118,7 +133,7 @@ class GenerationFactory:
                     params.stop or (), keep_stop=params.include_stop_str_in_output
                 ),
                 detokenizer=detokenizer,
-                constraints=constraints and constraints.fresh_copy(),
+                constraints=own,
             )
 
         return Generation(
@@ -127,13 +142,9 @@ class GenerationFactory:
             params=params,
             completions=[completion(index) for index in range(params.n)],
             vocabulary=vocabulary,
+            grammar=grammar,
+            starts_text=starts_text,
         )
-
-    def warm_up(self) -> None:
-        """The first grammar indexes the vocabulary, and holds the GIL while it does."""
-        if self._grammars is not None:
-            with contextlib.suppress(InvalidInputError):  # Requests that need it will hear why.
-                self._grammars.compile(StructuredOutputsParams(json_object=True))
 
     def token_bytes(self, token: int) -> bytes:
         self.encoder.require_tokenizer("get_token_bytes")
@@ -152,7 +163,7 @@ class GenerationFactory:
     def _constraints(self, params: SamplingParams) -> Constraints | None:
         if not (params.min_tokens or params.bad_words or params.structured_outputs):
             return None
-        tokenizer, structure = self.encoder.tokenizer, params.structured_outputs
+        tokenizer = self.encoder.tokenizer
         bad_words = (
             {} if tokenizer is None else tokenize_bad_words(params.bad_words or (), tokenizer)
         )
@@ -164,7 +175,6 @@ class GenerationFactory:
             min_tokens=params.min_tokens,
             ending_ids=[*self._eos_ids, *(params.stop_token_ids or ())],
             bad_words=bad_words,
-            grammar=self._grammars.compile(structure) if self._grammars and structure else None,
         )
 
 

@@ -9,6 +9,7 @@ from jax_engine.generating.completion import Completion
 from jax_engine.outputs import Logprob, RequestOutput
 from jax_engine.sampling_params import SamplingParams
 from jax_engine.scheduling.runner_interface import StepResult, TokenScores
+from jax_engine.text.grammar import Grammar
 from jax_engine.text.prompt_types import EncodedPrompt
 from jax_engine.text.vocabulary import Vocabulary
 
@@ -20,6 +21,8 @@ class Generation:
     params: SamplingParams
     completions: list[Completion]
     vocabulary: Vocabulary | None
+    grammar: Grammar | None = None
+    starts_text: bool = False  # Whether the output is a text of its own, as a chat's reply is.
 
     _prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
 
@@ -34,9 +37,10 @@ class Generation:
                 )
         if row is not None:
             token, scores, count = result.tokens[row], result.logprobs, self.params.logprobs
-            entry = (
-                None if scores is None or count is None else self._entry(token, scores, row, count)
-            )
+            entry = None
+            if scores is not None and count is not None:
+                is_first = self.starts_text and not completion.tokens
+                entry = self._entry(token, scores, row, count, starts_text=is_first)
             completion.add(token, entry)
 
     def take_output(self, completions: Iterable[Completion], *, finished: bool) -> RequestOutput:
@@ -52,10 +56,20 @@ class Generation:
         )
 
     def _entry(
-        self, token: int, scores: TokenScores[np.ndarray], row: int, count: int | None
+        self,
+        token: int,
+        scores: TokenScores[np.ndarray],
+        row: int,
+        count: int | None,
+        *,
+        starts_text: bool = False,
     ) -> dict[int, Logprob]:
         """The chosen token first, then the `count` likeliest."""
-        decode = self.vocabulary.text_of if self.vocabulary else lambda _: None
+
+        def decode(token: int) -> str | None:
+            vocabulary = self.vocabulary
+            return vocabulary.text_of(token, starts_text=starts_text) if vocabulary else None
+
         entry = {token: Logprob(float(scores.chosen[row]), int(scores.ranks[row]), decode(token))}
         top = zip(
             scores.top_ids[row, :count].tolist(), scores.top[row, :count].tolist(), strict=True

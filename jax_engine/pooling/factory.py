@@ -74,7 +74,7 @@ class PoolingFactory:
         checks.in_vocabulary("step_tag_id", [] if tag is None else [tag], self._vocab_size)
         activates = _first(params.use_activation, config.use_activation, pooler.activates)
         finish = Finish(
-            columns=self._columns(params),
+            columns=self._columns(params, None if is_by_token else pooler.dimensions),
             logit_mean=config.logit_mean or 0,
             logit_sigma=config.logit_sigma or 1,
             activation=pooler.activation if activates else None,
@@ -90,6 +90,9 @@ class PoolingFactory:
             kept = [position - unscored.start for position in tags]
         elif settings.is_by_token:
             unscored, kept = range(len(ids)), slice(None)
+        elif self._sequence_pooling == "LAST":  # As in transformers, the last that is no padding.
+            own = (n for n in range(len(ids), 0, -1) if ids[n - 1] != self.pooler.padding_id)
+            ids = ids[: next(own, 1)]
         request = Request(
             tokens=array("i", ids),
             num_prompt_tokens=len(ids),
@@ -99,6 +102,7 @@ class PoolingFactory:
             unscored=unscored,
             pools_all_tokens=not settings.is_by_token and self._sequence_pooling != "LAST",
             second_text=tokens.second_text,
+            cache_salt=tokens.cache_salt,
         )
         return PoolingJob(
             request_id=str(next(self._request_ids)),
@@ -108,7 +112,7 @@ class PoolingFactory:
             kept=kept,
         )
 
-    def _columns(self, params: PoolingParams) -> list[int] | slice:
+    def _columns(self, params: PoolingParams, default: int | None = None) -> list[int] | slice:
         config, pooler = self.config, self.pooler
         dimensions = params.dimensions or config.dimensions
         columns = _first(params.returned_token_ids, config.returned_token_ids)
@@ -120,7 +124,7 @@ class PoolingFactory:
             raise InvalidInputError(
                 f"returned_token_ids must name some of the model's {self.width} outputs"
             )
-        return slice(dimensions) if columns is None else columns
+        return slice(dimensions or default) if columns is None else columns
 
 
 def _first(*values: Any) -> Any:

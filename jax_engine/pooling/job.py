@@ -54,6 +54,9 @@ class PoolingJob:
     def completions(self) -> list["PoolingJob"]:
         return [self]
 
+    def pending_mask(self) -> None:
+        return None
+
     def mask(self) -> None:
         return None
 

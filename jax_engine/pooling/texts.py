@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jax_engine import checks
 from jax_engine.errors import InvalidInputError, PromptTooLongError, first_line
+from jax_engine.text import clipping
 from jax_engine.text.prompts import PromptEncoder, parse_prompt
 
 # Unless it is to be truncated, a text with more characters for each token is not even tokenized.
@@ -17,6 +18,7 @@ _SLOW_CHARACTERS = 100_000
 class Tokens(NamedTuple):
     ids: list[int]
     second_text: int | None = None  # Where the tokens of type 1 begin.
+    cache_salt: str | None = None
 
 
 class TextEncoder:
@@ -31,12 +33,13 @@ class TextEncoder:
 
     def encode(self, prompt: object, keep: int | None) -> Tokens:
         keep = self._resolved(keep)
-        text, ids = parse_prompt(prompt)
+        text, ids, salt = parse_prompt(prompt)
         if ids is None:
-            return self._tokenize(keep, self._prefix + checks.text("the prompt", text))
+            tokens = self._tokenize(keep, self._prefix + checks.text("the prompt", text))
+            return tokens._replace(cache_salt=salt)
         if isinstance(ids, list):  # Before the slower look at each entry.
             self._check_length(len(ids := ids[:keep]))
-        return self._checked(Tokens(checks.token_ids("prompt_token_ids", ids)[:keep]))
+        return self._checked(Tokens(checks.token_ids("prompt_token_ids", ids)[:keep], None, salt))
 
     def encode_pair(
         self, query: object, document: object, keep: int | None, *, joins: bool
@@ -51,7 +54,7 @@ class TextEncoder:
         """Truncation shortens the document, because the template's ending asks the question."""
         tokenizer, keep = self._prompts.require_tokenizer("score"), self._resolved(keep)
         query, document = _text_of("the query", query), _text_of("the document", document)
-        self._check_characters(keep, query, document)
+        query, document = self._clipped(keep, query, document, keep_end=False)
         while True:
             messages = [
                 {"role": "query", "content": query},
@@ -81,7 +84,8 @@ class TextEncoder:
         return self._call(checks.text("the prompt", text), add_special_tokens=add_special_tokens)[0]
 
     def _tokenize(self, keep: int | None, *texts: str) -> Tokens:
-        self._check_characters(keep, *texts)
+        side = self._prompts.require_tokenizer("a text prompt").truncation_side
+        texts = self._clipped(keep, *texts, keep_end=side == "left")
         texts = tuple(text.lower() for text in texts) if self._lower_case else texts
         ids, types = self._call(*texts, truncation=keep is not None, max_length=keep)
         if keep is not None and len(ids) > keep:
@@ -110,10 +114,18 @@ class TextEncoder:
             )
         return most if keep == -1 else keep
 
-    def _check_characters(self, keep: int | None, *texts: str) -> None:
-        count = sum(map(len, texts))
-        if keep is None and count > _MOST_CHARACTERS_PER_TOKEN * self._prompts.max_model_len:
-            raise self._too_long(f"{count} characters")
+    def _clipped(self, keep: int | None, *texts: str, keep_end: bool) -> tuple[str, ...]:
+        """Without what truncation would surely drop. If there is to be none, that is refused."""
+
+        def count(text: str) -> int:
+            return len(self._call(text, add_special_tokens=False)[0])
+
+        most, characters = self._prompts.max_model_len, sum(map(len, texts))
+        if keep is not None or characters <= _MOST_CHARACTERS_PER_TOKEN * most:
+            parts = tuple(clipping.clip(t, keep or most, count, keep_end=keep_end) for t in texts)
+            if keep is not None or parts == texts:
+                return parts
+        raise self._too_long(f"{characters} characters")
 
     def _checked(self, tokens: Tokens) -> Tokens:
         self._check_length(len(tokens.ids))

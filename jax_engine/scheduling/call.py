@@ -14,6 +14,8 @@ class Progress(NamedTuple):
 class Call:
     def __init__(self, jobs: Sequence[Job[Any]], *, stream: bool) -> None:
         self.open_jobs = {job: len(job.completions) for job in jobs}  # With their open samples.
+        for place, part in enumerate(part for job in jobs for part in job.completions):
+            part.request.place_in_call = place
         self._stream = stream
         self._changed: dict[Job[Any], dict[Part, None]] = {}
         self._new_tokens = 0

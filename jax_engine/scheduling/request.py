@@ -24,10 +24,16 @@ class Request:
     unscored: range = range(0)
     # Names a prompt with several samples, which share its pages even without prefix caching.
     family: bytes = b""
+    cache_salt: str | None = None  # Only requests with the same one share cached pages.
+    priority: int = 0  # The lowest goes first.
+    place_in_call: int = 0
     pools_all_tokens: bool = False  # Then none can come from the prefix cache.
     second_text: int | None = None  # Where in a pair the tokens of type 1 begin.
 
     num_computed: int = 0  # Counts the steps in flight too.
+    rank: tuple[int, int, int] = (0, 0, 0)  # In the queue: its priority, round and arrival.
+    is_paused: bool = False  # While its mask is late.
+    needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
     is_long: bool = False  # Whether it was past the limits' rope_switch when it was admitted.
     num_cached_tokens: int | None = None  # At its first admission.
     slot: int | None = None  # Its row of the device's state, while it runs.
@@ -58,7 +64,7 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     chunks: tuple[Chunk, ...]
-    admitted: tuple[Request, ...]  # Those that took their slot in this step.
+    admitted: tuple[Request, ...]  # Those whose slot's tables are loaded in this step.
 
     @property
     def has_drafts(self) -> bool:

@@ -1,16 +1,17 @@
-"""Continuous batching, first come first served.
+"""Continuous batching.
 
 The scheduler runs ahead of the device: it plans a step as if those in flight had succeeded, and
 hears their results later. A page or a slot can be handed on as soon as it is released, even while
 a step in flight still writes to it, because the device runs steps in order.
 """
 
-from collections import OrderedDict
+import hashlib
 from dataclasses import dataclass
 
 from jax_engine.scheduling.page_pool import PagePool, page_hash
 from jax_engine.scheduling.prompt_lookup import PromptLookup
 from jax_engine.scheduling.request import Chunk, Plan, Request
+from jax_engine.scheduling.waiting import WaitingQueue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,8 @@ class Scheduler:
         self.lookup = lookup
         self.pool = PagePool(limits.num_pages)
         self.num_preemptions = 0
-        self._waiting: OrderedDict[Request, None] = OrderedDict()
-        self._running: dict[Request, None] = {}  # Oldest first.
+        self._waiting = WaitingQueue()
+        self._running: dict[Request, None] = {}  # By priority, and then oldest first.
         self._free_slots = list(reversed(range(limits.max_seqs)))
         # Pages that a running request is about to publish, and others had better wait for.
         self._promised: dict[bytes, Request] = {}
@@ -55,7 +56,7 @@ class Scheduler:
         return len(self._waiting)
 
     def add(self, request: Request) -> None:
-        self._waiting[request] = None
+        self._waiting.add(request)
 
     def schedule(self) -> Plan:
         chunks: list[Chunk] = []
@@ -68,7 +69,7 @@ class Scheduler:
                 continue
             if may_switch and request.is_long != self.limits.is_long(length):
                 self._send_back(request)
-            elif not budget or request.slot is None:
+            elif not budget or request.slot is None or request.is_paused:
                 continue
             elif length <= len(request.pages) * page_size or self._grow(request):
                 chunks.append(chunk := self._cut_chunk(request, budget))
@@ -79,16 +80,37 @@ class Scheduler:
             for index, chunk in enumerate(chunks):
                 if drafts := self._draft(self.lookup, chunk, budget):
                     chunks[index], budget = chunk._replace(drafts=drafts), budget - len(drafts)
-        return Plan((*chunks, *admitted), tuple(chunk.request for chunk in admitted))
+        loaded = [chunk.request for chunk in chunks if chunk.request.needs_loading]
+        loaded += (chunk.request for chunk in admitted)
+        for request in loaded:
+            request.needs_loading = False
+        return Plan((*chunks, *admitted), tuple(loaded))
 
     def follow_drafts(self, plan: Plan) -> Plan:
         """After `plan` is complete: the next position of each chunk whose first draft was drawn."""
         chunks = [
             self._cut_chunk(request, 1)._replace(drafts=drafts[1:])
             for request, *_, drafts in plan.chunks
-            if drafts and request in self._running and request.tokens[-1] == drafts[0]
+            if drafts
+            and request in self._running
+            and not request.is_paused
+            and request.tokens[-1] == drafts[0]
         ]
         return Plan(tuple(chunks), ())
+
+    def pause(self, chunk: Chunk) -> Chunk:
+        """Takes back the last position of a chunk in flight, whose token will be thrown away.
+
+        Returns what is left, for `complete`. No step has the request until `resume`.
+        """
+        request = chunk.request
+        request.is_paused = request.needs_loading = True
+        request.num_computed = chunk.end - 1
+        request.unread_tokens -= 1
+        return chunk._replace(end=chunk.end - 1, samples=False)
+
+    def resume(self, request: Request) -> None:
+        request.is_paused = False
 
     def complete(self, chunk: Chunk, token: int | None) -> None:
         """Records a sound result: the chunk's pages can now be shared."""
@@ -111,7 +133,7 @@ class Scheduler:
 
     def finish(self, request: Request, *, tainted: bool = False) -> None:
         """Ends a request in any state. A tainted one leaves nothing in the prefix cache."""
-        self._waiting.pop(request, None)
+        self._waiting.discard(request)
         if tainted:
             # A preempted request holds no pages, but those that it published may still be there.
             self.pool.forget(self.pool.find_prefix(request.page_hashes))
@@ -150,7 +172,7 @@ class Scheduler:
         return drafts
 
     def _grow(self, request: Request) -> bool:
-        """Finds room for the request's next token. The newest requests give way, itself at last."""
+        """Finds room for the request's next token. The last that run give way, itself at last."""
         missing = self.limits.pages_for(request.length) - len(request.pages)
         while (pages := self.pool.take(missing)) is None:
             newest = next(reversed(self._running))
@@ -163,8 +185,7 @@ class Scheduler:
 
     def _send_back(self, request: Request) -> None:
         self._release(request)
-        self._waiting[request] = None
-        self._waiting.move_to_end(request, last=False)
+        self._waiting.put_back(request)
 
     def _admit(self, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -190,11 +211,14 @@ class Scheduler:
             chunks.append(self._cut_chunk(request, budget))
             budget -= chunks[-1].end - chunks[-1].start
         for chunk in chunks:
-            del self._waiting[chunk.request]
+            self._waiting.admit(chunk.request)
         return chunks
 
     def _start(self, request: Request, pages: list[int], num_cached: int) -> None:
+        last = next(reversed(self._running), request)
         self._running[request] = None
+        if request.priority < last.priority:
+            self._running = dict.fromkeys(sorted(self._running, key=lambda each: each.priority))
         request.slot = self._free_slots.pop()
         request.pages.extend(pages)
         request.num_published = num_cached
@@ -229,6 +253,9 @@ class Scheduler:
     def _hash_pages(self, request: Request) -> list[bytes]:
         hashes, size = request.page_hashes, self.limits.page_size
         root = (b"" if self.prefix_caching else request.family) + b"long" * request.is_long
+        if request.cache_salt is not None and not hashes:
+            # Its length is odd, so no page's tokens can pass for it.
+            root += b"salt:" + hashlib.sha256(request.cache_salt.encode()).digest()
         for start in range(len(hashes) * size, len(request.tokens) - size + 1, size):
             previous = hashes[-1] if hashes else root
             hashes.append(page_hash(previous, request.tokens[start : start + size]))

@@ -1,21 +1,50 @@
-"""Structured output, through llguidance."""
+"""The grammars of structured output. Requests with the same one share it, and it is built once."""
 
+import copy
 import functools
 import json
-from collections.abc import Collection
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import llguidance
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from jax_engine.errors import InvalidInputError, first_line
 from jax_engine.sampling_params import StructuredOutputsParams
+from jax_engine.text import grammar_worker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Room for any usual layout, but not for a model that has lost its way to pad without end.
-_JSON_WHITESPACE = r"[ \t]?|(\r?\n){1,2}[ \t]{0,32}"
+# Grammars that no request uses are kept up to these. Their memory follows the time that they took.
+_KEPT_GRAMMARS, _KEPT_SECONDS = 128, 2.0
+# llguidance recurses along a chain of rules, and an overflow would end the process.
+_LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES = 2**26, 4096, 2**32
+_sizing_stacks = threading.Lock()
+
+
+@dataclass(eq=False)
+class Grammar:
+    source: str  # Its fields, as JSON.
+    # Building sets the first two, or else the error.
+    matcher: LLMatcher | None = None  # At the start. Copy it before use.
+    first_mask: bytes = b""
+    error: str | None = None
+    seconds: float = 0
+    building: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def is_built(self) -> bool:
+        return self.matcher is not None or self.error is not None
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise InvalidInputError(f"structured_outputs is invalid: {self.error}")
 
 
 class GrammarCompiler:
@@ -25,79 +54,91 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
-        self._latest: tuple[str, LLMatcher] | None = None  # A batch usually shares one grammar.
+        self._lock = threading.Lock()
+        self._in_use = weakref.WeakValueDictionary[str, Grammar]()
+        self._kept = OrderedDict[Grammar, None]()  # Least recently used first.
 
-    def compile(self, params: StructuredOutputsParams) -> LLMatcher:
-        """A matcher at the grammar's start. Copy it before use."""
+    def find(self, params: StructuredOutputsParams) -> Grammar:
+        """It is quick, and the result may have still to be built."""
+        self.guidance_tokenizer  # noqa: B018 (It refuses a model that it does not support.)
+        fields = vars(params).copy()
+        for name in ("thinking_start", "thinking_end"):
+            fields[name] = fields[name] and self._marker(fields[name])
         try:
-            grammar = _grammar(params)
+            source = json.dumps(fields)
         except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidInputError(
-                f"structured_outputs is invalid: {first_line(error)}"
-            ) from error
-        if params.thinking_end is not None:
-            grammar = self._after_thought(grammar, params.thinking_start, params.thinking_end)
-        latest = self._latest
-        if latest is None or latest[0] != grammar:
-            limits = llguidance.LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._guidance_tokenizer, grammar, log_level=0, limits=limits)
-            if matcher.is_error():
-                raise InvalidInputError(f"structured_outputs is invalid: {describe_error(matcher)}")
-            latest = self._latest = grammar, matcher
-        return latest[1]
+            raise InvalidInputError(f"structured_outputs is invalid: {first_line(error)}") from None
+        with self._lock:
+            if (grammar := self._in_use.setdefault(source, Grammar(source))) in self._kept:
+                self._kept.move_to_end(grammar)
+        return grammar
 
-    def _after_thought(self, grammar: str, start: str | None, end: str) -> str:
-        is_lark = not grammar.lstrip().startswith("{")
-        answer, *others = (
-            [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-        )
-        opening, closing = self._marker(start) if start else "", self._marker(end)
-        rules = (
-            f"start: ({opening} thought /\\n{{1,2}}/?){'?' if start else ''} @answer",
-            # A lazy rule ends at the first match. A special token is no text, and needs no help.
-            f"thought{'' if closing.startswith('<') else '[lazy]'}: TEXT {closing}",
-            "TEXT: /(.|\\n)*/",
-        )
-        whole = [{"lark_grammar": "\n".join(rules)}, {**answer, "name": "answer"}, *others]
-        return json.dumps({"grammars": whole})
+    def build(self, grammar: Grammar, translate: Callable[[str], str] | None = None) -> None:
+        """`translate` takes the source, and raises ValueError if the grammar is refused."""
 
-    def _marker(self, text: str) -> str:
-        token = self._tokenizer.get_added_vocab().get(text)
-        is_special = token is not None and self._guidance_tokenizer.is_special_token(token)
-        return f"<[{token}]>" if is_special else json.dumps(text, ensure_ascii=False)
+        def work() -> None:
+            start = time.thread_time()
+            try:
+                text = (translate or _translate_here)(grammar.source)
+                matcher, grammar.first_mask = grammar_worker.build(self.guidance_tokenizer, text)
+                grammar.matcher, grammar.seconds = matcher, time.thread_time() - start
+            except ValueError as error:
+                grammar.error = first_line(error)[:300]
+
+        with grammar.building:
+            if not grammar.is_built:
+                # One that `translate` has tried out is known to need little stack.
+                _on_a_large_stack(work, 0 if translate else len(grammar.source))
+                self._keep(grammar)
 
     @functools.cached_property
-    def _guidance_tokenizer(self) -> llguidance.LLTokenizer:
-        from llguidance import hf  # Imports transformers.
+    def tokenizer_arguments(self) -> dict[str, Any]:
+        """Those of LLTokenizer."""
+        backend = copy.copy(self._tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        size = max(self._vocab_size, len(self._tokenizer))
+        return {"tokenizer": backend.to_str(), "n_vocab": size, "eos_token": self._eos_ids}
 
+    @functools.cached_property
+    def guidance_tokenizer(self) -> LLTokenizer:
         if not self._eos_ids:
             raise InvalidInputError("structured_outputs needs a model with an end-of-text token")
-        size = max(self._vocab_size, len(self._tokenizer))
-        tokenizer: Any = self._tokenizer
         try:
-            return hf.from_tokenizer(tokenizer, size, self._eos_ids)
-        except ValueError as error:
+            return LLTokenizer(**self.tokenizer_arguments)
+        except (AttributeError, ValueError) as error:
             raise InvalidInputError(
                 f"structured_outputs does not support this tokenizer: {first_line(error)}"
             ) from error
 
+    def _marker(self, text: str) -> str:
+        token = self._tokenizer.get_added_vocab().get(text)
+        is_special = token is not None and self.guidance_tokenizer.is_special_token(token)
+        return f"<[{token}]>" if is_special else json.dumps(text, ensure_ascii=False)
 
-def describe_error(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300]
+    def _keep(self, grammar: Grammar) -> None:
+        with self._lock:
+            if grammar.seconds <= _KEPT_SECONDS:
+                self._kept[grammar] = None
+            while (
+                len(self._kept) > _KEPT_GRAMMARS
+                or sum(each.seconds for each in self._kept) > _KEPT_SECONDS
+            ):
+                self._kept.popitem(last=False)
 
 
-def _grammar(params: StructuredOutputsParams) -> str:
-    if params.regex is not None:
-        return llguidance.grammar_from("regex", params.regex)
-    if params.choice is not None:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        return llguidance.grammar_from("lark", "start: " + " | ".join(choices))
-    if params.grammar is not None:
-        return llguidance.grammar_from("grammar", params.grammar)
-    schema = {"type": "object"} if params.json is None else params.json
-    layout: Any = {"whitespace_flexible": False}
-    if not params.disable_any_whitespace:
-        pattern = params.whitespace_pattern
-        layout = {"whitespace_pattern": _JSON_WHITESPACE if pattern is None else pattern}
-    text = schema if isinstance(schema, str) else json.dumps(schema)
-    return LLMatcher.grammar_from_json_schema(text, defaults=layout)
+def _translate_here(source: str) -> str:
+    return grammar_worker.translate(json.loads(source))
+
+
+def _on_a_large_stack(work: Callable[[], None], characters: int) -> None:
+    """Only the pages that it touches take memory, and they are freed with the thread."""
+    size = min(_LEAST_STACK_BYTES + _STACK_BYTES_PER_CHARACTER * characters, _MOST_STACK_BYTES)
+    with ThreadPoolExecutor(1, "jax-engine-grammar") as thread:
+        with _sizing_stacks:
+            usual = threading.stack_size(size - size % 2**20)
+            try:
+                done = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        done.result()

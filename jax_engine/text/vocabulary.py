@@ -36,8 +36,8 @@ class Vocabulary:
             piece = self._pieces[token, starts_text] = self._find_piece(before, token)
         return piece
 
-    def text_of(self, token: int) -> str:
-        return self.piece(token).decode(errors="replace")
+    def text_of(self, token: int, *, starts_text: bool = False) -> str:
+        return self.piece(token, starts_text=starts_text).decode(errors="replace")
 
     @functools.cached_property
     def _anchor(self) -> list[int]:
