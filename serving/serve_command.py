@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -42,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    _share_the_process()
     loop = asyncio.new_event_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, server.stop)
@@ -55,6 +58,15 @@ def run(arguments: argparse.Namespace) -> None:
         _exit_at_once(1)
     if isinstance(server, Server):
         service.llm.close()
+
+
+def _share_the_process() -> None:
+    # The engine's thread waits this long for the GIL, several times a step, behind a busy one.
+    sys.setswitchinterval(0.0005)
+    # Connections must not use up the files before their deadlines close them.
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _exit_at_once(status: int) -> NoReturn:

@@ -1,7 +1,5 @@
 """From a chat request to a prompt and a grammar, and from the output to a reply."""
 
-import contextlib
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +53,7 @@ class ReplyReader:
     thoughts: ThoughtReader | None = None
     calls: CallReader | None = None
     is_named_call: bool = False
+    is_forced_call: bool = False
 
     def push(self, sample: CompletionOutput) -> Reply:
         reply = Reply(sample.text, "", [], sample.finish_reason)
@@ -63,6 +62,8 @@ class ReplyReader:
             reply.reasoning, reply.content = self.thoughts.push(reply.content, final=final)
         if self.calls is not None:
             reply.content, reply.calls = self.calls.push(reply.content, final=final)
+            if self.is_forced_call:  # Anything else is the start of a call that was cut short.
+                reply.content = ""
             # OpenAI says "stop" for a call that the request asked for by name.
             if reply.finish_reason == "stop" and self.calls.calls and not self.is_named_call:
                 reply.finish_reason = "tool_calls"
@@ -73,8 +74,12 @@ async def start_chat(
     ticket: Ticket, request: ChatRequest, sampling: Sampling, **encoding: Any
 ) -> tuple[OutputStream[RequestOutput], list[ReplyReader]]:
     """Returns a reader for each sample."""
-    tools = [Tool.read(index, tool) for index, tool in enumerate(request.tools)]
-    style, structure = _plan_calls(ticket, request, tools, sampling.get("structured_outputs"))
+
+    def plan() -> tuple[list[Tool], CallStyle | None, dict[str, Any] | None]:
+        tools = [Tool.read(index, tool) for index, tool in enumerate(request.tools)]
+        return tools, *_plan_calls(ticket, request, tools, sampling.get("structured_outputs"))
+
+    tools, style, structure = await ticket.prepare(plan)
     prompt = await render(ticket, request)
 
     markers = REASONING_PARSERS.get(ticket.options.reasoning_parser or "")
@@ -85,8 +90,7 @@ async def start_chat(
         structure = structure and {**markers.grammar_fields(thinking), **structure}
         needed += [markers.start, markers.end]
     fields = {"max_tokens": None, **sampling, "structured_outputs": structure}
-    added = ticket.llm.get_tokenizer().added_tokens_decoder.values() if needed else ()
-    if any(token.special and token.content in needed for token in added):
+    if not set(needed).isdisjoint(ticket.service.special_tokens.values()):
         fields |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     stream = await ticket.generate([prompt], fields, **{"add_special_tokens": False, **encoding})
 
@@ -96,6 +100,7 @@ async def start_chat(
             thoughts=None if markers is None else ThoughtReader(markers, thinking),
             calls=None if style is None else CallReader(style, names, parallel=parallel),
             is_named_call=isinstance(request.tool_choice, dict),
+            is_forced_call=request.tool_choice not in (None, "auto", "none"),
         )
         for _ in range(ticket.sequences)
     ]
@@ -108,14 +113,14 @@ async def render(ticket: Ticket, request: ChatRequest) -> str:
     template = str(ticket.options.chat_template or ticket.llm.get_tokenizer().chat_template)
     if "reasoning_effort" in variables and "reasoning_effort" not in template:
         raise invalid("this model's chat template has no reasoning_effort", "reasoning_effort")
-    knows_developer = "developer" in template
     return await ticket.llm.render_chat(
-        [_for_template(message, knows_developer) for message in request.messages],
+        request.messages,
         chat_template=ticket.options.chat_template,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         tools=request.tools or None,
         chat_template_kwargs=variables,
+        split_special_tokens=ticket.options.split_special_tokens,
     )
 
 
@@ -165,26 +170,3 @@ def _schema_of(structure: dict[str, Any]) -> dict[str, Any] | None:
         case {"json_object": True, **others} if not others:
             return {"type": "object"}
     return None
-
-
-def _for_template(given: dict[str, Any], knows_developer: bool) -> dict[str, Any]:
-    """Clients send back the messages that they got, with their nulls and encoded arguments."""
-    message = {key: value for key, value in given.items() if value is not None}
-    if message.get("role") == "developer" and not knows_developer:
-        message["role"] = "system"
-    if message.get("role") == "assistant":
-        message.setdefault("content", "")
-    if thought := message.get("reasoning") or message.get("reasoning_content"):
-        message["reasoning"] = message["reasoning_content"] = thought
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = list(map(_decoded, calls)) if isinstance(calls, list) else calls
-    return message
-
-
-def _decoded(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(arguments)}}:
-            with contextlib.suppress(ValueError):  # The model wrote them, and may have failed.
-                decoded = json.loads(arguments or "{}")
-                return {**call, "function": {**call["function"], "arguments": decoded}}
-    return call

@@ -1,6 +1,7 @@
 """A request's tools, and the grammars, in Lark, that hold a model to them."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from jax_engine.serving.server.failures import invalid
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = r"/(.|\n)*/"
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # With back references and word boundaries.
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,29 @@ def _call_rule(tools: list[Tool], arguments_key: str, *, all_strict: bool) -> st
     def call(tool: Tool) -> str:
         head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{arguments_key}": '
         schema = tool.schema if all_strict or tool.is_strict else _ANY_OBJECT
-        return f'{json.dumps(head, ensure_ascii=False)} {_json(schema)} "}}"'
+        arguments = _json(schema, lenient=not tool.is_strict)
+        return f'{json.dumps(head, ensure_ascii=False)} {arguments} "}}"'
 
     return "call: " + " | ".join(map(call, tools))
 
 
-def _json(schema: dict[str, Any]) -> str:
-    """Each schema is a document of its own, so its references hold."""
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": " ?"}})
+def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:
+    """Each schema is a document of its own, so its references hold.
+
+    If it is `lenient`, the keywords that a grammar cannot hold are left to the model.
+    """
+    settings = {"whitespace_pattern": " ?", "lenient": lenient, "coerce_one_of": lenient}
+    schema = _without_lookarounds(schema) if lenient else schema
+    return "%json " + json.dumps({**schema, "x-guidance": settings})
+
+
+def _without_lookarounds(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_lookarounds, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: each if key in ("const", "enum") else _without_lookarounds(each)
+        for key, each in value.items()
+        if not (key == "pattern" and isinstance(each, str) and _LOOKAROUND.search(each))
+    }

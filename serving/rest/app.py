@@ -1,21 +1,21 @@
 """The routes."""
 
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from http import HTTPStatus
 from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 import jax_engine
-from jax_engine.serving.rest import generation, pooling, tokens
+from jax_engine.serving.rest import generation, parsing, pooling, tokens
 from jax_engine.serving.rest.gate import Gate
 from jax_engine.serving.rest.responses import Json, error_response
-from jax_engine.serving.server.failures import RequestError, invalid, unavailable
+from jax_engine.serving.server.failures import RequestError, unavailable
 from jax_engine.serving.server.service import Service
 from jax_engine.serving.server.ticket import Ticket
 
@@ -38,7 +38,13 @@ def make_app(service: Service) -> ASGIApp:
     # The pages of documentation load their scripts from elsewhere, so only the schema is served.
     app = FastAPI(title="jax-engine", version=jax_engine.__version__, docs_url=None, redoc_url=None)
     for path, route in _POSTS.items():
-        app.post(path, name=route.__name__)(_endpoint(service, route))
+        app.router.add_api_route(
+            path,
+            _schema_of(route),
+            methods=["POST"],
+            name=route.__name__,
+            route_class_override=_Post,
+        )
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -62,19 +68,35 @@ def make_app(service: Service) -> ASGIApp:
     async def handle(request: Request, error: Exception) -> Response:
         return error_response(service.report(_reworded(request, error)))
 
-    for kind in (RequestError, jax_engine.JaxEngineError, RequestValidationError, HTTPException):
+    for kind in (RequestError, jax_engine.JaxEngineError, HTTPException):
         app.add_exception_handler(kind, handle)
     app.add_middleware(Gate, service=service)
     return app
 
 
-def _endpoint(service: Service, route: Route) -> Callable[..., Awaitable[Response]]:
-    async def endpoint(request: Request, body: Any) -> Response:
-        service.check_model(body.model)
-        return await route(request.scope["ticket"], body)
+class _Post(APIRoute):
+    """FastAPI describes the route, but it would parse the body on the event loop."""
 
-    endpoint.__annotations__["body"] = typing.get_type_hints(route)["body"]
-    return endpoint
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        route = _POSTS[self.path]
+        kind = typing.get_type_hints(route)["body"]
+
+        async def handle(request: Request) -> Response:
+            ticket: Ticket = request.scope["ticket"]
+            data = await request.body()
+            body = await ticket.prepare(lambda: parsing.parse(kind, data))
+            ticket.service.check_model(body.model)
+            ticket.cache_salt, ticket.priority = body.cache_salt, body.priority
+            return await route(ticket, body)
+
+        return handle
+
+
+def _schema_of(route: Route) -> Callable[..., None]:
+    def signature(body: Any) -> None: ...
+
+    signature.__annotations__ = {"body": typing.get_type_hints(route)["body"]}
+    return signature
 
 
 def _model_card(service: Service, name: str) -> Json:
@@ -93,10 +115,4 @@ def _reworded(request: Request, error: Exception) -> Exception:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path'][:100]}: {error.detail}"
         return RequestError(HTTPStatus(error.status_code), None, message)
-    if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        if first["type"] == "json_invalid":
-            return invalid(f"the body is not JSON: {first['ctx']['error']}")
-        place = [str(part) for part in first["loc"][1:]]
-        return invalid(f"{'.'.join(place) or 'the body'}: {first['msg']}", next(iter(place), None))
     return error

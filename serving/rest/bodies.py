@@ -1,13 +1,14 @@
 """The bodies of requests. A field works, cannot change a result, or is refused by name."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
 from jax_engine import PoolingParams, SamplingParams
 from jax_engine.serving.chat.conversation import ChatRequest
 from jax_engine.serving.server.failures import invalid
+from jax_engine.serving.server.ticket import Ticket
 
 _FOR_THE_CLIENTS_BOOKS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -18,13 +19,13 @@ _NEUTRAL: dict[str, Any] = {
     "echo": False,
     "length_penalty": 1,
     "modalities": ["text"],
-    "priority": 0,
     "suffix": "",
     "use_beam_search": False,
 }
 # vLLM's older names for the fields of structured_outputs.
 _GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+_Texts = Annotated[list[str], pydantic.Field(fail_fast=True)]
 
 
 class Body(pydantic.BaseModel):
@@ -34,6 +35,8 @@ class Body(pydantic.BaseModel):
     passed_on: ClassVar[set[str]] = set()
 
     model: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -50,7 +53,7 @@ class Body(pydantic.BaseModel):
             if not (is_neutral or name in self.passed_on or name in _FOR_THE_CLIENTS_BOOKS):
                 only = f"; only {_NEUTRAL[name]!r} is" if name in _NEUTRAL else ""
                 raise invalid(f"{name[:100]!r} is not supported{only}", name[:100])
-        return {name: value for name, value in others.items() if name in self.passed_on}
+        return {name: _whole(value) for name, value in others.items() if name in self.passed_on}
 
 
 class StreamOptions(pydantic.BaseModel):
@@ -86,6 +89,8 @@ class GenerationBody(Body):
                 return {}
             case {"type": "json_object"}:
                 return {"json_object": True}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
+                return {"json": {"x-guidance": {"lenient": True}, **schema}}
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
                 return {"json": schema}
         raise invalid(
@@ -148,7 +153,7 @@ class TokenizeBody(Body, Conversation):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: list[int] = pydantic.Field(fail_fast=True)
 
 
 class PoolingBody(Body):
@@ -171,10 +176,10 @@ class EncodeBody(EmbeddingBody):
 
 
 class ScoreBody(PoolingBody):
-    queries: str | list[str] = pydantic.Field(
+    queries: str | _Texts = pydantic.Field(
         validation_alias=pydantic.AliasChoices("text_1", "queries", "data_1")
     )
-    documents: str | list[str] = pydantic.Field(
+    documents: str | _Texts = pydantic.Field(
         validation_alias=pydantic.AliasChoices("text_2", "documents", "items", "data_2")
     )
     encoding_format: Literal["float"] = "float"
@@ -186,15 +191,21 @@ class Document(pydantic.BaseModel):
 
 class RerankBody(PoolingBody):
     query: str
-    documents: list[str | Document]
+    documents: list[str | Document] = pydantic.Field(fail_fast=True)
     top_n: pydantic.NonNegativeInt = 0
     return_documents: bool = True
 
 
-def prompts_of(name: str, given: Any) -> list[Any]:
+def prompts_of(ticket: Ticket, name: str, given: Any) -> list[Any]:
     """A text, token ids, or a list of either."""
     is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
     items = [given] if is_one else given
+    ticket.service.claim(ticket, max(1, len(items)))
     if not all(isinstance(item, str | list) for item in items):
         raise invalid(f"{name} must be a string, a list of token ids, or a list of these", name)
     return [item if isinstance(item, str) else {"prompt_token_ids": item} for item in items]
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one type of number, so 4.0 is an integer too."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jax_engine.serving.rest.responses import error_response
 from jax_engine.serving.server.failures import RequestError, too_large
 from jax_engine.serving.server.service import Service
+from jax_engine.serving.server.ticket import Ticket
 
 OPEN_PATHS = ("/health", "/metrics")
 _PIECE_BYTES = 2**16
@@ -33,11 +34,13 @@ class Gate:
             await self._send(send, message)
 
         try:
-            if scope["path"] not in OPEN_PATHS:
-                authorization = Headers(scope=scope).get("authorization", "")
-                self._service.authenticate(authorization.encode("latin-1"))
+            if scope["path"] in OPEN_PATHS:
+                await self._app(scope, receive, send)  # It reads no body.
+                return
+            authorization = Headers(scope=scope).get("authorization", "")
+            tenant = self._service.authenticate(authorization.encode("latin-1"))
             if scope["method"] == "POST":
-                await self._post(scope, receive, send_in_time)
+                await self._post(scope, receive, send_in_time, tenant)
             else:
                 await self._app(scope, receive, send)
         except _ClientGoneError:
@@ -47,13 +50,14 @@ class Gate:
             if not has_answered:
                 await error_response(failure)(scope, receive, send)
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _post(self, scope: Scope, receive: Receive, send: Send, tenant: int) -> None:
         """Runs the route until it is done or the client has left, whichever is first."""
         headers = Headers(scope=scope)
         self._check_size(int(headers.get("content-length", 0)))
-        with self._service.admit() as ticket:
+        with self._service.admit(tenant) as ticket:
             inbox: asyncio.Queue[Message] = asyncio.Queue()
-            inbox.put_nowait({"type": "http.request", "body": await self._read_body(receive)})
+            body = await self._read_body(receive, ticket)
+            inbox.put_nowait({"type": "http.request", "body": body})
             # A web page can post any other type to this machine without the browser's check.
             if headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
                 status = HTTPStatus.UNSUPPORTED_MEDIA_TYPE
@@ -68,7 +72,7 @@ class Gate:
             with contextlib.suppress(asyncio.CancelledError):
                 await route
 
-    async def _read_body(self, receive: Receive) -> bytes:
+    async def _read_body(self, receive: Receive, ticket: Ticket) -> bytes:
         body, has_more = bytearray(), True
         try:
             async with asyncio.timeout(self._patience):
@@ -77,6 +81,7 @@ class Gate:
                         raise _ClientGoneError
                     body += message.get("body", b"")
                     self._check_size(len(body))
+                    self._service.claim_bytes(ticket, len(body) - ticket.size)
                     has_more = message.get("more_body", False)
         except TimeoutError:
             cause = f"the body did not arrive in {self._patience:g} seconds (--client-timeout)"

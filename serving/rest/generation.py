@@ -1,5 +1,6 @@
 """/v1/completions and /v1/chat/completions."""
 
+import collections
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -11,14 +12,16 @@ from jax_engine.serving.chat.conversation import Reply, start_chat
 from jax_engine.serving.chat.tool_calls import CallPiece
 from jax_engine.serving.rest.bodies import ChatBody, CompletionBody, GenerationBody, prompts_of
 from jax_engine.serving.rest.logprobs import LogprobWriter, for_prompt
+from jax_engine.serving.rest.offsets import TextOffsets
 from jax_engine.serving.rest.responses import Json, event_response, json_response
+from jax_engine.serving.server.logprobs import Entry
 from jax_engine.serving.server.ticket import Ticket
 
 _COMPLETION_TOKENS = 16
 
 
 async def complete(ticket: Ticket, body: CompletionBody) -> Response:
-    prompts = prompts_of("prompt", body.prompt)
+    prompts = prompts_of(ticket, "prompt", body.prompt)
     sampling = {"max_tokens": _COMPLETION_TOKENS, **body.sampling(), "logprobs": body.logprobs}
     wants_prompt_logprobs = "prompt_logprobs" in sampling
     if body.echo and body.logprobs is not None:
@@ -32,21 +35,26 @@ async def complete(ticket: Ticket, body: CompletionBody) -> Response:
         add_special_tokens=body.add_special_tokens,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
     )
-    writer = LogprobWriter(ticket.llm, body.return_tokens_as_token_ids)
-    offsets: dict[int, int] = {}
+    writer = LogprobWriter(ticket.service, body.return_tokens_as_token_ids)
+    offsets = collections.defaultdict[int, TextOffsets](
+        lambda: TextOffsets(writer.bytes_of, ticket.service.special_tokens)
+    )
+    skips_special = sampling.get("skip_special_tokens", True)
 
     def choice(output: RequestOutput, sample: CompletionOutput, index: int, is_first: bool) -> Json:
-        text, tokens, entries = sample.text, sample.token_ids, [*(sample.logprobs or ())]
-        earlier = []
+        text, tokens = sample.text, sample.token_ids
+        entries: list[Entry | None] = [*(sample.logprobs or ())]
+        ids, echoed = [], ""
         if is_first and body.echo:
             ids = output.prompt_token_ids
-            text = (output.prompt or str(ticket.llm.get_tokenizer().decode(ids))) + text
-            tokens, earlier = ids + tokens, output.prompt_logprobs or []
-        result: Json = {"text": text, "logprobs": None}
+            echoed = output.prompt or str(ticket.llm.get_tokenizer().decode(ids))
+            entries = [*(output.prompt_logprobs or ()), *entries]
+        result: Json = {"text": echoed + text, "logprobs": None}
         if body.logprobs is not None:
-            offset = offsets.get(index, 0)
-            result["logprobs"] = writer.for_completion(tokens, [*earlier, *entries], offset)
-            offsets[index] = offset + sum(map(len, result["logprobs"]["tokens"]))
+            starts = offsets[index].of_prompt(ids, echoed) if ids else []
+            starts += offsets[index].of_output(tokens, skips_special=skips_special)
+            logprobs = writer.for_completion(ids + tokens, entries)
+            result["logprobs"] = {**logprobs, "text_offset": starts}
         if is_first and wants_prompt_logprobs:
             result["prompt_logprobs"] = for_prompt(output.prompt_logprobs or [])
         if is_first and body.return_token_ids:
@@ -65,7 +73,7 @@ async def chat(ticket: Ticket, body: ChatBody) -> Response:
         add_special_tokens=body.add_special_tokens,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
     )
-    writer = LogprobWriter(ticket.llm, body.return_tokens_as_token_ids)
+    writer = LogprobWriter(ticket.service, body.return_tokens_as_token_ids)
 
     def choice(output: RequestOutput, sample: CompletionOutput, index: int, is_first: bool) -> Json:
         reply = readers[index].push(sample)

@@ -2,25 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from jax_engine import Logprob
 from jax_engine.serving.rest.responses import Json
 from jax_engine.serving.server.logprobs import Entry, for_json, likeliest
-
-if TYPE_CHECKING:
-    from jax_engine import AsyncLLM
+from jax_engine.serving.server.service import Service
 
 
 @dataclass(frozen=True)
 class LogprobWriter:
-    llm: "AsyncLLM"
+    service: Service
     as_ids: bool
+
+    def bytes_of(self, token: int) -> bytes:
+        service = self.service
+        return (
+            service.llm.get_token_bytes(token) if service.has_tokenizer else b"token_id:%d" % token
+        )
 
     def for_chat(self, tokens: Sequence[int], entries: Sequence[Entry], count: int) -> Json:
         def item(token: int, found: Logprob) -> Json:
-            spelling = list(self.llm.get_token_bytes(token))
-            return {"token": self._name(token, found), "logprob": _value(found), "bytes": spelling}
+            spelling = self.bytes_of(token)
+            if found.decoded_token is not None and not found.decoded_token.startswith(" "):
+                spelling = spelling.removeprefix(b" ")  # SentencePiece's, at the start of a reply.
+            return {
+                "token": self._name(token, found),
+                "logprob": _value(found),
+                "bytes": list(spelling),
+            }
 
         content = [
             {
@@ -31,16 +40,10 @@ class LogprobWriter:
         ]
         return {"content": content}
 
-    def for_completion(
-        self, tokens: Sequence[int], entries: Sequence[Entry | None], offset: int
-    ) -> Json:
-        """`offset` is where the first token starts, in the text of all the tokens' names."""
-        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    def for_completion(self, tokens: Sequence[int], entries: Sequence[Entry | None]) -> Json:
+        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
         for token, entry in zip(tokens, entries, strict=True):
-            name = self._name(token, entry[token] if entry else None)
-            result["tokens"].append(name)
-            result["text_offset"].append(offset)
-            offset += len(name)
+            result["tokens"].append(self._name(token, entry[token] if entry else None))
             result["token_logprobs"].append(_value(entry[token]) if entry else None)
             result["top_logprobs"].append(entry and self._by_name(entry))
         return result
@@ -56,9 +59,7 @@ class LogprobWriter:
             return f"token_id:{token}"
         if found is not None:
             return str(found.decoded_token)
-        has_tokenizer = bool(self.llm.model_info.tokenizer_files)
-        spelling = self.llm.get_token_bytes(token) if has_tokenizer else b"token_id:%d" % token
-        return spelling.decode(errors="replace")
+        return self.bytes_of(token).decode(errors="replace")
 
 
 def for_prompt(entries: Sequence[Entry | None]) -> list[Json | None]:

@@ -47,6 +47,7 @@ async def score(ticket: Ticket, body: bodies.ScoreBody) -> Response:
 
 
 async def rerank(ticket: Ticket, body: bodies.RerankBody) -> Response:
+    ticket.service.claim(ticket, max(1, len(body.documents)))
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     results = await pooling.score(ticket, [body.query], texts, body.pooling_params())
     scores = [result.outputs.score for result in results]
@@ -62,8 +63,12 @@ async def rerank(ticket: Ticket, body: bodies.RerankBody) -> Response:
 async def _encode(
     ticket: Ticket, body: bodies.ClassifyBody, task: str | None
 ) -> list[PoolingRequestOutput]:
-    prompts, params = bodies.prompts_of("input", body.input), body.pooling_params()
-    return await ticket.pool(prompts, lambda: ticket.llm.encode(prompts, params, pooling_task=task))
+    prompts = ticket.salted(bodies.prompts_of(ticket, "input", body.input))
+    params = await ticket.prepare(body.pooling_params)
+    return await ticket.pool(
+        prompts,
+        lambda: ticket.llm.encode(prompts, params, pooling_task=task, priority=ticket.priority),
+    )
 
 
 def _values(output: PoolingOutput, body: bodies.EmbeddingBody) -> Any:

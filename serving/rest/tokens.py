@@ -5,6 +5,7 @@ from starlette.responses import Response
 from jax_engine.serving.chat.conversation import render
 from jax_engine.serving.rest.bodies import DetokenizeBody, TokenizeBody
 from jax_engine.serving.rest.responses import Json, json_response
+from jax_engine.serving.server import limits
 from jax_engine.serving.server.failures import invalid
 from jax_engine.serving.server.ticket import Ticket
 
@@ -15,6 +16,7 @@ async def tokenize(ticket: Ticket, body: TokenizeBody) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
     text = await render(ticket, body.chat_request()) if body.prompt is None else body.prompt
+    limits.check_conversion(text, ticket.llm.max_model_len)
     adds = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     ids = await ticket.llm.tokenize(text, add_special_tokens=adds)
 
@@ -32,6 +34,7 @@ async def tokenize(ticket: Ticket, body: TokenizeBody) -> Response:
 
 async def detokenize(ticket: Ticket, body: DetokenizeBody) -> Response:
     body.other_fields()
+    limits.check_conversion(body.tokens, ticket.llm.max_model_len)
     size = ticket.llm.info.vocab_size
     if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
         raise invalid(f"tokens must be from 0 to {size - 1}", "tokens")

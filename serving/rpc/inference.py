@@ -14,7 +14,7 @@ from jax_engine import (
 )
 from jax_engine.serving.chat.conversation import ChatRequest, ReplyReader, start_chat
 from jax_engine.serving.rpc.methods import set_fields
-from jax_engine.serving.server import pooling
+from jax_engine.serving.server import limits, pooling
 from jax_engine.serving.server.failures import invalid
 from jax_engine.serving.server.logprobs import Entry, likeliest
 from jax_engine.serving.server.service import Service
@@ -31,15 +31,21 @@ class Inference:
     async def Generate(
         self, request: pb.GenerateRequest, ticket: Ticket
     ) -> AsyncIterator[pb.Chunk]:
-        sampling = {"max_tokens": None, **set_fields(request.sampling_params)}
-        stream = await ticket.generate([_prompt(request.prompt)], sampling)
+        _schedule(request, ticket)
+        prompt, sampling = await ticket.prepare(
+            lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
+        )
+        stream = await ticket.generate([prompt], {"max_tokens": None, **sampling})
         readers = [ReplyReader()] * ticket.sequences
         async for chunk in _chunks(ticket, stream, request.sampling_params, readers):
             yield chunk
 
     async def Chat(self, request: pb.ChatRequest, ticket: Ticket) -> AsyncIterator[pb.Chunk]:
-        sampling = set_fields(request.sampling_params)
-        stream, readers = await start_chat(ticket, _chat_request(request), sampling)
+        _schedule(request, ticket)
+        chat, sampling = await ticket.prepare(
+            lambda: (_chat_request(request), set_fields(request.sampling_params))
+        )
+        stream, readers = await start_chat(ticket, chat, sampling)
         async for chunk in _chunks(ticket, stream, request.sampling_params, readers):
             yield chunk
 
@@ -56,6 +62,7 @@ class Inference:
         return await _pool(request, ticket, ticket.llm.reward)
 
     async def Score(self, request: pb.ScoreRequest, ticket: Ticket) -> pb.PoolingResponse:
+        ticket.priority = request.priority
         texts = list(request.queries), list(request.documents)
         return _pooling_response(await pooling.score(ticket, *texts, _pooling_params(request)))
 
@@ -67,6 +74,12 @@ class Inference:
             max_model_len=llm.max_model_len,
             vocab_size=llm.info.vocab_size,
         )
+
+
+def _schedule(
+    request: pb.GenerateRequest | pb.ChatRequest | pb.PoolingRequest, ticket: Ticket
+) -> None:
+    ticket.cache_salt, ticket.priority = request.cache_salt or None, request.priority
 
 
 def _prompt(prompt: pb.Prompt) -> Any:
@@ -100,6 +113,7 @@ def _chat_request(request: pb.ChatRequest) -> ChatRequest:
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:
+    limits.check_values(sum(map(text.count, ",[{")))
     try:
         if isinstance(value := json.loads(text or "{}"), dict):
             return value
@@ -160,8 +174,14 @@ def _pooling_params(request: pb.PoolingRequest | pb.ScoreRequest) -> PoolingPara
 async def _pool(
     request: pb.PoolingRequest, ticket: Ticket, method: Callable[..., Any]
 ) -> pb.PoolingResponse:
-    prompts, params = list(map(_prompt, request.inputs)), _pooling_params(request)
-    results = await ticket.pool(prompts, lambda: method(prompts, pooling_params=params))
+    _schedule(request, ticket)
+    ticket.service.claim(ticket, max(1, len(request.inputs)))
+    prompts, params = await ticket.prepare(
+        lambda: (ticket.salted(list(map(_prompt, request.inputs))), _pooling_params(request))
+    )
+    results = await ticket.pool(
+        prompts, lambda: method(prompts, pooling_params=params, priority=ticket.priority)
+    )
     return await asyncio.to_thread(_pooling_response, results)
 
 

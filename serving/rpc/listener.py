@@ -18,6 +18,7 @@ from jax_engine.serving.server.service import Service
 LIVENESS = "liveness"
 _SERVICES = (inference.DESCRIPTOR.full_name, vllm_engine.DESCRIPTOR.full_name)
 _FLUSH_SECONDS = 1
+_PROBE_BYTES = 4096
 _SETTINGS = [
     ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the calls.
     # Routers ping idle connections often.
@@ -44,7 +45,11 @@ def listen(service: Service, status: Health) -> contextlib.AbstractAsyncContextM
     options = service.options
     server = grpc.aio.server(
         interceptors=[KeyCheck(service)],
-        options=[*_SETTINGS, ("grpc.max_receive_message_length", options.max_body_bytes)],
+        options=[
+            *_SETTINGS,
+            ("grpc.max_receive_message_length", options.max_body_bytes),
+            ("grpc.server_handshake_timeout_ms", int(1000 * min(options.client_timeout, 3600))),
+        ],
     )
     add_service(server, service, inference.DESCRIPTOR, inference.Inference(service))
     add_service(server, service, vllm_engine.DESCRIPTOR, vllm_engine.VllmEngine(service))
@@ -58,7 +63,8 @@ def listen_for_probes(
     host: str, port: int, status: Health
 ) -> contextlib.AbstractAsyncContextManager[int]:
     """Kubernetes' gRPC probes cannot speak TLS."""
-    return _running(grpc.aio.server(options=_SETTINGS), status, host, port, None)
+    settings = [*_SETTINGS, ("grpc.max_receive_message_length", _PROBE_BYTES)]
+    return _running(grpc.aio.server(options=settings), status, host, port, None)
 
 
 def address_of(host: str, port: int) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -12,12 +12,14 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from jax_engine.serving.server.failures import RequestError, invalid
+from jax_engine.serving.server import limits
+from jax_engine.serving.server.failures import CONTEXT_LENGTH_EXCEEDED, RequestError, invalid
 from jax_engine.serving.server.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _OPEN_METHODS = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck")
+_VALUES_IN_A_MESSAGE = 15  # What an empty one counts as, because it takes that much memory.
 _CODES = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
@@ -42,8 +44,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         try:
             if not handler_call_details.method.startswith(_OPEN_METHODS):
-                metadata = dict(handler_call_details.invocation_metadata or ())
-                self._service.authenticate(metadata.get("authorization", "").encode())
+                _tenant(self._service, handler_call_details.invocation_metadata)
         except RequestError as error:
             failure = error
 
@@ -58,7 +59,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 def add_service(
     server: grpc.aio.Server, service: Service, descriptor: ServiceDescriptor, methods: object
 ) -> None:
-    """Each method takes the request, and a `ticket` if it puts the engine to work."""
+    """Each method takes the request, and may take its `tenant`, or a `ticket` for the engine."""
     handlers = {
         each.name: _handler(service, each, method)
         for each in descriptor.methods
@@ -84,12 +85,22 @@ def set_fields(message: Message) -> dict[str, Any]:
 
 def _handler(service: Service, descriptor: MethodDescriptor, method: Callable[..., Any]) -> Any:
     request_type = message_factory.GetMessageClass(descriptor.input_type)
-    needs_ticket = "ticket" in inspect.signature(method).parameters
+    takes = inspect.signature(method).parameters
+
+    async def call(data: bytes, context: Context, stack: contextlib.ExitStack) -> Any:
+        if not takes:
+            return method()
+        tenant = _tenant(service, context.invocation_metadata())
+        if "ticket" not in takes:
+            return method(_parse(request_type, data), *[tenant] * ("tenant" in takes))
+        ticket = stack.enter_context(service.admit(tenant))
+        service.claim_bytes(ticket, len(data))
+        return method(await ticket.prepare(lambda: _parse(request_type, data)), ticket)
 
     async def handle(data: bytes, context: Context) -> bytes | None:
         try:
-            with service.admit() if needs_ticket else contextlib.nullcontext() as ticket:
-                result = method(request_type.FromString(data), *([ticket] if ticket else []))
+            with contextlib.ExitStack() as stack:
+                result = await call(data, context, stack)
                 if not descriptor.server_streaming:
                     return (await result).SerializeToString()
                 async with contextlib.aclosing(result):
@@ -105,7 +116,32 @@ def _handler(service: Service, descriptor: MethodDescriptor, method: Callable[..
 
     if descriptor.server_streaming:
         return grpc.unary_stream_rpc_method_handler(handle)
-    return grpc.unary_unary_rpc_method_handler(handle)
+    # As a stream, the request of a method that takes none is never read.
+    return (grpc.unary_unary_rpc_method_handler if takes else grpc.stream_unary_rpc_method_handler)(
+        handle
+    )
+
+
+def _tenant(service: Service, metadata: Iterable[Any] | None) -> int:
+    return service.authenticate(dict(metadata or ()).get("authorization", "").encode())
+
+
+def _parse(kind: type[Message], data: bytes) -> Message:
+    """Its lists are counted before any becomes Python's."""
+    request = kind.FromString(data)
+    unseen, count = [request], 0
+    while unseen:
+        fields = unseen.pop().ListFields()
+        limits.check_entries({field.name: value for field, value in fields})
+        for field, value in fields:
+            is_list = not isinstance(value, Message | str | bytes | int | float)
+            limits.check_values(count := count + (len(value) if is_list else 1))
+            if isinstance(value, Message):
+                unseen.append(value)
+            elif field.message_type is not None and not hasattr(value, "keys"):
+                limits.check_values(count := count + _VALUES_IN_A_MESSAGE * len(value))
+                unseen += value
+    return request
 
 
 async def _write(service: Service, context: Context, response: Message) -> None:
@@ -122,4 +158,7 @@ async def _write(service: Service, context: Context, response: Message) -> None:
 
 async def _fail(service: Service, context: Context, error: Exception) -> None:
     failure = service.report(error)
-    await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), str(failure))
+    code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+    if failure.code == CONTEXT_LENGTH_EXCEEDED:
+        code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    await context.abort(code, str(failure))

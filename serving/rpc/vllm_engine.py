@@ -42,14 +42,14 @@ class VllmEngine:
             embedding=vector, prompt_tokens=len(result.prompt_token_ids), embedding_dim=len(vector)
         )
 
-    async def Abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
+    async def Abort(self, request: pb.AbortRequest, tenant: int) -> pb.AbortResponse:
         ids = set(request.request_ids) - {""}
         for ticket in self._service.tickets:
-            if ticket.client_id in ids:
+            if ticket.tenant == tenant and ticket.client_id in ids:
                 ticket.abort()
         return pb.AbortResponse()
 
-    async def HealthCheck(self, _: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+    async def HealthCheck(self) -> pb.HealthCheckResponse:
         cause = self._service.why_not_ready
         return pb.HealthCheckResponse(healthy=cause is None, message=cause or "ready")
 

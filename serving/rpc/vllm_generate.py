@@ -32,7 +32,7 @@ async def generate(
     prompt: Any = request.text
     if request.HasField("tokenized"):
         prompt = {"prompt_token_ids": list(request.tokenized.input_ids)}
-    sampling = _sampling(request, ticket)
+    sampling = await ticket.prepare(lambda: _sampling(request, ticket))
     keep = sampling.pop("truncate_prompt_tokens", None)
     stream = await ticket.generate(
         [prompt], sampling, truncate_prompt_tokens=keep, use_model_defaults=False

@@ -7,6 +7,7 @@ from jax_engine import EngineDeadError, InvalidInputError, PromptTooLongError
 
 logger = logging.getLogger("jax_engine.serving")
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 _LONGEST_MESSAGE = 600  # gRPC clients drop a status that is too long, and escapes triple it.
 
 
@@ -37,13 +38,14 @@ def raise_if_failed(cause: str | None) -> None:
         raise RequestError(HTTPStatus.INTERNAL_SERVER_ERROR, "request_failed", cause)
 
 
-def explain(error: Exception) -> RequestError:
+def explain(error: Exception, max_model_len: int) -> RequestError:
     match error:
         case RequestError():
             return error
         case PromptTooLongError():
-            status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-            return RequestError(status, "context_length_exceeded", str(error))
+            # LiteLLM and LangChain know it by OpenAI's words, and then trim or fall back.
+            message = f"This model's maximum context length is {max_model_len} tokens: {error}"
+            return RequestError(HTTPStatus.BAD_REQUEST, CONTEXT_LENGTH_EXCEEDED, message)
         case InvalidInputError():
             return invalid(str(error))
         case EngineDeadError():

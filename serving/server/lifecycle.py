@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,7 @@ class Server:
         await self._check_template(llm)
         self._service.why_not_ready = "the model is warming up"
         await llm.warmup()
+        gc.freeze()  # Or a large request's objects would make the collector walk all of JAX's.
         self._service.open(llm)
         await health.set(is_ready=True, is_alive=True)
         logger.info("jax-engine: ready")

@@ -36,6 +36,7 @@ class ServerOptions:
     enable_auto_tool_choice: bool = _option(False, "Let the model decide whether to call a tool")
     tool_call_parser: str | None = _option(None, " or ".join(TOOL_CALL_PARSERS))
     reasoning_parser: str | None = _option(None, " or ".join(REASONING_PARSERS))
+    split_special_tokens: bool = _option(False, "Read special tokens in messages as plain text")
     enable_log_requests: bool = _option(False, "Log each request's prompt")
 
     max_body_bytes: int = _option(16 * 2**20, "The largest request", low=1, high=2**31 - 1)

@@ -1,8 +1,9 @@
 """The pooling calls of a ticket that take more than a prompt."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jax_engine import PoolingParams, PoolingRequestOutput
+from jax_engine.serving.server.failures import invalid
 from jax_engine.serving.server.ticket import Ticket
 
 if TYPE_CHECKING:
@@ -14,10 +15,15 @@ async def score(
 ) -> list[PoolingRequestOutput]:
     llm = ticket.llm
     template = ticket.options.chat_template if "classify" in llm.supported_tasks else None
-    return await ticket.pool(
-        documents,
-        lambda: llm.score(queries, documents, pooling_params=params, chat_template=template),
-    )
+    if ticket.cache_salt is not None:
+        raise invalid("cache_salt is not supported for scoring", "cache_salt")
+    options: dict[str, Any] = {
+        "pooling_params": params,
+        "chat_template": template,
+        "priority": ticket.priority,
+    }
+    inputs = max(documents, queries, key=len) if documents else []
+    return await ticket.pool(inputs, lambda: llm.score(queries, documents, **options))
 
 
 def labels_of(llm: "AsyncLLM", params: PoolingParams, width: int) -> list[str]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,8 @@ from jax_engine.serving.server.ticket import Ticket
 
 if TYPE_CHECKING:
     from jax_engine import AsyncLLM
+
+_LARGEST_BODIES = 16  # The open requests' bytes add up to at most this many of the largest.
 
 
 class Service:
@@ -28,8 +32,10 @@ class Service:
         self.tickets: set[Ticket] = set()
         self.is_idle = asyncio.Event()
         self.is_idle.set()
+        # Large requests take turns at their slow work, so that small ones never wait for it.
+        self.large_work = ThreadPoolExecutor(1, "jax-engine-large")
         self._llm: AsyncLLM | None = None
-        self._open_sequences = self._capacity = 0
+        self._open_sequences = self._open_bytes = self._capacity = 0
 
     @property
     def is_open(self) -> bool:
@@ -42,12 +48,22 @@ class Service:
             raise unavailable(str(self.why_not_ready))
         return self._llm
 
+    @functools.cached_property
+    def has_tokenizer(self) -> bool:
+        return bool(self.llm.model_info.tokenizer_files)
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.llm.get_tokenizer().added_tokens_decoder if self.has_tokenizer else {}
+        return {index: token.content for index, token in added.items() if token.special}
+
     def open(self, llm: "AsyncLLM") -> None:
         self._llm = self.metrics.llm = llm
         self._capacity = llm.info.max_num_seqs + self.options.max_queue_depth
         self.why_not_ready = None
 
-    def authenticate(self, authorization: bytes) -> None:
+    def authenticate(self, authorization: bytes) -> int:
+        """Returns the tenant, which is the number of the key."""
         scheme, _, token = authorization.partition(b" ")
         matches = [
             hmac.compare_digest(token.strip(), key.encode()) for key in self.options.api_key or ()
@@ -55,6 +71,7 @@ class Service:
         if matches and not (scheme.lower() == b"bearer" and any(matches)):
             message = "the API key is missing or wrong: send `Authorization: Bearer KEY`"
             raise RequestError(HTTPStatus.UNAUTHORIZED, "invalid_api_key", message)
+        return matches.index(True) if matches else 0
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -62,12 +79,12 @@ class Service:
             raise RequestError(HTTPStatus.NOT_FOUND, "model_not_found", message, "model")
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Ticket]:
+    def admit(self, tenant: int) -> Iterator[Ticket]:
         """A request holds its place until its answer is sent. Whatever is left is then aborted."""
         if self.why_not_ready is not None:
             raise unavailable(self.why_not_ready)
         self.last_request_at = time.time()
-        ticket = Ticket(self)
+        ticket = Ticket(self, tenant)
         self.claim(ticket, 1)
         self.tickets.add(ticket)
         self.is_idle.clear()
@@ -76,6 +93,7 @@ class Service:
         finally:
             ticket.abort()
             self._open_sequences -= ticket.sequences
+            self._open_bytes -= ticket.size
             self.tickets.remove(ticket)
             if not self.tickets:
                 self.is_idle.set()
@@ -93,8 +111,17 @@ class Service:
         self._open_sequences += sequences - ticket.sequences
         ticket.sequences = sequences
 
+    def claim_bytes(self, ticket: Ticket, count: int) -> None:
+        """Adds to what the ticket holds. A small request is never refused."""
+        most = _LARGEST_BODIES * self.options.max_body_bytes
+        self._open_bytes += count
+        ticket.size += count
+        if ticket.is_large and self._open_bytes > most:
+            message = f"the queue is full, with {most} bytes of open requests: try again"
+            raise RequestError(HTTPStatus.TOO_MANY_REQUESTS, "queue_full", message)
+
     def report(self, error: Exception) -> RequestError:
         """Counts an error that is about to be sent."""
-        failure = explain(error)
+        failure = explain(error, self._llm.max_model_len if self._llm else 0)
         self.metrics.count_error(failure.status)
         return failure

@@ -5,9 +5,9 @@ import dataclasses
 import json
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, Sized
+from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine import (
     CompletionOutput,
@@ -17,6 +17,7 @@ from jax_engine import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from jax_engine.serving.server import limits
 from jax_engine.serving.server.failures import (
     RequestError,
     invalid,
@@ -30,9 +31,9 @@ from jax_engine.serving.server.metrics import Recorder
 if TYPE_CHECKING:
     from jax_engine.serving.server.service import Service
 
-# The engine goes through these lists for each token, and every other request waits meanwhile.
-_LISTS = ("stop", "stop_token_ids", "bad_words")
-LONGEST_LIST = 1024
+T = TypeVar("T")
+
+_LARGE_BYTES = 2**16
 _STRUCTURE_FIELDS = {field.name for field in dataclasses.fields(StructuredOutputsParams)}
 
 # Fields of SamplingParams, with those of its structured_outputs as a dictionary.
@@ -40,15 +41,28 @@ Sampling = Mapping[str, Any]
 
 
 class Ticket:
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: "Service", tenant: int) -> None:
         self.service, self.llm, self.options = service, service.llm, service.options
         self.id = uuid.uuid4().hex
-        self.client_id: str | None = None  # By which a router aborts it.
-        self.sequences = 0
+        self.tenant = tenant
+        self.client_id: str | None = None  # By which its tenant aborts it.
+        self.cache_salt: str | None = None
+        self.priority = 0
+        self.sequences = self.size = 0  # The places and the bytes that it holds.
         self._recorder = Recorder(service.metrics, time.monotonic())
         self._is_aborted = False
         self._interruption: str | None = None
         self._abort: Callable[[], object] = lambda: None
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE_BYTES
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """For work that grows with the request. If that is large, it leaves the event loop."""
+        if not self.is_large:
+            return work()
+        return await asyncio.wrap_future(self.service.large_work.submit(work))
 
     def abort(self) -> None:
         self._is_aborted = True
@@ -79,7 +93,7 @@ class Ticket:
         defaults = (
             self.llm.get_default_sampling_params() if use_model_defaults else SamplingParams()
         )
-        params = await asyncio.to_thread(self._checked, defaults, sampling)
+        params = await self.prepare(lambda: self._checked(defaults, sampling))
         self._claim(prompts, len(prompts) * params.n)
         if truncate_prompt_tokens == -1:
             truncate_prompt_tokens = max(1, self.llm.max_model_len - (params.max_tokens or 1))
@@ -89,6 +103,8 @@ class Ticket:
             self.id,
             add_special_tokens=add_special_tokens,
             truncate_prompt_tokens=truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
             on_output=self._recorder.generated,
         )
         self._on_abort(stream.abort)
@@ -114,6 +130,13 @@ class Ticket:
             raise_if_failed(result.error)
         return results
 
+    def salted(self, prompts: list[Any]) -> list[Any]:
+        """For pooling."""
+        if self.cache_salt is None:
+            return prompts
+        given = ({"prompt": each} if isinstance(each, str) else each for each in prompts)
+        return [{**each, "cache_salt": self.cache_salt} for each in given]
+
     def check_size(self, name: str, value: object) -> None:
         size = len(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
         if size > (most := self.options.max_schema_bytes):
@@ -135,15 +158,9 @@ class Ticket:
         fields = dict(sampling)
         if isinstance(n := fields.get("n"), int) and n > self.options.max_n:
             raise too_large(f"n is {n}, and --max-n is {self.options.max_n}")
-        for name in _LISTS:
-            value = fields.get(name)
-            if (
-                isinstance(value, Sized)
-                and not isinstance(value, str)
-                and len(value) > LONGEST_LIST
-            ):
-                raise too_large(f"{name} has {len(value)} entries, and the most is {LONGEST_LIST}")
-            self.check_size(name, value)
+        limits.check_entries(fields)
+        for name in ("stop", "stop_token_ids", "bad_words"):
+            self.check_size(name, fields.get(name))
         if (structure := fields.get("structured_outputs")) is not None:
             self.check_size("the schema or grammar", structure)
             if unknown := structure.keys() - _STRUCTURE_FIELDS:

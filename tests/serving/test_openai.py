@@ -64,7 +64,7 @@ def test_echo_scores_the_prompt(llm, served, max_tokens):
     assert "".join(scores.tokens[:count]) == "<s>The lazy dog"
     assert (scores.token_logprobs[0], len(scores.tokens)) == (None, count + max_tokens)
     assert scores.token_logprobs[1:count] == pytest.approx(prompt_logprobs_of(result), abs=1e-4)
-    assert scores.text_offset[:3] == [0, 3, 3 + len(scores.tokens[1])]
+    assert scores.text_offset[:3] == [0, 0, len(scores.tokens[1])]
     best = max(each.logprob for each in result.prompt_logprobs[1].values())
     assert max(scores.top_logprobs[1].values()) == pytest.approx(best, abs=1e-4)
 

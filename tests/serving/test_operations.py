@@ -107,7 +107,6 @@ def test_limits(engine):
     with serving(engine, **limits) as served:
         for fields, cause in [
             ({"prompt": "a" * 20_000}, "--max-body-bytes"),
-            ({"prompt": "a b " * 3000}, "max_model_len"),
             ({"n": 9}, "--max-n is 8"),
             ({"n": 7}, "--max-queue-depth allows 6"),
             ({"guided_regex": "a" * 100}, "--max-schema-bytes"),
@@ -115,12 +114,17 @@ def test_limits(engine):
         ]:
             status, message = served.refusal("/v1/completions", {"prompt": "a", **fields})
             assert (status, cause in message) == (413, True), message
+        status, text = served.fetch("/v1/completions", {"prompt": "a b " * 3000})
+        assert (status, '"code":"context_length_exceeded"' in text) == (400, True)
         with raw_post(served, {}, length=10**12) as connection:  # It is not waited for.
             assert b" 413 " in connection.recv(100)
         pieces = urllib.request.Request(f"{served.url}/tokenize", iter([b" " * 15_000] * 2))
         with pytest.raises(urllib.error.HTTPError, match="413"):
             urllib.request.urlopen(pieces)
-        for request in (generate_request("a" * 20_000), generate_request("a", n=9)):
+        for request in (
+            *map(generate_request, ("a" * 20_000, "a b " * 300)),
+            generate_request("a", n=9),
+        ):
             with failing("RESOURCE_EXHAUSTED"):
                 list(served.vllm.Generate(request))
 
