@@ -297,7 +297,7 @@ def test_an_update_whose_iterator_fails_harms_no_request(engine, monkeypatch, fa
         yield
 
     async def main():
-        with pytest.raises(JaxEngineError, match="iterator (gave nothing|raised CancelledError)"):
+        with pytest.raises(JaxEngineError, match=r"iterator (gave nothing|raised CancelledError)"):
             await engine.update_weights(pieces())
         await engine.check_health()
         return await (await engine.submit("a", greedy(2))).finish()

@@ -17,7 +17,8 @@ LIST_TOOLS = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
 CALLS = "{% for c in m.tool_calls %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}"
 TEMPLATES = {
     # It skips a role that it does not know.
-    "qwen": LIST_TOOLS + "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "qwen": LIST_TOOLS + "{% for m in messages "
+    "if m.role in ('system', 'user', 'assistant', 'tool') %}"
     "[{{ m.role }}]{{ m.content }}" + CALLS + "{% endfor %}{% endfor %}",
     # The key alone makes a message a call, which has no place for text.
     "llama": LIST_TOOLS + "{% for m in messages %}[{{ m.role }}]{% if 'tool_calls' in m %}"

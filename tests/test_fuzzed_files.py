@@ -1,14 +1,13 @@
-"""Any file gives a result or one of our errors. FUZZ_EXAMPLES=20000 runs longer, unseeded."""
+"""Any file gives a result or one of our errors."""
 
 import contextlib
 import dataclasses
 import json
 import math
-import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jax_engine import InvalidInputError, ModelError, SamplingParams, StructuredOutputsParams
@@ -16,17 +15,9 @@ from jax_engine.loaders.containers.safetensors import open_safetensors
 from jax_engine.loaders.tensors import FLOATS
 from jax_engine.serving.files.prompts import Line, parse, read_lines
 from jax_engine.serving.files.results import open_results
+from tests.support.fuzzing import fuzz
 
 pytestmark = pytest.mark.main_only
-
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
-fuzz = settings(
-    max_examples=EXAMPLES or 100,
-    derandomize=not EXAMPLES,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
 
 SCALARS = st.one_of(
     st.sampled_from([None, True, False, 0, 1, -1, 4.0, 2**63, 2**64, 10**400, "\ud800", "7"]),

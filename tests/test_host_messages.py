@@ -1,8 +1,7 @@
-"""The format of the hosts' messages. FUZZ_EXAMPLES sets how long it is fuzzed for."""
+"""The format of the hosts' messages."""
 
 import contextlib
 import dataclasses
-import os
 import pickle
 
 import msgpack
@@ -15,12 +14,10 @@ from hypothesis.extra import numpy as arrays
 from jax_engine import outputs
 from jax_engine.hosts import wire_types
 from jax_engine.hosts.messages import MalformedMessageError, decode, encode
+from tests.support.fuzzing import fuzz
 
 pytestmark = pytest.mark.main_only
 
-fuzzed = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)), derandomize=True, deadline=None
-)
 RECORDS = (*wire_types.NAMED_TUPLES, *wire_types.DATACLASSES)
 DTYPES = st.sampled_from("?bhilqBHILQefd").map(np.dtype)
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)  # With lone surrogates.
@@ -75,7 +72,7 @@ def check_decoding(data):
         spelled(decode(data))
 
 
-@fuzzed
+@fuzz
 @given(MESSAGES)
 @example(outputs.Logprob(np.float32(-0.5), 2**64, "\ud800"))
 def test_a_message_comes_back_as_it_was(message):
@@ -90,13 +87,13 @@ def test_every_field_of_a_record_comes_back(kind, data):
     assert spelled(decode(encode(record))) == spelled(record)
 
 
-@fuzzed
+@fuzz
 @given(st.binary(max_size=64))
 def test_any_bytes_give_a_value_or_our_error(data):
     check_decoding(data)
 
 
-@fuzzed
+@fuzz
 @given(MESSAGES, st.integers(0), st.integers(0, 3), st.binary(max_size=3))
 def test_a_damaged_message_gives_a_value_or_our_error(message, place, cut, added):
     data = encode(message)
@@ -104,7 +101,7 @@ def test_a_damaged_message_gives_a_value_or_our_error(message, place, cut, added
     check_decoding(data[:place] + added + data[place + cut :])
 
 
-@fuzzed
+@fuzz
 @given(
     st.sampled_from(sorted(wire_types.BUILDERS)),
     st.lists(

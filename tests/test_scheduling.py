@@ -331,7 +331,8 @@ def test_the_lowest_priority_goes_first_and_is_preempted_last():
     waiting, urgent = rig.add([2], priority=1), rig.add([3] * 8, max_tokens=15)
     steps_until_finished(rig, urgent)
     assert rig.scheduler.num_preemptions
-    assert not (is_finished(early) or waiting.completions[0].tokens)
+    assert not is_finished(early)
+    assert not waiting.completions[0].tokens
 
 
 def test_only_requests_with_the_same_salt_share_pages():

@@ -11,6 +11,8 @@ _HEAD = re.compile(
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 _ARGUMENT_KEYS = ("arguments", "parameters")
+# A JSON escape can spell one, and neither protocol can send it.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CallObject:
@@ -69,9 +71,14 @@ class CallObject:
         is_call = call.keys() <= {"name", "type", "id", *_ARGUMENT_KEYS}
         if not (is_call and self._is_known(call.get("name"))):
             return ""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        if _LONE_SURROGATE.search(arguments):
+            return ""
         self.name = call["name"]
-        is_encoded = isinstance(arguments, str)
-        return arguments if is_encoded else json.dumps(arguments or {}, ensure_ascii=False)
+        return arguments
 
     def _is_known(self, name: object) -> bool:
-        return isinstance(name, str) and bool(name) and (self._names is None or name in self._names)
+        if not isinstance(name, str) or not name or _LONE_SURROGATE.search(name):
+            return False
+        return self._names is None or name in self._names

@@ -183,7 +183,7 @@ BAD_COMPLETIONS = [
     ({"prompt": "a", "logit_bias": {"-1": 1}}, "logit_bias"),
     ({"prompt": "a", "best_of": 2}, "'best_of' is not supported; only 1 is"),
     ({"prompt": "a", "suffix": "b"}, "'suffix' is not supported"),
-    ({"prompt": "a", "cache_salt": "b", "stream": True}, "'cache_salt' is not supported"),
+    ({"prompt": "a", "use_beams": "b", "stream": True}, "'use_beams' is not supported"),
     ({"prompt": "a", "guided_regex": "("}, "structured_outputs is invalid"),
     ({"prompt": "a", "structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
     ({"prompt": "a", "response_format": {"type": "xml"}}, "response_format must be"),

@@ -1,10 +1,11 @@
 """Reasoning and tool calls: the readers alone, and then through a server."""
 
 import json
+import re
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -12,6 +13,7 @@ from jax_engine.client import messages
 from jax_engine.serving.chat.reasoning import REASONING_PARSERS, Thinking, ThoughtReader
 from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS, CallReader
 from tests.serving.harness import generate_request, serving
+from tests.support.fuzzing import fuzz
 from tests.support.helpers import seeded
 
 pytestmark = pytest.mark.xdist_group("serving")
@@ -86,15 +88,43 @@ def test_without_parallel_calls_only_the_first_is_kept():
     assert read_calls("hermes", tagged(F) + tagged(G), parallel=False) == ("", BOTH[:1])
 
 
-FRAGMENTS = [F, G, *'{}[]",;<\\ a\n', "<tool_call>", "</tool_call>", "<tool", "<|python_tag|>"]
+MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"]
+STRINGS = st.sampled_from(["f", "g", "", "\ud800", "</tool_call>"]) | st.text(max_size=3)
+VALUES = st.recursive(
+    STRINGS | st.none() | st.floats(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(STRINGS, inner, max_size=2),
+    max_leaves=4,
+)
+OBJECTS = st.fixed_dictionaries(
+    {"name": STRINGS | VALUES}, optional=dict.fromkeys(("arguments", "parameters", "id"), VALUES)
+).map(json.dumps)
+PIECES = OBJECTS | OBJECTS.map(tagged) | st.sampled_from([F, G, *MARKERS, *'{}[]",;<\\ \n'])
+REPLIES = st.lists(
+    PIECES | st.text(max_size=3) | st.builds(lambda a, end: a[:end], PIECES, st.integers(1, 30)),
+    max_size=8,
+).map("".join)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from([*TOOL_CALL_PARSERS]), st.lists(st.sampled_from(FRAGMENTS), max_size=12))
-def test_text_without_a_call_is_never_lost(parser, pieces):
-    content, calls = whole = read_calls(parser, ["".join(pieces)])
-    assert read_calls(parser, pieces) == whole
-    assert calls or content == "".join(pieces)
+@fuzz
+@given(st.sampled_from([*TOOL_CALL_PARSERS]), REPLIES, st.booleans())
+@example("hermes", tagged('{"name": "\\ud800", "arguments": {}}'), True)
+@example("hermes", tagged('{"name": "f", "arguments": ["\\ud800"]}'), True)
+@example("hermes", tagged('{"name": "f", "arguments": "\\ud800"}'), True)
+def test_any_reply_gives_calls_or_its_own_text(parser, text, parallel):
+    content, calls = whole = read_calls(parser, [text], parallel)
+    assert read_calls(parser, list(text), parallel) == whole
+    assert calls or content == text
+    for name, arguments in calls:  # A protobuf takes only valid Unicode.
+        assert messages.ToolCall(name=name, arguments=arguments).name
+
+
+@fuzz
+@given(st.sampled_from(Thinking), REPLIES)
+def test_any_reply_is_parted_with_no_loss(thinking, text):
+    thought, answer = whole = read_thought(thinking, [text])
+    assert read_thought(thinking, list(text)) == whole
+    opener, closer = r"(\s*<think>)?", r"(</think>\n*)?"
+    assert re.fullmatch(opener + re.escape(thought) + closer + re.escape(answer), text)
 
 
 @pytest.mark.parametrize(
