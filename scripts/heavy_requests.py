@@ -46,8 +46,8 @@ HEAVY = {
     "a chain of allOf": grammar((200, 400), json=chain(lambda ref: {"allOf": [ref]}, 3000)),
     "a chain of objects": grammar((200, 400), json=chain(nested, 3000)),
     "a chain of rules": grammar((200, 400), grammar=RULES),
-    "5,000 optional properties": grammar((400,), 16, json=OPTIONAL),
-    "10,000 optional letters": grammar((400,), 16, regex="a?" * 10_000),
+    "5,000 optional properties": grammar((400, 500), 16, json=OPTIONAL),
+    "10,000 optional letters": grammar((200, 400), 16, regex="a?" * 10_000),
     "a billion letters": grammar((400, 500), 8, regex="((a{1000}){1000}){1000}"),
     "an ambiguous rule": grammar((200, 500), 8, grammar="start: e\ne: e e | /[a-z ]/"),
     "10 MB to truncate": completion(

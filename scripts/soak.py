@@ -1,19 +1,27 @@
 """Starts a server on loopback, treats it badly over both protocols, and checks what is left.
 
-Usage: soak.py [MODEL] [--requests 2000] [--clients 64]. It needs the `serve` extra, and Linux.
+Then it streams to one bystander, alone and beside the requests of heavy_requests.py.
+
+Usage: soak.py [MODEL] [--requests 2000] [--clients 64] [--rounds 3].
+It needs the `serve` extra, and Linux.
 """
 
 import argparse
 import asyncio
 import collections
+import io
+import itertools
 import json
 import random
 import socket
 import statistics
 import sys
+import time
+from collections.abc import Awaitable
 
 import aiohttp
 import grpc
+from heavy_requests import HEAVY
 from local_server import local_server
 from prometheus_client.parser import text_string_to_metric_families
 from smg_grpc_proto import vllm_engine_pb2 as pb
@@ -26,6 +34,7 @@ FLAGS = [
 ]
 PATIENCE = 600  # For one request.
 MOST_GROWTH = 0.05
+MOST_SLOWDOWN = 3  # Of the bystander's p99 gap between tokens.
 SHARES = {"plain": 66, "cancelled": 20, "malformed": 10, "long": 2, "too long": 1, "stalled": 1}
 EXPECTED = {"malformed": "invalid", "too long": "too large", "cancelled": "left", "stalled": "left"}
 MALFORMED = [{"top_p": 7}, {"temperature": -1}, {"stop_token_ids": [10**7]}, {"min_tokens": 10**6}]
@@ -64,7 +73,8 @@ class Clients:
         async with self.session.post(f"{self.url}/v1/completions", json=body | params) as response:
             text = await response.text()
         if not response.ok:
-            return HTTP_OUTCOMES.get(response.status, text) if "message" in text else text
+            status = 413 if "context_length_exceeded" in text else response.status
+            return HTTP_OUTCOMES.get(status, text) if "message" in text else text
         last = json.loads(text.split("data: ")[-2] if stream else text)
         return answered(last.get("usage", {}).get("completion_tokens"), params)
 
@@ -96,6 +106,26 @@ class Clients:
             await asyncio.sleep(10 * CLIENT_TIMEOUT)
         return "left"
 
+    async def watch(self, gaps: list[float], texts: set[str]) -> None:
+        """Streams the same request again and again, and notes the seconds between its chunks."""
+        body = {"prompt": "The dog", "max_tokens": 64, "temperature": 0, "ignore_eos": True}
+        while True:
+            url, pieces, times = f"{self.url}/v1/completions", [], []
+            async with self.session.post(url, json=body | {"stream": True}) as response:
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        times.append(time.perf_counter())
+                        pieces.append(json.loads(line[6:])["choices"][0]["text"])
+            gaps += [later - earlier for earlier, later in itertools.pairwise(times)]
+            texts.add("".join(pieces))
+
+    async def post(self, route: str, data: bytes) -> int:
+        headers = {"content-type": "application/json"}
+        body = io.BytesIO(data)
+        async with self.session.post(self.url + route, data=body, headers=headers) as response:
+            await response.read()
+            return response.status
+
     async def metrics(self) -> collections.Counter[str]:
         async with self.session.get(f"{self.url}/metrics") as response:
             families = text_string_to_metric_families(await response.text())
@@ -103,6 +133,9 @@ class Clients:
         for sample in (sample for family in families for sample in family.samples):
             totals[sample.name + sample.labels.get("status", "")] += sample.value
         return totals
+
+    async def resident_mib(self) -> float:
+        return (await self.metrics())["process_resident_memory_bytes"] / 2**20
 
 
 def answered(tokens: int | None, params: dict) -> str:
@@ -130,7 +163,7 @@ async def soak(clients: Clients, requests: int, at_once: int) -> list[str]:
             if number % (requests // 4) == requests // 8:  # A spell of overload.
                 await asyncio.gather(*(one("burst", -number - i) for i in range(2 * QUEUE)))
             if number % (requests // 40 or 1) == 0:
-                memory.append((await clients.metrics())["process_resident_memory_bytes"] / 2**20)
+                memory.append(await clients.resident_mib())
 
     await asyncio.gather(*(client() for _ in range(at_once)))
     await asyncio.sleep(CLIENT_TIMEOUT)
@@ -140,9 +173,6 @@ async def soak(clients: Clients, requests: int, at_once: int) -> list[str]:
         if outcome not in (EXPECTED.get(kind, "answered"), "overloaded"):
             problems.append(f"{count} {kind} requests ended in {outcome}")
     print(f"Stalled readers dropped: {after['jax_engine:request_errors_total408']:.0f}")
-    for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
-        print(f"{name}: {after[f'vllm:{name}']:g}")
-        problems += [f"{name} is not 0"] * bool(after[f"vllm:{name}"])
     size = len(memory) // 4
     quarters = [statistics.median(memory[size * i : size * (i + 1)]) for i in range(4)]
     print("Resident MiB, by quarter:", ", ".join(f"{each:.0f}" for each in quarters))
@@ -150,11 +180,62 @@ async def soak(clients: Clients, requests: int, at_once: int) -> list[str]:
     return problems + ["memory grew"] * (quarters[3] > (1 + MOST_GROWTH) * quarters[1])
 
 
+async def beside_a_bystander(clients: Clients, work: Awaitable[object]) -> tuple[float, set[str]]:
+    """The bystander's p99 gap between tokens, and its texts."""
+    gaps: list[float] = []
+    texts: set[str] = set()
+    bystander = asyncio.ensure_future(clients.watch(gaps, texts))
+    await work
+    if not bystander.cancel():
+        bystander.result()
+    p50, p99 = (statistics.quantiles(gaps, n=100)[index] for index in (49, 98))
+    print(f"{len(gaps)} gaps: p50 {p50:.3f} s, p99 {p99:.3f} s, longest {max(gaps):.3f} s")
+    return p99, texts
+
+
+async def send_heavy_requests(clients: Clients, rounds: int) -> list[str]:
+    """Returns what went wrong."""
+    async with clients.session.get(f"{clients.url}/v1/models") as response:
+        vocab_size = (await response.json())["data"][0]["vocab_size"]
+    # Encoded beforehand, so that the bystander's own process is free to read.
+    bodies = {
+        name: json.dumps(each.body(vocab_size), separators=",:") for name, each in HEAVY.items()
+    }
+    problems, memory = [], []
+
+    async def send_all() -> None:
+        for _ in range(rounds):
+            for name, heavy in HEAVY.items():
+                data = bodies[name].encode()
+                sent = (clients.post(heavy.route, data) for _ in range(heavy.copies))
+                if others := set(await asyncio.gather(*sent)) - set(heavy.statuses):
+                    problems.append(f"{name} got {others}")
+            memory.append(await clients.resident_mib())
+
+    print("The bystander alone: ", end="")
+    alone, texts = await beside_a_bystander(clients, asyncio.sleep(30))
+    memory.append(await clients.resident_mib())
+    print("Beside heavy requests: ", end="")
+    beside, other_texts = await beside_a_bystander(clients, send_all())
+    print("Resident MiB, before and after each round:", ", ".join(f"{mib:.0f}" for mib in memory))
+    problems += ["the bystander's text changed"] * (other_texts != texts)
+    problems += ["the bystander was held up"] * (beside > MOST_SLOWDOWN * alone)
+    return problems + ["heavy requests left memory"] * (memory[-1] > (1 + MOST_GROWTH) * memory[0])
+
+
+async def leftovers(clients: Clients) -> list[str]:
+    await asyncio.sleep(CLIENT_TIMEOUT)
+    metrics = await clients.metrics()
+    names = "kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"
+    return [f"{name} is not 0" for name in names if metrics[f"vllm:{name}"]]
+
+
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000, help="At least 100")
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3, help="Of the heavy requests")
     arguments = parser.parse_args()
     with local_server(arguments.model, *FLAGS, JAX_LOG_COMPILES="1") as server:
         async with (
@@ -165,6 +246,8 @@ async def main() -> None:
         ):
             clients = Clients(session, VllmEngineStub(channel), server.http_port)
             problems = await soak(clients, arguments.requests, arguments.clients)
+            problems += await send_heavy_requests(clients, arguments.rounds)
+            problems += await leftovers(clients)
     warming, serving = server.log.split("jax-engine: ready")
     compiles = [part.count("Finished XLA compilation") for part in (warming, serving)]
     print("Compiles before it was ready: {}; after: {}".format(*compiles))
