@@ -11,6 +11,7 @@ from jax_engine.errors import (
     OutOfMemoryError,
     PromptTooLongError,
 )
+from jax_engine.inputs.prompt_types import TextPrompt, TokensPrompt
 from jax_engine.options import EngineOptions
 from jax_engine.outputs import (
     CompletionOutput,
@@ -21,15 +22,14 @@ from jax_engine.outputs import (
 )
 from jax_engine.pooling_params import PoolerConfig, PoolingParams
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
-from jax_engine.text.prompt_types import TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
-    from jax_engine.async_llm import AsyncLLM
-    from jax_engine.converting import convert
-    from jax_engine.diagnosis import doctor
-    from jax_engine.llm import LLM
-    from jax_engine.output_stream import OutputStream
-    from jax_engine.planning.report import plan
+    from jax_engine.api.async_llm import AsyncLLM
+    from jax_engine.api.llm import LLM
+    from jax_engine.engine.output_stream import OutputStream
+    from jax_engine.tools.convert import convert
+    from jax_engine.tools.doctor import doctor
+    from jax_engine.tools.plan.report import plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,12 +60,12 @@ __all__ = [
 ]
 # Most of these bring in JAX, which takes seconds that `--help` should not.
 _LAZY = {
-    "LLM": "llm",
-    "AsyncLLM": "async_llm",
-    "OutputStream": "output_stream",
-    "convert": "converting",
-    "doctor": "diagnosis",
-    "plan": "planning.report",
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "OutputStream": "engine.output_stream",
+    "convert": "tools.convert",
+    "doctor": "tools.doctor",
+    "plan": "tools.plan.report",
 }
 
 

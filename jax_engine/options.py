@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jax_engine import checks
-from jax_engine.checks import Check, optional
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError
-from jax_engine.peers import Peers, check_address, find_peers
 from jax_engine.pooling_params import PoolerConfig, check_pooler_config
 from jax_engine.speculative_config import check_speculative_config
+from jax_engine.utils import checks
+from jax_engine.utils.checks import Check, optional
+from jax_engine.utils.peers import Peers, check_address, find_peers
 
-# vLLM's options that are accepted only at values that ask for nothing.
+# vLLM's options that are accepted only at its defaults. Any other value is an error.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "convert": ("auto", "none"),
     "data_parallel_size": (1,),
@@ -156,6 +156,9 @@ class EngineOptions:
         0, checks.number(0, 2**20), "GiB of each device's weights to keep in the host's memory"
     )
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
+    disable_hybrid_kv_cache_manager: bool = _option(
+        False, checks.flag, "Let sliding-window layers keep the whole context"
+    )
     speculative_config: dict[str, Any] | None = _option(
         None, check_speculative_config, 'Such as {"method": "ngram", "num_speculative_tokens": 4}'
     )

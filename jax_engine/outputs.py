@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jax_engine.display import Tabular
+from jax_engine.utils.display import Tabular
 
 if TYPE_CHECKING:
     import numpy as np

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax_engine import checks
-from jax_engine.checks import Check, integer, one_of, optional
 from jax_engine.errors import InvalidInputError
-from jax_engine.models_flax.pooling_types import POOLING_TYPES
+from jax_engine.utils import checks
+from jax_engine.utils.checks import Check, integer, one_of, optional
 
+POOLING_TYPES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 _OF_TOKENS = ("ALL", "STEP")
 _CHECKS: dict[str, Check[Any]] = {
     "use_activation": checks.flag,

@@ -4,9 +4,9 @@ import math
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from jax_engine import checks
-from jax_engine.checks import Check, integer, list_of, number, optional
 from jax_engine.errors import InvalidInputError
+from jax_engine.utils import checks
+from jax_engine.utils.checks import Check, integer, list_of, number, optional
 
 _MAX_SAMPLES = 16_384
 _MIN_TEMPERATURE = 0.01

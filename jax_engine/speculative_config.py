@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jax_engine import checks
 from jax_engine.errors import InvalidInputError
+from jax_engine.utils import checks
 
 _LONGEST = 64
 _KEYS = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")

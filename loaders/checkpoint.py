@@ -10,11 +10,11 @@ import jax
 
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
-from jax_engine.loaders.formats.scheme import Scheme
+from jax_engine.loaders.containers.tensors import FLOATS, SAME_REVISION, Tensor, Tensors
 from jax_engine.loaders.matrices import DenseMatrix, Matrix, Module
-from jax_engine.loaders.tensors import FLOATS, SAME_REVISION, Tensor, Tensors
+from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.decoder import Decoder
-from jax_engine.models_flax.recipes import Form, MatrixRecipe, VectorRecipe
+from jax_engine.models_flax.params.specs import Form, MatrixSpec, VectorSpec
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
@@ -61,14 +61,14 @@ def find_contents(
     model: Decoder, checkpoint: Checkpoint, only: Container[str] | None = None
 ) -> Contents:
     contents = Contents({}, {})
-    for recipe in jax.tree.leaves(model):
-        for source, name in ((each, name) for each in recipe.sources for name in each.names):
+    for param in jax.tree.leaves(model):
+        for source, name in ((each, name) for each in param.sources for name in each.names):
             if only is not None and name not in only:
                 continue
-            if isinstance(recipe, MatrixRecipe):
+            if isinstance(param, MatrixSpec):
                 contents.matrices[name] = checkpoint.matrix(name, source.shape, source.form)
-            elif isinstance(recipe, VectorRecipe):
-                find = checkpoint.cache_scale if recipe.is_optional else checkpoint.vector
+            elif isinstance(param, VectorSpec):
+                find = checkpoint.cache_scale if param.is_optional else checkpoint.vector
                 contents.vectors[name] = find(name, source.shape[0])
     checkpoint.check_all_explained()
     return contents

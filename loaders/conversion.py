@@ -16,14 +16,14 @@ import jax
 import numpy as np
 
 from jax_engine.errors import InvalidInputError, JaxEngineError, first_line
-from jax_engine.loaders.blocks import pieces_of
 from jax_engine.loaders.checkpoint import Contents
 from jax_engine.loaders.containers.orbax import METADATA, open_orbax
-from jax_engine.loaders.formats import converted
+from jax_engine.loaders.hub.model_files import is_disk_full
 from jax_engine.loaders.matrices import Matrix
-from jax_engine.loaders.model_files import is_disk_full
+from jax_engine.loaders.placement.blocks import pieces_of
+from jax_engine.loaders.quantization import converted
 from jax_engine.models_flax.decoder import Decoder
-from jax_engine.models_flax.recipes import MatrixRecipe, Source
+from jax_engine.models_flax.params.specs import MatrixSpec, Source
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
 WEIGHTS_FOLDER = "weights"
@@ -36,10 +36,10 @@ Modules = dict[str, tuple[Source, Quantization | None]]
 
 def modules_of(model: Decoder) -> Modules:
     return {
-        name: (source, recipe.kernel.quantization)
-        for recipe in jax.tree.leaves(model)
-        if isinstance(recipe, MatrixRecipe)
-        for source in recipe.sources
+        name: (source, param.kernel.quantization)
+        for param in jax.tree.leaves(model)
+        if isinstance(param, MatrixSpec)
+        for source in param.sources
         for name in source.names
     }
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_engine.loaders.tensors import Tensor
-from jax_engine.models_flax.parts import Layouts
-from jax_engine.models_flax.recipes import Form
+from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.models_flax.context import Layouts
+from jax_engine.models_flax.params.specs import Form
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
 from jax_engine.pallas_kernels.numerics import ceil_div

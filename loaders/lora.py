@@ -14,10 +14,10 @@ from jax_engine.errors import ModelError
 from jax_engine.loaders import naming
 from jax_engine.loaders.containers.pytorch import MapLocation, open_pytorch
 from jax_engine.loaders.containers.safetensors import open_safetensors
-from jax_engine.loaders.formats.scheme import matches
-from jax_engine.loaders.json_files import read_json
-from jax_engine.loaders.model_files import ADAPTER_CONFIG, ModelFiles
-from jax_engine.loaders.tensors import FLOATS, Tensor, Tensors
+from jax_engine.loaders.containers.tensors import FLOATS, Tensor, Tensors
+from jax_engine.loaders.hub.json_files import read_json
+from jax_engine.loaders.hub.model_files import ADAPTER_CONFIG, ModelFiles
+from jax_engine.loaders.quantization.scheme import matches
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.spec import ModelSpec
 

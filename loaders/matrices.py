@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jax_engine.errors import ModelError
-from jax_engine.loaders.tensors import FLOATS, Tensor, Tensors
+from jax_engine.loaders.containers.tensors import FLOATS, Tensor, Tensors
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization, unpack_fields
 from jax_engine.pallas_kernels.numerics import ceil_div
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax_engine.loaders.tensors import Tensor, Tensors
+from jax_engine.loaders.containers.tensors import Tensor, Tensors
 from jax_engine.models_flax.spec import ModelSpec
 
 _BODIES = ("model", "transformer", "language_model", "bert", "roberta")
@@ -98,7 +98,7 @@ def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
     names, by_name = spec.names, tensors.by_name
     parts = {"gate_up_proj": names.expert_gate_up, "down_proj": (names.expert_down,)}
     for number, layer in enumerate(spec.layers):
-        if (experts := layer.shape.experts) is None:
+        if (experts := layer.moe) is None:
             continue
         prefix = names.layer_prefix(number)
         if (
@@ -110,9 +110,9 @@ def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
             stored = (f"{prefix}{block}experts.{fused}" for block in ("mlp.", ""))
             if (name := next(filter(by_name.__contains__, stored), None)) is None:
                 continue
-            shape = (experts.size, spec.hidden_size)[:: 1 if len(modules) == 2 else -1]
-            whole = tensors.take(name, (experts.count, len(modules) * shape[0], shape[1]))
-            for expert in range(experts.count):
+            shape = (experts.expert.size, spec.hidden_size)[:: 1 if len(modules) == 2 else -1]
+            whole = tensors.take(name, (experts.num_experts, len(modules) * shape[0], shape[1]))
+            for expert in range(experts.num_experts):
                 for place, module in enumerate(modules):
                     read = functools.partial(_read_expert, whole, expert, place * shape[0])
                     own = dataclasses.replace(whole, shape=shape, read=read)

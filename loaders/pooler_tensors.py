@@ -8,10 +8,11 @@ import numpy as np
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.pytorch import MapLocation, open_pytorch
 from jax_engine.loaders.containers.safetensors import open_safetensors
-from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.containers.tensors import Tensor, Tensors
+from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.loaders.naming import prefix_of
-from jax_engine.loaders.tensors import Tensor, Tensors
-from jax_engine.models_flax.spec import ModelSpec, PoolerSpec
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.models_flax.layers.heads import PoolerSpec
 
 
 def add_dense_modules(

@@ -8,10 +8,10 @@ from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders import naming
 from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
-from jax_engine.loaders.formats.scheme import Scheme
-from jax_engine.loaders.tensors import Tensor, Tensors
+from jax_engine.loaders.containers.tensors import Tensor, Tensors
+from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.decoder import Decoder
-from jax_engine.models_flax.recipes import MatrixRecipe
+from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.spec import ModelSpec
 
 
@@ -43,9 +43,9 @@ def find_changes(
     checkpoint = StoredCheckpoint(model.spec, tensors, scheme)
     modules = {name.rpartition(".")[0] for name in tensors.by_name if not name.endswith(".bias")}
     given = None if whole else modules | tensors.by_name.keys()
-    for recipe in (each for each in jax.tree.leaves(model) if isinstance(each, MatrixRecipe)):
-        for name in recipe.names if given is None else given.intersection(recipe.names):
-            layouts = checkpoint.layout(name), recipe.kernel.quantization
+    for param in (each for each in jax.tree.leaves(model) if isinstance(each, MatrixSpec)):
+        for name in param.names if given is None else given.intersection(param.names):
+            layouts = checkpoint.layout(name), param.kernel.quantization
             if layouts[0] != layouts[1]:
                 new, loaded = (each or "dense" for each in layouts)
                 raise ModelError(

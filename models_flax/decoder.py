@@ -1,7 +1,6 @@
-"""The model, a decoder or an encoder. It is built with a `Recipe` in place of each array."""
+"""The whole model: the embedding, the loops over layers, and the head."""
 
 import functools
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -9,88 +8,70 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_engine.models_flax.blocks import Norm, TokenTable
-from jax_engine.models_flax.embedding import Embedding
-from jax_engine.models_flax.gemma4_blocks import LayerInputs
-from jax_engine.models_flax.heads import Head, OutputHead, PoolerHead
-from jax_engine.models_flax.parts import Parts, Scope
-from jax_engine.models_flax.pools import find_pools
+from jax_engine.kv_cache.layout import KVCacheLayout, KVCacheSpec, make_layout
+from jax_engine.models_flax.context import BuildContext, ModelInputs
+from jax_engine.models_flax.layers.basic import Norm, TokenTable
+from jax_engine.models_flax.layers.embedding import Embedding
+from jax_engine.models_flax.layers.heads import LMHead, PoolerHead
+from jax_engine.models_flax.params.weights import bind
 from jax_engine.models_flax.runs import find_runs
-from jax_engine.models_flax.stack import LayerStack, Step
-from jax_engine.models_flax.weights import Rows
-from jax_engine.pallas_kernels.attention.interface import Pool, RaggedLayout
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.models_flax.stack import LayerStack, Places, stacking_keys
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, KVCache
 
 
 class Activations(NamedTuple):
+    """The carry of the loops over layers."""
+
     hidden: jax.Array  # [tokens, hidden]
-    pools: tuple[Pool, ...]
+    kv_caches: tuple[KVCache, ...]
     # [tokens]: how many of the layers' inputs and the last layer's output were finite, if traced.
     finite_stages: jax.Array
 
 
-class Tokens(NamedTuple):
-    """Each is [tokens]."""
-
-    ids: jax.Array
-    types: jax.Array  # 1 in the second text of a pair.
-    is_long: jax.Array  # Whether the token's sequence is past the spec's rope_switch.
-
-
 class Decoder(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
-        self.spec = spec = parts.spec
-        names, body = spec.names, Scope(parts, (spec.names.body,))
-        self.embedding = Embedding(parts)
-        self.layer_inputs = nnx.data(LayerInputs(body) if spec.layer_input_size else None)
-        self.norm = Norm(body, names.final_norm)
-        self.pooler = nnx.data(spec.pooler and PoolerHead(parts, spec.pooler))
-        has_table = not (spec.tied_head or spec.pooler)
-        table = (
-            TokenTable(parts, names.head, spec.vocab_size, spec.hidden_size) if has_table else None
-        )
-        self.head = nnx.data(table)
+    """A decoder or an encoder. It is built with a `ParamSpec` in place of each array."""
 
-        pools = find_pools(parts)
-        runs = find_runs([_kind_of(parts, number) for number in range(spec.num_layers)])
+    def __init__(self, spec: ModelSpec, context: BuildContext) -> None:
+        self.spec, self.nests_loops = spec, context.nests_loops
+        root, body = spec.scope(context), spec.scope(context, spec.names.body)
+        self.embedding = Embedding(body, spec.embedding, spec.vocab_size, spec.max_positions)
+        self.layer_inputs = nnx.data(spec.layer_inputs.build(body) if spec.layer_inputs else None)
+        self.norm = Norm(body, spec.names.final_norm)
+        self.pooler = nnx.data(spec.pooler and PoolerHead(root, spec.pooler))
+        table = None
+        if not (spec.tied_head or spec.pooler):
+            table = TokenTable(root, spec.names.head, spec.vocab_size, spec.hidden_size)
+        self.head = nnx.data(table)
+        self.cache_layout, places = _lay_out_cache(spec, context)
+        runs = find_runs(stacking_keys(spec, context, places))
         self.repeats = tuple(run.repeats for run in runs)
-        self.nests_loops = parts.nests_loops
         self.runs = nnx.List(
             [
-                nnx.List([LayerStack(parts, numbers, pools) for numbers in run.stacks])
+                nnx.List([LayerStack(spec, context, own, places) for own in run.stacks])
                 for run in runs
             ]
         )
 
     @property
-    def output_head(self) -> Head:
+    def output_head(self) -> LMHead | PoolerHead:
         if isinstance(self.pooler, PoolerHead):
             return self.pooler
-        table = self.embedding.tokens if self.head is None else self.head
-        return OutputHead(table, self.spec.logit_cap)
+        return LMHead(self.head or self.embedding.tokens, self.spec.logit_cap)
 
     @property
     def stacks(self) -> list[LayerStack]:
         return [stack for run in self.runs for stack in run]
 
     def __call__(
-        self,
-        tokens: Tokens,
-        pools: tuple[Pool, ...],
-        layout: RaggedLayout,
-        *,
-        trace_nans: bool,
+        self, inputs: ModelInputs, kv_caches: tuple[KVCache, ...], *, trace_nans: bool
     ) -> Activations:
-        x = self.embedding(tokens.ids, tokens.types, layout)
-        if self.spec.is_encoder:
-            x = self.norm(x, 0)
-        ropes = dict.fromkeys(layer.rope for layer in self.spec.layers if layer.rope)
-        rows = Rows.of_one(0, layout.num_tokens)
-        step = Step(
-            layout,
-            {rope: rope.at(layout.positions, tokens.is_long) for rope in ropes},
-            None if self.layer_inputs is None else self.layer_inputs(tokens.ids, x, rows),
-        )
-        layouts = {stack.numbers: stack.layer.attention.prepare(layout) for stack in self.stacks}
+        metadata, unstacked = inputs.metadata, (self.embedding, self.layer_inputs, self.norm)
+        embedding, layer_inputs, norm = bind(unstacked, 0, metadata.num_tokens)
+        x = norm(embedding(inputs)) if self.spec.is_encoder else embedding(inputs)
+        rotations = {rope: rope.at(metadata.positions, inputs.fields) for rope in self.spec.ropes}
+        extra = None if layer_inputs is None else layer_inputs(inputs.token_ids, x)
+        prepared = {stack.numbers: stack.prepare(inputs, rotations, extra) for stack in self.stacks}
 
         def count(stages: jax.Array, x: jax.Array) -> jax.Array:
             # The residual stream keeps a NaN or an infinity, so the count stops at the first.
@@ -99,9 +80,10 @@ class Decoder(nnx.Module):
         def run_layer(
             stack: LayerStack, first: jax.Array, index: jax.Array, before: Activations
         ) -> Activations:
-            own = step._replace(layout=layouts[stack.numbers])
-            x, pools = stack(before.hidden, before.pools, first + index, own)
-            return Activations(x, pools, count(before.finite_stages, x))
+            x, caches = stack(
+                before.hidden, before.kv_caches, first + index, prepared[stack.numbers]
+            )
+            return Activations(x, caches, count(before.finite_stages, x))
 
         def run_pattern(run: int, repeat: jax.Array, state: Activations) -> Activations:
             for stack in self.runs[run]:
@@ -114,23 +96,29 @@ class Decoder(nnx.Module):
                         state = body(jnp.int32(index), jax.lax.optimization_barrier(state))
                     state = jax.lax.optimization_barrier(state)
                 else:
-                    bound = np.int32(length) if length > 1 else jnp.minimum(layout.num_seqs, 1)
+                    bound = np.int32(length) if length > 1 else jnp.minimum(metadata.num_seqs, 1)
                     state = jax.lax.fori_loop(np.int32(0), bound, body, state)
             return state
 
-        state = Activations(x, pools, count(jnp.zeros_like(tokens.ids), x))
+        state = Activations(x, kv_caches, count(jnp.zeros_like(inputs.token_ids), x))
         for run, repeats in enumerate(self.repeats):
             body = functools.partial(run_pattern, run)
             state = jax.lax.fori_loop(np.int32(0), np.int32(repeats), body, state)
-        return state if self.spec.is_encoder else state._replace(hidden=self.norm(state.hidden, 0))
+        return state if self.spec.is_encoder else state._replace(hidden=norm(state.hidden))
 
 
-def _kind_of(parts: Parts, number: int) -> Hashable:
-    """Equal for layers that can share a loop body. Windows and RoPE bases are data."""
-    layer, names = parts.spec.layers[number], parts.spec.names
-    expert = [names.expert.format(0) + name for name in (*names.expert_gate_up, names.expert_down)]
-    modules = [*names.qkv, names.attention_out, *names.gate_up, names.down, names.router, *expert]
-    modules += ["per_layer_input_gate", "per_layer_projection"]
-    layouts = tuple(parts.layouts(names.layer_prefix(number) + name) for name in modules)
-    rotated_pairs = layer.rope and len(layer.rope.frequencies)
-    return layer.shape, rotated_pairs, layouts, number < parts.offloaded_layers
+def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayout, Places]:
+    """A layer's keys and values are kept for the widest window that reads them."""
+    owners, scope = [*map(spec.kv_layer, range(len(spec.layers)))], spec.scope(context)
+    windows: dict[int, int] = {}
+    for owner, layer in zip(owners, spec.layers, strict=True):
+        window = (context.hybrid_kv_cache and layer.window) or NO_WINDOW
+        windows[owner] = max(window, windows.get(owner, 0))
+    layout, places = make_layout(
+        {
+            number: KVCacheSpec(page, window if window < NO_WINDOW else None)
+            for number, window in windows.items()
+            if (page := spec.layers[number].mixer.page_format(scope))
+        }
+    )
+    return layout, [*map(places.get, owners)]

@@ -10,10 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.errors import ModelError
+from jax_engine.models_flax.batch_fields import BatchField
 from jax_engine.models_flax.config import Config
+from jax_engine.scheduler.sequence import Chunk
 
 
 class Rotation(NamedTuple):
+    """RoPE at a step's positions."""
+
     cos: jax.Array  # [tokens, 1, pairs]
     sin: jax.Array  # [tokens, 1, pairs]
 
@@ -26,7 +30,20 @@ class Rotation(NamedTuple):
 
 
 @dataclass(frozen=True)
+class IsLong(BatchField):
+    """Whether a sequence takes LongRoPE's long frequencies."""
+
+    name, per = "is_long", "sequence"
+    switch: int
+
+    def fill(self, chunk: Chunk) -> bool:
+        return chunk.seq_len > self.switch
+
+
+@dataclass(frozen=True)
 class RopeSpec:
+    """RoPE's frequencies, after any scaling."""
+
     frequencies: tuple[float, ...]  # Radians per position, for each pair of features.
     gain: float = 1
     reach: int = 0  # Positions that the scaling allows, if max_position_embeddings may be fewer.
@@ -34,15 +51,15 @@ class RopeSpec:
     switch: int | None = None
     long_frequencies: tuple[float, ...] = ()
 
-    def at(
-        self,
-        positions: jax.Array,  # [tokens]
-        is_long: jax.Array,  # [tokens]
-    ) -> Rotation:
+    @property
+    def batch_fields(self) -> tuple[BatchField, ...]:
+        return () if self.switch is None else (IsLong(self.switch),)
+
+    def at(self, positions: jax.Array, fields: Mapping[str, jax.Array]) -> Rotation:  # [tokens]
         frequencies: Any = np.array(self.frequencies, np.float32).reshape(1, 1, -1)
         if self.long_frequencies:
             long = np.array(self.long_frequencies, np.float32).reshape(1, 1, -1)
-            frequencies = jnp.where(is_long[:, None, None], long, frequencies)
+            frequencies = jnp.where(fields[IsLong.name][:, None, None] > 0, long, frequencies)
         angles = positions.astype(jnp.float32)[:, None, None] * frequencies
         return Rotation(self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
 

@@ -1,130 +1,112 @@
 """What the decoder needs to know about a model."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
+import jax
+from flax import nnx
+
+from jax_engine.models_flax.batch_fields import BatchField
+from jax_engine.models_flax.context import BuildContext, LayerContext, NormSpec, Scope
+from jax_engine.models_flax.layers.base import BlockSpec, Mixer, MixerSpec
+from jax_engine.models_flax.layers.basic import Norm
+from jax_engine.models_flax.layers.embedding import EmbeddingSpec
+from jax_engine.models_flax.layers.heads import PoolerSpec
+from jax_engine.models_flax.layers.mlp import MoeSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.pooling_types import POOLING_TYPES
+from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.rope import RopeSpec
+from jax_engine.pallas_kernels.attention.interface import KVCache
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExpertsSpec:
-    count: int
-    chosen: int  # For each token.
-    size: int
-    normalizes: bool = True  # Whether the chosen experts' shares are scaled to sum to 1.
+class Layer(nnx.Module):
+    """A mixer and a feed-forward block, each with a norm. A family's subclass wires them."""
 
+    def __init__(self, scope: Scope, spec: "LayerSpec") -> None:
+        self.attention: Mixer = spec.mixer.build(scope)
+        self.attention_norm = Norm(scope, scope.names.attention_norm)
+        self.mlp = spec.mlp.build(scope)
+        self.mlp_norm = Norm(scope, scope.names.mlp_norm)
 
-@dataclass(frozen=True, kw_only=True)
-class LayerShape:
-    """What layers must have in common to share a loop body."""
-
-    num_kv_heads: int
-    head_dim: int
-    mlp_size: int  # 0 if there are only experts.
-    experts: ExpertsSpec | None = None
-    values_are_keys: bool = False
-    borrows_kv: bool = False
+    def __call__(
+        self,
+        x: jax.Array,  # [tokens, hidden]
+        kv_cache: KVCache,
+        context: LayerContext,
+    ) -> tuple[jax.Array, KVCache]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    shape: LayerShape
-    rope: RopeSpec | None
+    """One layer's blocks, and the class that wires them."""
+
+    module: type[Layer]
+    mixer: MixerSpec
+    mlp: BlockSpec
+    # These reach a layer as data, so the layers of a stack may differ in them.
+    rope: RopeSpec | None = None
     window: int | None = None
-    kv_lender: int | None = None  # The earlier layer whose keys and values it borrows.
-
-
-class Projection(NamedTuple):
-    name: str
-    outputs: int
-    bias: bool = True
-    activation: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PoolerSpec:
-    """Hidden states are pooled, projected and then activated."""
-
-    task: Literal["embed", "classify"]
-    pooling: str  # One of POOLING_TYPES; or ALL or STEP, which keep tokens apart.
-    projections: tuple[Projection, ...]
-    activation: Literal["normalize", "sigmoid", "softmax"]
-    activates: bool  # By default.
-    step_tag_id: int | None = None
-    label_tokens: tuple[str, ...] = ()  # The head's rows for these stand in for a classifier.
-    padding_id: int | None = None  # LAST pooling passes over these at the end of a text.
-    dimensions: int | None = None  # How many of an embedding's values are kept, by default.
-    # Texts are prepared as sentence-transformers does it.
-    prefix: str = ""
-    lower_case: bool = False
+    kv_layer: int | None = None  # The layer whose place in the KV cache it uses, if not its own.
 
     @property
-    def sequence_pooling(self) -> str | None:
-        return self.pooling if self.pooling in POOLING_TYPES else None
+    def blocks(self) -> list[BlockSpec]:
+        """A subclass may add more, as fields."""
+        return [value for value in vars(self).values() if isinstance(value, BlockSpec)]
+
+    @property
+    def moe(self) -> MoeSpec | None:
+        return next((block for block in self.blocks if isinstance(block, MoeSpec)), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A whole model, as its family reads it from config.json."""
+
     vocab_size: int
     hidden_size: int
-    num_heads: int
     layers: tuple[LayerSpec, ...]
     max_positions: int
     tied_head: bool
     checkpoint_dtype: str
+    norm: NormSpec
     names: Names = field(default_factory=Names)
+    embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
+    # From token ids and their embeddings to an input for each layer, [tokens, layers, size].
+    layer_inputs: BlockSpec | None = None
+    is_encoder: bool = False  # BERT's kind, whose "final" norm comes before its layers.
+    logit_cap: float | None = None
     pooler: PoolerSpec | None = None  # None generates.
     default_length: int | None = None  # If the model is meant for fewer than max_positions.
 
-    is_causal: bool = True  # If not, it attends both ways, and so takes each text in one step.
-    is_encoder: bool = False  # BERT's kind, which has its norms after the residual sums.
-    token_types: int = 0
-    position_pad: int | None = None  # RoBERTa's positions count on from its padding id.
-
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
-    norm_eps: float
-    activation: str
-    gated_mlp: bool = True
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    value_norm: bool = False
-    attention_scale: float | None = None  # None is one over the root of the head size.
-    attention_cap: float | None = None
-    logit_cap: float | None = None
-    embedding_scale: float = 1
-    # Gemma 4 gives each layer an embedding of its own, and scales each layer's output.
-    layer_input_size: int = 0
-    scales_layers: bool = False
-
     @property
-    def num_layers(self) -> int:
-        return len(self.layers)
-
-    def kv_owner(self, number: int) -> int:
-        """The layer that stores the keys and values that layer `number` attends to."""
-        if self.is_encoder:  # No later step needs them, so each layer overwrites the last one's.
-            return 0
-        lender = self.layers[number].kv_lender
-        return number if lender is None else lender
+    def is_causal(self) -> bool:
+        return all(layer.mixer.is_causal for layer in self.layers)
 
     @property
     def usual_length(self) -> int:
         return self.default_length or self.max_positions
 
     @property
-    def rope_switch(self) -> int | None:
-        """The length above which a sequence takes LongRoPE's long frequencies."""
-        return next((layer.rope.switch for layer in self.layers if layer.rope), None)
+    def ropes(self) -> list[RopeSpec]:
+        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
 
     @property
-    def input_sizes(self) -> set[int]:
-        """Of the matrices in the layers."""
-        sizes = {self.hidden_size, self.layer_input_size}
-        for shape in {layer.shape for layer in self.layers}:
-            sizes |= {self.num_heads * shape.head_dim, shape.mlp_size}
-            sizes.add(shape.experts.size if shape.experts else 0)
-        return sizes - {0}
+    def blocks(self) -> list[BlockSpec]:
+        blocks = dict.fromkeys(block for layer in self.layers for block in layer.blocks)
+        return [*blocks, self.layer_inputs] if self.layer_inputs else list(blocks)
+
+    @property
+    def batch_fields(self) -> tuple[BatchField, ...]:
+        users: list[BlockSpec | RopeSpec | EmbeddingSpec] = [*self.blocks, *self.ropes]
+        users.append(self.embedding)
+        return tuple(dict.fromkeys(each for user in users for each in user.batch_fields))
+
+    def kv_layer(self, number: int) -> int:
+        other = self.layers[number].kv_layer
+        return number if other is None else other
+
+    def scope(self, context: BuildContext, prefix: str = "") -> Scope:
+        hidden, names = Axis(self.hidden_size), self.names
+        return Scope(
+            context=context, names=names, hidden=hidden, norm=self.norm, prefixes=(prefix,)
+        )

@@ -1,5 +1,6 @@
-"""Calls the layers of a stack, with the data that differs between them."""
+"""Layers that are alike share stacked parameters and one loop body."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,76 +9,140 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_engine.models_flax.layer import Layer
-from jax_engine.models_flax.parts import Context, Parts
-from jax_engine.models_flax.pools import PoolSpec
+from jax_engine.kv_cache.layout import LayerPlace
+from jax_engine.models_flax.context import BuildContext, LayerContext, ModelInputs
+from jax_engine.models_flax.params.specs import MatrixSpec
+from jax_engine.models_flax.params.weights import bind
 from jax_engine.models_flax.rope import RopeSpec, Rotation
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, Pool, RaggedLayout
+from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata, KVCache
+
+Places = list[LayerPlace | None]  # By layer. None has no KV cache.
 
 
-class Step(NamedTuple):
-    """What all the layers of a step share."""
+class StackInputs(NamedTuple):
+    """What the layers of a stack take their `LayerContext` from."""
 
-    layout: RaggedLayout
-    rotations: dict[RopeSpec, Rotation]
-    layer_inputs: jax.Array | None  # [tokens, layers, layer_input_size]
+    fields: dict[str, jax.Array]
+    metadata: AttentionMetadata
+    page_tables: jax.Array | None  # [tables, seqs, pages_per_seq], if its layers differ in them
+    rotations: list[Rotation]
+    layer_inputs: jax.Array | None  # [tokens, layers, size]
 
 
 class LayerStack(nnx.Module):
-    def __init__(self, parts: Parts, numbers: tuple[int, ...], pools: list[PoolSpec]) -> None:
-        self.numbers = numbers
-        self.specs = tuple(parts.spec.layers[number] for number in numbers)
-        owners = [parts.spec.kv_owner(number) for number in numbers]
-        self.pool = next(index for index, pool in enumerate(pools) if owners[0] in pool.layers)
-        self.pool_layers = tuple(map(pools[self.pool].layers.index, owners))
-        self.on_host = numbers[0] < parts.offloaded_layers
-        layer = Layer(parts, numbers)
-        self.layer = jax.tree.map(lambda recipe: replace(recipe, on_host=self.on_host), layer)
+    """One `Layer` whose parameters have a leading axis over the layers in `numbers`."""
+
+    def __init__(
+        self, spec: ModelSpec, context: BuildContext, numbers: tuple[int, ...], places: Places
+    ) -> None:
+        self.numbers, self.specs = numbers, tuple(spec.layers[number] for number in numbers)
+        own = [places[number] for number in numbers]
+        self.cache_array = None if own[0] is None else own[0].array
+        self.cache_indices = tuple(place.layer_index if place else 0 for place in own)
+        self.page_tables = tuple(place.page_table if place else 0 for place in own)
+        self.on_host = numbers[0] < context.offloaded_layers
+        layer = _build(spec, context, numbers)
+        self.layer: Layer = jax.tree.map(lambda param: replace(param, on_host=self.on_host), layer)
+
+    def prepare(
+        self,
+        inputs: ModelInputs,
+        rotations: dict[RopeSpec, Rotation],
+        layer_inputs: jax.Array | None,
+    ) -> StackInputs:
+        """The work that stays outside the loop over layers."""
+        tables = [inputs.page_tables[table] for table in dict.fromkeys(self.page_tables)]
+        return StackInputs(
+            inputs.fields,
+            self.layer.attention.prepare(inputs.metadata._replace(page_table=tables[0])),
+            jnp.stack(tables) if len(tables) > 1 else None,
+            [rotations[rope] for rope in dict.fromkeys(s.rope for s in self.specs if s.rope)],
+            layer_inputs,
+        )
 
     def __call__(
         self,
         x: jax.Array,  # [tokens, hidden]
-        pools: tuple[Pool, ...],
-        entry: jax.Array,  # []
-        step: Step,
-    ) -> tuple[jax.Array, tuple[Pool, ...]]:
-        layer_input = None
-        if step.layer_inputs is not None:
-            layer_input = step.layer_inputs[:, _look_up(self.numbers, entry)]
-        context = Context(
-            entry=entry,
-            layout=step.layout,
-            rotation=self._rotation(entry, step),
-            window=_look_up(
-                tuple(min(s.window or NO_WINDOW, NO_WINDOW) for s in self.specs), entry
-            ),
-            pool_layer=_look_up(self.pool_layers, entry),
-            layer_input=layer_input,
-        )
-        layer = self.layer
+        kv_caches: tuple[KVCache, ...],
+        index: jax.Array,  # []: which of the stack's layers
+        inputs: StackInputs,
+    ) -> tuple[jax.Array, tuple[KVCache, ...]]:
+        layer, context, array = self.layer, self._context(index, inputs), self.cache_array
         if self.on_host:
-            layer, context = self._fetch(entry), context._replace(entry=jnp.int32(0))
-        x, pool = layer(x, pools[self.pool], context)
-        return x, (*pools[: self.pool], pool, *pools[self.pool + 1 :])
+            layer, context = self._fetch(index), context._replace(layer_index=jnp.int32(0))
+        layer = bind(layer, context.layer_index, context.metadata.num_tokens)
+        if array is None:
+            return layer(x, (), context)[0], kv_caches
+        x, kv_cache = layer(x, kv_caches[array], context)
+        return x, (*kv_caches[:array], kv_cache, *kv_caches[array + 1 :])
 
-    def _fetch(self, entry: jax.Array) -> Layer:
+    def _context(self, index: jax.Array, inputs: StackInputs) -> LayerContext:
+        fields, metadata, tables, rotations, layer_inputs = inputs
+        if tables is not None:
+            metadata = metadata._replace(page_table=tables[_choice(self.page_tables, index)])
+        rotation = rotations[0] if rotations else None
+        if len(rotations) > 1:
+            choice = _choice(tuple(spec.rope for spec in self.specs), index)
+            rotation = jax.tree.map(lambda *each: jax.lax.select_n(choice, *each), *rotations)
+        windows = tuple(min(spec.window or NO_WINDOW, NO_WINDOW) for spec in self.specs)
+        return LayerContext(
+            layer_index=index,
+            fields=fields,
+            metadata=metadata,
+            rotation=rotation,
+            window=_look_up(windows, index),
+            cache_index=_look_up(self.cache_indices, index),
+            layer_input=(
+                None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
+            ),
+        )
+
+    def _fetch(self, index: jax.Array) -> Layer:
         """Copies one layer's weights from the host, as a stack of one."""
 
         def fetch(stack: jax.Array) -> jax.Array:
             size = len(stack) // len(self.numbers)
-            own = jax.lax.dynamic_slice_in_dim(stack, entry * size, size)
+            own = jax.lax.dynamic_slice_in_dim(stack, index * size, size)
             return jax.device_put(own, jax.memory.Space.Device)
 
         return jax.tree.map(fetch, self.layer)
 
-    def _rotation(self, entry: jax.Array, step: Step) -> Rotation | None:
-        own = [spec.rope for spec in self.specs if spec.rope]
-        ropes = list(dict.fromkeys(own))
-        if len(ropes) < 2:
-            return step.rotations[ropes[0]] if ropes else None
-        choice = _look_up(tuple(map(ropes.index, own)), entry)
-        rotations = (step.rotations[rope] for rope in ropes)
-        return jax.tree.map(lambda *each: jax.lax.select_n(choice, *each), *rotations)
+
+def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> list[Hashable]:
+    """Equal for layers that have the same blocks, quantization, placement and cache array."""
+    matrices: dict[LayerSpec, list[str]] = {}
+    keys: list[Hashable] = []
+    for number, (layer, place) in enumerate(zip(spec.layers, places, strict=True)):
+        blocks = replace(layer, rope=None, window=None, kv_layer=None)
+        prefix = spec.names.layer_prefix(number)
+        if blocks not in matrices:
+            params = jax.tree.leaves(_build(spec, context, (number,)))
+            sources = (s for each in params if isinstance(each, MatrixSpec) for s in each.sources)
+            matrices[blocks] = [source.names[0].removeprefix(prefix) for source in sources]
+        layouts = tuple(context.layouts(prefix + name) for name in matrices[blocks])
+        rotated, is_offloaded = (
+            layer.rope and len(layer.rope.frequencies),
+            number < context.offloaded_layers,
+        )
+        keys.append((blocks, layouts, rotated, is_offloaded, place and place.array))
+    return keys
+
+
+def _build(spec: ModelSpec, context: BuildContext, numbers: tuple[int, ...]) -> Layer:
+    names, layer = spec.names, spec.layers[numbers[0]]
+    scope = replace(
+        spec.scope(context),
+        prefixes=tuple(map(names.layer_prefix, numbers)),
+        kv_prefixes=tuple(names.layer_prefix(spec.kv_layer(number)) for number in numbers),
+        form="transposed" if names.transposed else "plain",
+    )
+    return layer.module(scope, layer)
+
+
+def _choice(values: tuple[Hashable, ...], index: jax.Array) -> jax.Array:
+    """The place of `values[index]` among the distinct values."""
+    return _look_up(tuple(map(list(dict.fromkeys(values)).index, values)), index)
 
 
 def _look_up(values: tuple[int, ...], index: jax.Array) -> Any:

@@ -20,7 +20,7 @@ def precision_for(dtype: DTypeLike) -> jax.lax.Precision:
     return jax.lax.Precision.HIGHEST if is_float32 else jax.lax.Precision.DEFAULT
 
 
-def product(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def einsum(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """An einsum of two arrays of one dtype, summed and returned in float32."""
 
     def direct(left: jax.Array, right: jax.Array) -> jax.Array:

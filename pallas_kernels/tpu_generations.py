@@ -14,7 +14,7 @@ Ref: TypeAlias = Any
 
 
 @dataclass(frozen=True)
-class Generation:
+class TpuGeneration:
     name: str
     vmem_bytes: int
     cores: int = 1  # That share the "parallel" axes of one grid.
@@ -35,14 +35,14 @@ class Generation:
 GENERATIONS = {
     each.name: each
     for each in (
-        Generation("v4", 16 * _MIB, cores=2),
-        Generation("v5e", 128 * _MIB),
-        Generation("v5p", 64 * _MIB, cores=2),
-        Generation("v6e", 128 * _MIB),
-        Generation("v7x", 64 * _MIB),
+        TpuGeneration("v4", 16 * _MIB, cores=2),
+        TpuGeneration("v5e", 128 * _MIB),
+        TpuGeneration("v5p", 64 * _MIB, cores=2),
+        TpuGeneration("v6e", 128 * _MIB),
+        TpuGeneration("v7x", 64 * _MIB),
     )
 }
-SMALLEST = Generation("unknown", 16 * _MIB)
+SMALLEST = TpuGeneration("unknown", 16 * _MIB)
 
 
 def interpreter(is_wanted: bool) -> Any:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from jax_engine.loaders.conversion import copy_files
-from jax_engine.loaders.model_files import TOKENIZER_FILES, ModelFiles
+from jax_engine.loaders.hub.model_files import TOKENIZER_FILES, ModelFiles
 from tests.support.big_checkpoints import write_checkpoint
 
 (folder := Path(sys.argv[1])).mkdir()

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine import LLM, SamplingParams
-from jax_engine.device.programs import ProgramTable
-from jax_engine.scheduling.runner_interface import NO_FAULT
+from jax_engine.runner.compiler import ProgramTable
+from jax_engine.scheduler.runner_interface import NO_FAULT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 rng = np.random.default_rng(0)

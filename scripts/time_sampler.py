@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jax_engine import EngineOptions
-from jax_engine.device.backend import choose_sampler
-from jax_engine.device.batch import Rows, row_views
+from jax_engine.platforms.kernels import choose_sampler
+from jax_engine.programs.batch import SamplingMetadata, row_views
 
 VOCAB = 151_936
 ROW_COUNTS = (1, 32)
@@ -29,7 +29,7 @@ SETTINGS = {
 
 
 def milliseconds(sample: Callable[..., object], count: int, fields: dict[str, float]) -> float:
-    rows = row_views(np.zeros((len(Rows._fields), count), np.int32))
+    rows = row_views(np.zeros((len(SamplingMetadata._fields), count), np.int32))
     rows.slots[:] = np.arange(count)
     for name, value in fields.items():
         getattr(rows, name)[:] = value

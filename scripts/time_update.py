@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from safetensors.flax import load_file
 
 from jax_engine import LLM
-from jax_engine.loaders.model_files import ModelFiles
+from jax_engine.loaders.hub.model_files import ModelFiles
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -8,10 +8,12 @@ import pytest
 from jax.experimental import pallas as pl
 from safetensors.numpy import load_file
 
+from jax_engine.config import engine_config
 from jax_engine.console import notice
-from jax_engine.device import backend, self_check, sizing
-from jax_engine.device.draw import largest
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
+from jax_engine.platforms import kernels
+from jax_engine.runner import self_check
+from jax_engine.sampling.draw import largest
 from tests.support import families, gpu_interpreter, quantized
 from tests.support.helpers import (
     assert_same_outputs,
@@ -29,19 +31,19 @@ pytestmark = [pytest.mark.newest_only, pytest.mark.usefixtures("no_races")]
 
 
 def use_a_gpus_loops_and_sampler(monkeypatch):
-    parts, sampler = sizing.Parts, backend.choose_sampler
-    monkeypatch.setattr(sizing, "Parts", lambda **own: parts(**own | {"nests_loops": False}))
-    monkeypatch.setattr(backend, "choose_sampler", lambda *own: sampler(*own[:2], "gpu"))
+    parts, sampler = engine_config.Parts, kernels.choose_sampler
+    monkeypatch.setattr(engine_config, "Parts", lambda **own: parts(**own | {"nests_loops": False}))
+    monkeypatch.setattr(kernels, "choose_sampler", lambda *own: sampler(*own[:2], "gpu"))
 
 
 @pytest.fixture
 def cuda_kernels(monkeypatch):
-    def attention(*arguments, original=backend.choose_attention):
+    def attention(*arguments, original=kernels.choose_attention):
         return gpu_interpreter.attention(**original(*arguments).settings)
 
     use_a_gpus_loops_and_sampler(monkeypatch)
-    monkeypatch.setattr(backend, "choose_attention", attention)
-    monkeypatch.setattr(backend, "choose_matmul", lambda _, t, __: gpu_interpreter.matmul(dtype=t))
+    monkeypatch.setattr(kernels, "choose_attention", attention)
+    monkeypatch.setattr(kernels, "choose_matmul", lambda _, t, __: gpu_interpreter.matmul(dtype=t))
     monkeypatch.setattr(self_check, "CHECKED_KERNELS", ())  # It has tests of its own.
 
 
@@ -70,7 +72,7 @@ def test_so_do_4_bit_weights_and_experts(name, request):
 @pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("options", [{"quantization": "int4"}, {"dtype": "bfloat16"}], ids=str)
 def test_weights_packed_for_cuda_can_be_replaced(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(backend, "choose_matmul", lambda _, t, __: GpuMatmul(dtype=t).for_experts())
+    monkeypatch.setattr(kernels, "choose_matmul", lambda _, t, __: GpuMatmul(dtype=t).for_experts())
     folder = write_model(tmp_path)
     options = {"skip_tokenizer_init": True, "tensor_parallel_size": 2, **options}
     with (
@@ -134,9 +136,9 @@ def test_16_bit_all_reduces_lose_no_more_than_the_type_does(llm, tiny_model, mon
         return np.sqrt(np.mean((prompt_logprobs_of(result) - prompt_logprobs_of(exact)) ** 2))
 
     prompts, params = random_prompts(200), greedy(1, prompt_logprobs=0)
-    [exact], choose = generate(llm, prompts, params), backend.choose_reduce_dtype
+    [exact], choose = generate(llm, prompts, params), kernels.choose_reduce_dtype
     in_32_bits = error()
-    monkeypatch.setattr(backend, "choose_reduce_dtype", lambda t, _, count: choose(t, "gpu", count))
+    monkeypatch.setattr(kernels, "choose_reduce_dtype", lambda t, _, count: choose(t, "gpu", count))
     assert in_32_bits != error() < 1.5 * in_32_bits
 
 
@@ -156,7 +158,7 @@ def test_a_program_that_the_compiler_refuses_falls_back(tiny_model, monkeypatch,
     with named, pytest.raises(RuntimeError, match="Mosaic failed"):
         named.warmup()
 
-    settle = backend._settle
+    settle = kernels._settle
     monkeypatch.setattr(
         backend,
         "_settle",

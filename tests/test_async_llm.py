@@ -15,8 +15,8 @@ from jax_engine import (
     PromptTooLongError,
     StructuredOutputsParams,
 )
-from jax_engine.generating.matching import Matching
-from jax_engine.text import grammar_worker
+from jax_engine.requests.grammar import worker as grammar_worker
+from jax_engine.requests.grammar.matcher import GrammarMatcher
 from scripts.heavy_requests import HEAVY
 from tests.support.helpers import (
     SMALL_LIMITS,
@@ -231,7 +231,7 @@ def held_to(**structure):
 def test_sitting_out_steps_changes_no_token(llm, engine, monkeypatch):
     """With penalties, which have counted the token that was thrown away."""
     params = seeded(1, 12, n=2, frequency_penalty=2, logprobs=0, **held_to(regex="[a-e]{30}"))
-    expected, compute, pauses = generate(llm, "The dog", params), Matching._compute, []
+    expected, compute, pauses = generate(llm, "The dog", params), GrammarMatcher._compute, []
     scheduler, was_paused = engine._thread._engine.scheduler, threading.Semaphore(0)
 
     def pause(chunk, original=scheduler.pause):
@@ -239,7 +239,9 @@ def test_sitting_out_steps_changes_no_token(llm, engine, monkeypatch):
         return original(chunk)
 
     monkeypatch.setattr(scheduler, "pause", pause)
-    monkeypatch.setattr(Matching, "_compute", lambda own: (was_paused.acquire(), compute(own)))
+    monkeypatch.setattr(
+        GrammarMatcher, "_compute", lambda own: (was_paused.acquire(), compute(own))
+    )
 
     async def main():
         return await (await engine.submit("The dog", params)).finish()

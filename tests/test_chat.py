@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from jax_engine.console import notice
-from jax_engine.generating.constraints import tokenize_bad_words
-from jax_engine.text.prompts import PromptEncoder
+from jax_engine.inputs.prompts import PromptEncoder
+from jax_engine.requests.generation.constraints import tokenize_bad_words
 from tests.support import tiny_models
 from tests.support.helpers import greedy, refused, small_llm
 

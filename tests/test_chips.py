@@ -10,10 +10,10 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from jax_engine import EngineOptions
 from jax_engine.console import notice
-from jax_engine.device import backend, pallas_choices
-from jax_engine.device.chips import GIB, GPUS, TPUS, chip_of
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
-from jax_engine.planning.targets import find_target
+from jax_engine.platforms import kernels, pallas
+from jax_engine.platforms.chips import GIB, GPUS, TPUS, chip_of
+from jax_engine.tools.plan.targets import find_target
 from tests.support.helpers import refused
 
 
@@ -52,13 +52,13 @@ def test_a_chip_is_not_taken_for_one_with_a_similar_name():
 
 def kernels_of(hardware, dtype="float16", head_dim=128, **options):
     chosen, dtype = EngineOptions(**options), np.dtype(dtype)
-    attention = backend.choose_attention(chosen, dtype, 64, head_dim, hardware)
-    return attention.name, backend.choose_matmul(chosen, dtype, hardware).name
+    attention = kernels.choose_attention(chosen, dtype, 64, head_dim, hardware)
+    return attention.name, kernels.choose_matmul(chosen, dtype, hardware).name
 
 
 @pytest.mark.parametrize("is_early_jax", [False, True])
 def test_which_cards_get_the_tuned_kernels(monkeypatch, is_early_jax):
-    monkeypatch.setattr(pallas_choices, "_IS_EARLY_JAX", is_early_jax)
+    monkeypatch.setattr(pallas, "_IS_EARLY_JAX", is_early_jax)
     tuned = {name for name in GPUS if kernels_of(find_target(name, 1).hardware) == ("cuda", "cuda")}
     assert tuned == ({"h100", "h200"} if is_early_jax else GPUS.keys() - {"t4"})
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jax_engine.pallas_kernels.cpu import library
-from jax_engine.planning.proof import analyze
+from jax_engine.tools.plan.compile import analyze
 from tests.support.compiling import assert_nothing_big_is_copied, blueprint_for
 from tests.support.configs import LLAMA_8B
 

@@ -8,12 +8,15 @@ from importlib import metadata
 import jax
 import pytest
 
-from jax_engine import build, diagnosis, doctor, plugins
+from jax_engine import doctor
 from jax_engine.console import notice
-from jax_engine.device import self_check
-from jax_engine.machine import Machine
+from jax_engine.engine import build
 from jax_engine.pallas_kernels.cpu import library
-from jax_engine.serving.cli import main
+from jax_engine.platforms import plugins
+from jax_engine.platforms.machine import Machine
+from jax_engine.runner import self_check
+from jax_engine.serving.cli.main import main
+from jax_engine.tools import doctor as diagnosis
 from tests.support.helpers import small_llm
 
 pytestmark = pytest.mark.main_only
@@ -162,7 +165,7 @@ def test_jax_does_not_start(monkeypatch, cause, cure):
 
 @pytest.mark.usefixtures("machine")
 def test_a_package_that_does_not_import(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax_engine.device.blueprint", None)
+    monkeypatch.setitem(sys.modules, "jax_engine.runner.blueprint", None)
     [fault] = doctor().faults
     assert "does not suit this JAX: import of jax_engine.device.blueprint" in fault.problem
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, JaxEngineError, StructuredOutputsParams, console
-from jax_engine.device.programs import Program
 from jax_engine.pallas_kernels.cpu import library
+from jax_engine.runner.compiler import Program
 from tests.support.helpers import (
     assert_same_outputs,
     generate,

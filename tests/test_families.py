@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, ModelError
-from jax_engine.models_flax.families import read_spec
+from jax_engine.models_flax.registry import read_spec
 from jax_engine.models_flax.runs import find_runs
 from tests.support import families, oracle
 from tests.support.families import CASES, config_of, random_network

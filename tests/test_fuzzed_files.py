@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from jax_engine import InvalidInputError, ModelError, SamplingParams, StructuredOutputsParams
 from jax_engine.loaders.containers.safetensors import open_safetensors
-from jax_engine.loaders.tensors import FLOATS
-from jax_engine.serving.files.prompts import Line, parse, read_lines
-from jax_engine.serving.files.results import open_results
+from jax_engine.loaders.containers.tensors import FLOATS
+from jax_engine.serving.cli.files.prompts import Line, parse, read_lines
+from jax_engine.serving.cli.files.results import open_results
 from tests.support.fuzzing import fuzz
 
 pytestmark = pytest.mark.main_only

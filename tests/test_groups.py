@@ -13,12 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jax_engine import LLM, EngineDeadError, EngineOptions, JaxEngineError, plugins
-from jax_engine.device.hardware import Hardware
-from jax_engine.hosts import agreement, handshake, lobby, rendezvous
-from jax_engine.hosts.group import Group
-from jax_engine.hosts.link import Link, frame
-from jax_engine.peers import SECRET_VARIABLE, Peers
+from jax_engine import LLM, EngineDeadError, EngineOptions, JaxEngineError
+from jax_engine.distributed import agreement, handshake, lobby, rendezvous
+from jax_engine.distributed.group import Group
+from jax_engine.distributed.link import Link, frame
+from jax_engine.platforms import plugins
+from jax_engine.platforms.hardware import Hardware
+from jax_engine.utils.peers import SECRET_VARIABLE, Peers
 from tests.support.helpers import refused
 from tests.support.hosts import free_address
 from tests.support.waiting import PATIENCE, eventually

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from jax_engine import outputs
-from jax_engine.hosts import wire_types
-from jax_engine.hosts.messages import MalformedMessageError, decode, encode
+from jax_engine.distributed import wire_types
+from jax_engine.distributed.messages import MalformedMessageError, decode, encode
 from tests.support.fuzzing import fuzz
 
 pytestmark = pytest.mark.main_only
@@ -80,7 +80,7 @@ def test_a_message_comes_back_as_it_was(message):
 
 
 @pytest.mark.parametrize("kind", RECORDS)
-@settings(fuzzed, max_examples=10)
+@settings(fuzz, max_examples=10)
 @given(st.data())
 def test_every_field_of_a_record_comes_back(kind, data):
     record = data.draw(records(kind, PLAIN))

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from jax_engine import LLM, ModelError
-from jax_engine.loaders import model_files
+from jax_engine.loaders.hub import model_files
 from tests.support import fake_hub
 from tests.support.helpers import first_output, greedy, refused
 from tests.support.pytorch_files import as_shards, state_of

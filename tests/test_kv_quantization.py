@@ -73,7 +73,7 @@ def test_the_scales_that_llm_compressor_writes_are_loaded():
             llm._runner.weights["trunk"],
             strict=True,
         )
-        [loaded] = [array for recipe, array in pairs if getattr(recipe, "is_optional", False)]
+        [loaded] = [array for param, array in pairs if getattr(param, "is_optional", False)]
         assert loaded.tolist() == stored
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jax_engine import LLM, ModelError
-from jax_engine.loaders import blocks, placement
+from jax_engine.loaders.placement import blocks, placer
 from tests.support.helpers import first_output, greedy, random_prompts, refused, small_llm
 from tests.support.tiny_models import CONFIG, edit_tensors, write_model
 
@@ -66,8 +66,8 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(llm, tiny_
 
 
 def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_model, monkeypatch):
-    monkeypatch.setattr(placement, "adopts_host_arrays", lambda device: False)
-    monkeypatch.setattr(placement, "STAGED_BYTES", 70_000)
+    monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)
+    monkeypatch.setattr(placer, "STAGED_BYTES", 70_000)
     monkeypatch.setattr(blocks, "PIECE_WEIGHTS", 1)
     with small_llm(tiny_model) as staged:
         for ours, whole in zip(
@@ -78,8 +78,8 @@ def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_
 
 def test_each_share_is_made_on_its_own_device(tiny_model, monkeypatch):
     """A share that is made on the first device and then copied would need room on both."""
-    monkeypatch.setattr(placement, "adopts_host_arrays", lambda device: False)
-    monkeypatch.setattr(placement, "STAGED_BYTES", 10_000)
+    monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)
+    monkeypatch.setattr(placer, "STAGED_BYTES", 10_000)
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         with small_llm(tiny_model, tensor_parallel_size=3) as llm:
             llm.sleep(level=2)

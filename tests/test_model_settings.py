@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from jax_engine import EngineOptions, ModelError, SamplingParams, convert
+from jax_engine.config.source import ModelSource
 from jax_engine.console import notice
-from jax_engine.loaders.model_files import ModelFiles
-from jax_engine.loaders.tokenizer import load_tokenizer
-from jax_engine.models_flax.families import read_spec
-from jax_engine.source import ModelSource
+from jax_engine.loaders.hub.model_files import ModelFiles
+from jax_engine.loaders.hub.tokenizer import load_tokenizer
+from jax_engine.models_flax.registry import read_spec
 from tests.support.families import config_of
 from tests.support.helpers import assert_same_weights, refused, small_llm
 from tests.support.pooling import (
@@ -226,8 +226,8 @@ def test_no_key_of_transformers_generation_config_or_pefts_is_unknown():
     from peft import LoraConfig
     from transformers import GenerationConfig
 
-    from jax_engine.generating import defaults
     from jax_engine.loaders import lora
+    from jax_engine.requests.generation import defaults
 
     generation = [
         "eos_token_id",

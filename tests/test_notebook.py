@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_engine.device import program_cache
+from jax_engine.runner import program_cache
 from tests.support.helpers import generate, greedy, refused, seeded, small_llm, tokens_of
 
 GUEST = """

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from jax_engine import OutOfMemoryError
-from jax_engine.device import exhaustion, hardware, programs, runner
-from jax_engine.loaders import placement
 from jax_engine.loaders.containers import safetensors
+from jax_engine.loaders.placement import placer
+from jax_engine.platforms import hardware
+from jax_engine.runner import oom, runner
 from tests.support.helpers import first_output, greedy, live_bytes, refused, small_llm
 
 XLA_ERROR = "RESOURCE_EXHAUSTED: Out of memory allocating 3221225472 bytes."
@@ -31,7 +32,7 @@ def fail(monkeypatch, owner, name, error, when=lambda *_: True):
 
 
 def placing(part):
-    return placement.Placer, "_read", lambda _, recipe, *__: part in recipe.sources[0].names[0]
+    return placer.Placer, "_read", lambda _, param, *__: part in param.sources[0].names[0]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +79,8 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
     ("place", "stage"),
     [
         ((programs, "compile_or_load"), "compiling the trunk program of size 8"),
-        ((runner.DeviceRunner, "run"), "running a step"),
-        ((runner.DeviceRunner, "_send_masks"), "running a step"),
+        ((runner.ModelRunner, "run"), "running a step"),
+        ((runner.ModelRunner, "_send_masks"), "running a step"),
     ],
 )
 def test_a_failure_in_a_call_frees_the_pool_and_the_next_call_works(
@@ -133,7 +134,7 @@ def test_other_errors_keep_their_type_and_free_the_memory_too(tiny_model, monkey
     ],
 )
 def test_the_amount_is_read_from_each_back_ends_message(text, gib):
-    assert exhaustion._amount_in(RuntimeError(text)) == gib * 2**30
+    assert oom._amount_in(RuntimeError(text)) == gib * 2**30
 
 
 UNDER_A_CAP = """

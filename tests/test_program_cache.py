@@ -15,8 +15,8 @@ import pytest
 
 from jax_engine import JaxEngineError
 from jax_engine.console import notice
-from jax_engine.device import program_cache
-from jax_engine.device.programs import Program, Programs
+from jax_engine.runner import program_cache
+from jax_engine.runner.compiler import Program, Programs
 from tests.support.helpers import (
     generate,
     random_prompts,

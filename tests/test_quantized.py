@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, ModelError
-from jax_engine.loaders import blocks
+from jax_engine.loaders.placement import blocks
 from jax_engine.pallas_kernels.cpu import library
 from tests.support.compiling import blueprint_for
 from tests.support.configs import LLAMA_8B
@@ -50,7 +50,7 @@ def test_whole_experts_on_each_device(name, devices):
     with logits_llm(FOLDER / name, enable_expert_parallel=True, **options) as llm:
         np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
         experts = jax.tree.leaves(llm._blueprint.programs.model.stacks[0].layer.mlp.mlp)
-        assert {recipe.entries for recipe in experts} == {4 // devices}
+        assert {param.entries for param in experts} == {4 // devices}
     with refused("cannot deal 4 experts evenly to 3 devices"):
         logits_llm(FOLDER / name, enable_expert_parallel=True, tensor_parallel_size=3)
     with refused("needs a mixture of experts"):
@@ -208,8 +208,8 @@ def test_4_bit_projections_take_under_a_third_of_their_bfloat16_bytes(
     def layer_bytes(config, **options):
         options |= {"kv_cache_memory_bytes": 2**28, "max_model_len": 128, "tensor_parallel_size": 4}
         model = blueprint_for(config, jax.devices(), **options).programs.model
-        recipes = jax.tree.leaves([stack.layer for stack in model.stacks])
-        return sum(each.device_bytes for each in recipes if len(each.sources[0].axes) == 2)
+        params = jax.tree.leaves([stack.layer for stack in model.stacks])
+        return sum(each.device_bytes for each in params if len(each.sources[0].axes) == 2)
 
     if kernels == "xla":
         monkeypatch.setattr(library, "instruction_sets", tuple)

@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_engine import SamplingParams
-from jax_engine.engine import Engine
-from jax_engine.generating.constraints import Constraints
-from jax_engine.generating.defaults import GenerationDefaults
-from jax_engine.generating.factory import GenerationFactory
-from jax_engine.scheduling.call import Call
-from jax_engine.scheduling.jobs import PendingMask, set_priority
-from jax_engine.scheduling.page_pool import PagePool, page_hash
-from jax_engine.scheduling.prompt_lookup import PromptLookup
-from jax_engine.scheduling.scheduler import Limits, Scheduler
-from jax_engine.text.prompts import PromptEncoder
+from jax_engine.engine.core import EngineCore
+from jax_engine.inputs.prompts import PromptEncoder
+from jax_engine.kv_cache.page_pool import PagePool, page_hash
+from jax_engine.requests.call import Call
+from jax_engine.requests.generation.constraints import Constraints
+from jax_engine.requests.generation.defaults import GenerationDefaults
+from jax_engine.requests.generation.factory import GenerationFactory
+from jax_engine.requests.interface import PendingMask, set_priority
+from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support import fake_runner
 from tests.support.fake_runner import EOS, POISON, FakeRunner
 
@@ -55,7 +55,7 @@ class LateMasks:
 
 @pytest.fixture(autouse=True, scope="module")
 def _no_waiting():
-    with mock.patch("jax_engine.engine.futures"):
+    with mock.patch("jax_engine.engine.core.futures"):
         yield
 
 
@@ -64,7 +64,7 @@ class Rig:
         self, *, seqs=4, tokens=16, page_size=4, spare_pages=40, caching=True, lookup=None
     ):
         pages = -(-MAX_LENGTH // page_size) + spare_pages
-        limits = Limits(
+        limits = SchedulerConfig(
             max_seqs=seqs,
             max_tokens=max(seqs, tokens),
             max_model_len=MAX_LENGTH,
@@ -73,7 +73,7 @@ class Rig:
         )
         self.runner = FakeRunner(limits)
         self.scheduler = Scheduler(limits, prefix_caching=caching, lookup=lookup)
-        self.engine = Engine(self.scheduler, self.runner, num_layers=1)
+        self.engine = EngineCore(self.scheduler, self.runner, num_layers=1)
         defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
         encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
         self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
@@ -88,7 +88,7 @@ class Rig:
         for completion in generation.completions if lateness else ():
             late = LateMasks(lateness)
             completion.constraints = Constraints(
-                min_tokens=0, ending_ids=[], bad_words={}, matching=late
+                min_tokens=0, ending_ids=[], bad_words={}, matcher=late
             )
         self.engine.add(generation, Call([generation], stream=True).hear)
         self.open.append(generation)
@@ -176,7 +176,7 @@ def test_random_schedules_give_right_outputs_leak_no_page_and_starve_no_request(
         for _ in range(steps):
             rig.engine.step()
         if upset == "reset":
-            rig.scheduler.pool.forget_all()
+            rig.scheduler.cache.reset_prefix_cache()
         elif upset is not None:
             victim = rig.open[upset % len(rig.open)]
             rig.abort(victim)
@@ -245,7 +245,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     generations = [rig.add([1] * 12 + [token], max_tokens=2) for token in (1, 2, 3)]
     other = rig.add([2] * 5, max_tokens=2)
     rig.engine.step()
-    assert other.completions[0].request.slot is not None  # It does not wait behind them.
+    assert other.completions[0].seq.slot is not None  # It does not wait behind them.
     rig.drain()
     assert [result_of(each).num_cached_tokens for each in generations] == [0, 12, 12]
 
@@ -256,7 +256,7 @@ def test_the_samples_of_a_request_share_its_prompts_pages(caching):
     generation = rig.add([1] * 13, n=3, max_tokens=8)
     for _ in range(4):
         rig.engine.step()
-    pages = [completion.request.pages.tolist() for completion in generation.completions]
+    pages = [completion.seq.pages.tolist() for completion in generation.completions]
     assert pages[0][:3] == pages[1][:3] == pages[2][:3]
     assert len({own[3] for own in pages}) == 3
     later = rig.add([1] * 13, n=2)

@@ -7,13 +7,13 @@ import pytest
 
 from jax_engine import JaxEngineError
 from jax_engine.console import notice
-from jax_engine.device import self_check
 from jax_engine.pallas_kernels.attention import gpu_tiles
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.gpu_generations import HOPPER, Gpu
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
+from jax_engine.runner import self_check
 from tests.support import gpu_interpreter
 from tests.support.attention_cases import CASES
 from tests.support.helpers import (

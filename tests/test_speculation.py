@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_engine import EngineOptions
-from jax_engine.scheduling.prompt_lookup import PromptLookup
+from jax_engine.scheduler.prompt_lookup import PromptLookup
 from tests.support.helpers import refused, small_llm
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}

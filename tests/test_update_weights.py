@@ -23,9 +23,9 @@ from jax_engine import (
     OutOfMemoryError,
     convert,
 )
-from jax_engine.device import program_cache
-from jax_engine.loaders import blocks, placement, store
-from jax_engine.loaders.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.loaders.placement import blocks, placer, store
+from jax_engine.runner import program_cache
 from tests.support import families, pooling, quantized
 from tests.support.helpers import (
     SMALL_LIMITS,
@@ -93,7 +93,7 @@ def engine(tiny_model):
 def device_kind(request, monkeypatch):
     """An accelerator's stacks are written by programs that they are donated to."""
     if request.param == "accelerator":
-        monkeypatch.setattr(placement, "adopts_host_arrays", lambda device: False)
+        monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)
 
 
 def test_an_update_clears_the_prefix_cache_and_compiles_no_step(engine, trained, answers):
@@ -379,7 +379,7 @@ def test_waking_on_a_full_device_can_be_tried_again(engine, answers, monkeypatch
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return real(*arguments)
 
-    real, room = placement.put, iter(range(3, -99, -1))
+    real, room = placer.put, iter(range(3, -99, -1))
     monkeypatch.setattr(store.placement, "put", put)
     engine.sleep()
     with pytest.raises(OutOfMemoryError, match="while loading the weights"):

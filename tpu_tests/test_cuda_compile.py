@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import pytest
 
 import jax_engine
-from jax_engine.device.chips import GPUS
 from jax_engine.pallas_kernels.attention.gpu import GpuAttention
 from jax_engine.pallas_kernels.gpu_generations import Gpu
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
 from jax_engine.pallas_kernels.matmul.quantization import TABLES
+from jax_engine.platforms.chips import GPUS
 from tests.support import families
 from tests.support.attention_cases import CASES, abstract_inputs
 from tests.support.configs import LLAMA_8B, LLAMA_8B_GPTQ, MINILM, QWEN_30B_A3B

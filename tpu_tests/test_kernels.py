@@ -6,8 +6,9 @@ import jax
 import pytest
 
 from jax_engine import EngineOptions
-from jax_engine.device import backend, self_check
-from jax_engine.device.hardware import Hardware
+from jax_engine.platforms import kernels
+from jax_engine.platforms.hardware import Hardware
+from jax_engine.runner import self_check
 from tests.support import attention_cases, cutoff_cases, matmul_cases
 from tests.support.compiling import blueprint_for
 from tests.support.configs import LLAMA_8B
@@ -22,7 +23,7 @@ def hardware():
 
 
 def matmul_kernel(hardware, dtype, layout=None):
-    chosen = backend.choose_matmul(EngineOptions(), dtype, hardware)
+    chosen = kernels.choose_matmul(EngineOptions(), dtype, hardware)
     return dataclasses.replace(chosen, quantization=layout)
 
 
@@ -31,7 +32,7 @@ def test_attention(hardware, name):
     case = attention_cases.CASES[name]
     arguments, options = case.kernel_arguments(), EngineOptions(kv_cache_dtype=case.codes or "auto")
     shape = arguments["dtype"], case.page_size, case.head_dim
-    chosen = backend.choose_attention(options, *shape, hardware)
+    chosen = kernels.choose_attention(options, *shape, hardware)
     attention_cases.check(dataclasses.replace(chosen, **arguments), case)
 
 
@@ -54,7 +55,7 @@ def test_grouped_products(hardware, layout):
 
 @pytest.mark.parametrize("name", cutoff_cases.CASES)
 def test_cutoff(name):
-    cutoff_cases.check(backend.choose_cutoff(jax.default_backend()), name)
+    cutoff_cases.check(kernels.choose_cutoff(jax.default_backend()), name)
 
 
 def test_the_start_up_check_finds_no_fault(monkeypatch):

@@ -20,12 +20,12 @@ def run(folder, gib, **options):
     """The outputs, and how many layers really are in pinned host memory."""
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "skip_tokenizer_init": True}
     with small_llm(folder, cpu_offload_gb=gib, **sizes, **options) as llm:
-        arrays, recipes = (
+        arrays, params = (
             llm._runner.weights["trunk"],
             jax.tree.leaves(llm._blueprint.programs.model),
         )
         on_host = [array.sharding.memory_kind == "pinned_host" for array in arrays]
-        assert on_host == [recipe.on_host for recipe in recipes]
+        assert on_host == [param.on_host for param in params]
         shares = [array.addressable_shards[0].data.nbytes for array in arrays]
         assert sum(shares) - llm.memory_plan.weight_bytes == llm.memory_plan.offloaded_bytes
         assert (

@@ -10,9 +10,9 @@ import pytest
 
 from jax_engine import OutOfMemoryError
 from jax_engine.console import notice
-from jax_engine.device.programs import Program
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
+from jax_engine.runner.compiler import Program
 from tests.support import families
 from tests.support.attention_cases import CASES, Case, abstract_inputs
 from tests.support.compiling import assert_nothing_big_is_copied

@@ -8,9 +8,9 @@ import pytest
 
 import jax_engine
 from jax_engine import OutOfMemoryError
-from jax_engine.device.chips import GIB, TPUS, chip_of
-from jax_engine.models_flax.recipes import MatrixRecipe
-from jax_engine.planning.topologies import described_devices
+from jax_engine.models_flax.params.specs import MatrixSpec
+from jax_engine.platforms.chips import GIB, TPUS, chip_of
+from jax_engine.tools.plan.topologies import described_devices
 from tests.support.compiling import assert_nothing_big_is_copied
 from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused
@@ -119,7 +119,7 @@ def test_every_weight_layout_is_held_on_the_host(tpu):
     chips = tpu("v6e:2x2")
     blueprint = chips.blueprint(config, **options)
     offloaded = [each for each in jax.tree.leaves(blueprint.programs.model) if each.on_host]
-    kinds = {each.kernel.quantization for each in offloaded if isinstance(each, MatrixRecipe)}
+    kinds = {each.kernel.quantization for each in offloaded if isinstance(each, MatrixSpec)}
     assert len(kinds) == len(layouts) + 1
     if compiled := chips.build(blueprint, "trunk", 32).compiled:
         memory, planned = compiled.memory_analysis(), blueprint.memory.offloaded_bytes

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.pytorch import as_array
-from jax_engine.loaders.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor
 
 _ORIGIN = Path("the given weights")
 
@@ -23,7 +23,7 @@ def open_arrays(arrays: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
     """Nothing is read or copied yet. The keys of nested mappings are joined with dots."""
     from_torch, seen = _TorchReader(), dict[int, tuple[Any, Tensor]]()
     for name, array in _flatten(arrays, ""):
-        if id(array) not in seen:  # Tied names then share a Tensor, and need no comparing.
+        if id(array) not in seen:  # Tied names then shard a Tensor, and need no comparing.
             seen[id(array)] = array, _tensor_of(name, array, from_torch)
         yield name, seen[id(array)][1]
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.json_files import read_json
-from jax_engine.loaders.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.loaders.hub.json_files import read_json
 
 METADATA = "_METADATA"
 

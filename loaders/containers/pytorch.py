@@ -17,7 +17,7 @@ import numpy as np
 from jax_engine.errors import InvalidInputError, ModelError
 from jax_engine.loaders.containers import torchao_pickles
 from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor
 
 MapLocation = str | Mapping[str, str]
 

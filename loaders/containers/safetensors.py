@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import safe_open
 
 from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor
 
 _DTYPES = {
     "BF16": "bfloat16",

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 
+import jax
+
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families.common import read_model, read_shape
+from jax_engine.models_flax.context import LayerContext, NormSpec
+from jax_engine.models_flax.families.common import read_attention, read_mlp, read_model
+from jax_engine.models_flax.layers.embedding import EmbeddingSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.spec import LayerSpec, ModelSpec
+from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.attention.interface import KVCache
 
 _NAMES = Names(
     body="",
@@ -25,27 +30,41 @@ _NAMES = Names(
 )
 
 
+class BertLayer(Layer):
+    """Post-norm: each norm follows a residual sum."""
+
+    def __call__(
+        self, x: jax.Array, kv_cache: KVCache, context: LayerContext
+    ) -> tuple[jax.Array, KVCache]:
+        attended, kv_cache = self.attention(x, kv_cache, context)
+        x = self.attention_norm(x + attended)
+        return self.mlp_norm(x + self.mlp(x, context)), kv_cache
+
+
 def bert(config: Config) -> ModelSpec:
     config.refuse("is_decoder", "is_causal", "add_cross_attention")
     config.choice("position_embedding_type", ["absolute"], "absolute")
     config = config.with_defaults(hidden_act="gelu", max_position_embeddings=512)
-    shape = read_shape(config, num_kv_heads=config.size("num_attention_heads"))
+    heads = config.size("num_attention_heads")
+    layer = LayerSpec(
+        module=BertLayer,
+        mixer=read_attention(
+            config, num_kv_heads=heads, is_causal=False, qkv_bias=True, out_bias=True
+        ),
+        mlp=read_mlp(config, is_gated=False, bias=True),
+        kv_layer=0,  # No later step needs keys and values, so each layer overwrites the last one's.
+    )
     return read_model(
         config,
-        [LayerSpec(shape=shape, rope=None)] * config.size("num_hidden_layers"),
+        [layer] * config.size("num_hidden_layers"),
         names=_NAMES,
-        is_causal=False,
         is_encoder=True,
-        token_types=config.size("type_vocab_size", 2),
-        norm="layer",
-        norm_eps=config.number("layer_norm_eps", 1e-12),
-        gated_mlp=False,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
+        embedding=EmbeddingSpec(token_types=config.size("type_vocab_size", 2)),
+        norm=NormSpec("layer", config.number("layer_norm_eps", 1e-12)),
     )
 
 
 def roberta(config: Config) -> ModelSpec:
     spec, pad = bert(config), config.count("pad_token_id", 1)
-    return replace(spec, max_positions=spec.max_positions - pad - 1, position_pad=pad)
+    embedding = replace(spec.embedding, position_pad=pad)
+    return replace(spec, max_positions=spec.max_positions - pad - 1, embedding=embedding)

@@ -6,9 +6,10 @@ from typing import Any
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.mlp import ACTIVATIONS
-from jax_engine.models_flax.rope import read_rope, rope_settings
-from jax_engine.models_flax.spec import LayerShape, LayerSpec, ModelSpec
+from jax_engine.models_flax.context import NormSpec
+from jax_engine.models_flax.layers.attention import AttentionSpec
+from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
+from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -18,37 +19,36 @@ def read_model(config: Config, layers: Sequence[LayerSpec], **differences: Any) 
     spec = ModelSpec(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
-        num_heads=config.size("num_attention_heads"),
         layers=tuple(layers),
         max_positions=max(max_positions(config), reach),
         tied_head=config.flag("tie_word_embeddings", False),
         checkpoint_dtype=config.text("dtype", config.text("torch_dtype", "float32")),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+        norm=NormSpec("rms", config.number("rms_norm_eps", 1e-6)),
     )
     return replace(spec, **differences)
 
 
-def read_shape(config: Config, **differences: Any) -> LayerShape:
+def read_attention(config: Config, **differences: Any) -> AttentionSpec:
     heads = config.size("num_attention_heads")
-    shape = LayerShape(
-        num_kv_heads=config.size("num_key_value_heads", heads),
-        head_dim=config.size("head_dim", config.size("hidden_size") // heads),
-        mlp_size=config.size("intermediate_size"),
+    usual: dict[str, Any] = {
+        "num_kv_heads": config.size("num_key_value_heads", heads),
+        "head_dim": config.size("head_dim", config.size("hidden_size") // heads),
+    }
+    return AttentionSpec(num_heads=heads, **usual | differences)
+
+
+def read_mlp(config: Config, **differences: Any) -> MlpSpec:
+    activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+    return replace(
+        MlpSpec(size=config.size("intermediate_size"), activation=activation), **differences
     )
-    return replace(shape, **differences)
 
 
-def read_layers(
-    config: Config, is_sliding: Callable[[int], bool], **shape_differences: Any
+def with_windows(
+    config: Config, layer: LayerSpec, is_sliding: Callable[[int], bool]
 ) -> list[LayerSpec]:
-    """Layers that differ only in their window."""
-    shape = read_shape(config, **shape_differences)
-    rope = read_rope(rope_settings(config), shape.head_dim, max_positions(config))
-    return [
-        LayerSpec(shape=shape, rope=rope, window=window_of(config, kind))
-        for kind in layer_types(config, is_sliding)
-    ]
+    """All the layers of a model in which they differ only in their window."""
+    return [replace(layer, window=window_of(config, k)) for k in layer_types(config, is_sliding)]
 
 
 def layer_types(config: Config, is_sliding: Callable[[int], bool]) -> list[str]:
@@ -72,4 +72,4 @@ def max_positions(config: Config) -> int:
 
 def attention_biases(config: Config) -> dict[str, Any]:
     has_bias = config.flag("attention_bias", False)
-    return {"qkv_bias": has_bias, "attention_out_bias": has_bias}
+    return {"qkv_bias": has_bias, "out_bias": has_bias}

@@ -1,19 +1,25 @@
-"""Gemma 2, 3 and 4: the text model, which may be part of a multimodal checkpoint."""
+"""Gemma 2 and 3: the text model, which may be part of a multimodal checkpoint."""
 
 from dataclasses import replace
 from typing import Any
 
-from jax_engine.errors import ModelError
+import jax
+
 from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.context import LayerContext, NormSpec, Scope
 from jax_engine.models_flax.families import common
 from jax_engine.models_flax.families.common import FULL, SLIDING
-from jax_engine.models_flax.mlp import ACTIVATIONS
+from jax_engine.models_flax.layers.attention import AttentionSpec
+from jax_engine.models_flax.layers.basic import Norm
+from jax_engine.models_flax.layers.embedding import EmbeddingSpec
+from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.rope import read_rope
-from jax_engine.models_flax.spec import ExpertsSpec, LayerSpec, ModelSpec
+from jax_engine.models_flax.rope import RopeSpec, read_rope, rope_settings
+from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.attention.interface import KVCache
 
 # A multimodal config leaves out whatever equals these.
-_DEFAULTS = {
+DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -24,17 +30,31 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_NAMES = Names(
-    attention_out_norm="post_attention_layernorm",
+NAMES = Names(
     mlp_norm="pre_feedforward_layernorm",
-    mlp_out_norm="post_feedforward_layernorm",
     router="router.proj",
     expert="experts.{}.",
     unused=(
         r"(^|\.)((vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\.",
     ),
 )
-_PER_LAYER = {"head_dim", "intermediate_size", "num_key_value_heads", "sliding_window"}
+
+
+class GemmaLayer(Layer):
+    """Each block has a norm before it and one after it."""
+
+    def __init__(self, scope: Scope, spec: LayerSpec) -> None:
+        super().__init__(scope, spec)
+        self.post_attention_norm = Norm(scope, "post_attention_layernorm")
+        self.post_mlp_norm = Norm(scope, "post_feedforward_layernorm")
+
+    def __call__(
+        self, x: jax.Array, kv_cache: KVCache, context: LayerContext
+    ) -> tuple[jax.Array, KVCache]:
+        attended, kv_cache = self.attention(self.attention_norm(x), kv_cache, context)
+        x += self.post_attention_norm(attended)
+        x += self.post_mlp_norm(self.mlp(self.mlp_norm(x), context))
+        return x, kv_cache
 
 
 def gemma2(config: Config) -> ModelSpec:
@@ -43,116 +63,53 @@ def gemma2(config: Config) -> ModelSpec:
         max_position_embeddings=8192,
         attn_logit_softcapping=50.0,
         final_logit_softcapping=30.0,
-    ).with_defaults(**_DEFAULTS)
-    layers = common.read_layers(config, lambda number: number % 2 == 0)
-    return _model(config, layers, attention_cap=config.optional_number("attn_logit_softcapping"))
+    ).with_defaults(**DEFAULTS)
+    attention = read_attention(config, soft_cap=config.optional_number("attn_logit_softcapping"))
+    rope = read_rope(rope_settings(config), attention.head_dim, common.max_positions(config))
+    layer = LayerSpec(module=GemmaLayer, mixer=attention, mlp=read_mlp(config), rope=rope)
+    return read_model(config, common.with_windows(config, layer, lambda number: number % 2 == 0))
 
 
 def gemma3(config: Config) -> ModelSpec:
-    config = config.with_defaults(vocab_size=262_208, **_DEFAULTS)
+    config = config.with_defaults(vocab_size=262_208, **DEFAULTS)
     config.refuse("attn_logit_softcapping")
     period = config.size("sliding_window_pattern", config.size("_sliding_window_pattern", 6))
-    older = {
-        FULL: {"rope_theta": config.number("rope_theta", 1e6)},
-        SLIDING: {"rope_theta": config.number("rope_local_base_freq", 1e4)},
-    }
     kinds = common.layer_types(config, lambda number: (number + 1) % period > 0)
-    by_kind = {kind: _layer(config, kind, older[kind]) for kind in set(kinds)}
-    return _model(config, [by_kind[kind] for kind in kinds], qk_norm=True)
+    thetas = {
+        FULL: config.number("rope_theta", 1e6),
+        SLIDING: config.number("rope_local_base_freq", 1e4),
+    }
+    attention = read_attention(config, qk_norm=True)
+    ropes = {k: rope_of(config, k, attention.head_dim, rope_theta=thetas[k]) for k in set(kinds)}
+    layer = LayerSpec(module=GemmaLayer, mixer=attention, mlp=read_mlp(config))
+    layers = [replace(layer, rope=ropes[k], window=common.window_of(config, k)) for k in kinds]
+    return read_model(config, layers)
 
 
-def gemma4(config: Config) -> ModelSpec:
-    config = config.with_defaults(
-        vocab_size=262_144,
-        num_hidden_layers=30,
-        sliding_window=512,
-        hidden_size_per_layer_input=256,
-        rope_parameters={
-            FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
-        },
-    ).with_defaults(**_DEFAULTS)
-    kinds = [*common.layer_types(config, lambda number: (number + 1) % 6 > 0)[:-1], FULL]
-    first_borrower = len(kinds) - config.count("num_kv_shared_layers")
-    lenders = {kind: number for number, kind in enumerate(kinds) if number < first_borrower}
-    if set(kinds) - set(lenders):
-        raise ModelError("num_kv_shared_layers in config.json leaves no layer to borrow keys from")
-    experts = None
-    if config.flag("enable_moe_block", False):
-        count, chosen = config.size("num_experts"), config.size("top_k_experts")
-        experts = ExpertsSpec(count=count, chosen=chosen, size=config.size("moe_intermediate_size"))
-
-    layers = []
-    for number, kind in enumerate(kinds):
-        own = Config({**config.values, **_gemma4_overrides(config, number, kind)})
-        layer, borrows = _layer(own, kind, {}), number >= first_borrower
-        is_wide = borrows and config.flag("use_double_wide_mlp", False)
-        shape = replace(
-            layer.shape,
-            mlp_size=layer.shape.mlp_size * (2 if is_wide else 1),
-            experts=experts,
-            values_are_keys=kind == FULL and config.flag("attention_k_eq_v", False),
-            borrows_kv=borrows,
-        )
-        layers.append(replace(layer, shape=shape, kv_lender=lenders[kind] if borrows else None))
-    # Some checkpoints store the key and value projections of layers that borrow.
-    borrowers = "|".join(map(str, range(first_borrower, len(kinds))))
-    spare = rf"layers\.({borrowers})\.self_attn\.[kv]_(proj|norm)\."
-    return _model(
-        config,
-        layers,
-        names=replace(_NAMES, unused=(*_NAMES.unused, spare)),
-        norm="rms",
-        qk_norm=True,
-        value_norm=True,
-        attention_scale=1,
-        layer_input_size=config.count("hidden_size_per_layer_input"),
-        scales_layers=True,
-    )
+def read_attention(config: Config, **differences: Any) -> AttentionSpec:
+    usual = {"scale": config.number("query_pre_attn_scalar", 256) ** -0.5}
+    return common.read_attention(config, **usual | common.attention_biases(config) | differences)
 
 
-def gemma4_unified(config: Config) -> ModelSpec:
-    defaults = {"max_position_embeddings": 262_144, "sliding_window": 1024}
-    return gemma4(config.with_defaults(hidden_size_per_layer_input=0, **defaults))
+def read_mlp(config: Config) -> MlpSpec:
+    activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    return common.read_mlp(config, activation=activation)
 
 
-def _gemma4_overrides(config: Config, number: int, kind: str) -> dict[str, Any]:
-    """The layers with no window have larger heads, and may have fewer."""
-    if "per_layer_config" in config.values:
-        sections = Config(config.section("per_layer_config"))
-        keys = [
-            key for key in sections.values if str(key).zfill(8) == f"{number:08}" or key == kind
-        ]
-        own = {name: value for key in keys for name, value in sections.section(key).items()}
-        if others := own.keys() - _PER_LAYER:
-            raise ModelError(f"{min(others)} in config.json's per_layer_config is not supported")
-        return own
-    if kind == SLIDING:
-        return {}
-    heads = config.size("num_key_value_heads")
-    if config.flag("attention_k_eq_v", False):
-        heads = config.size("num_global_key_value_heads", heads)
-    return {"head_dim": config.size("global_head_dim", 512), "num_key_value_heads": heads}
-
-
-def _layer(config: Config, kind: str, older_rope: dict[str, Any]) -> LayerSpec:
-    settings = {**older_rope, **Config(config.section("rope_parameters")).section(kind)}
+def rope_of(config: Config, kind: str, head_dim: int, **defaults: Any) -> RopeSpec:
+    settings = {**defaults, **Config(config.section("rope_parameters")).section(kind)}
     if kind == FULL and (scaling := config.section("rope_scaling")):
         settings |= {"rope_type": scaling.get("type"), **scaling}
-    shape = common.read_shape(config)
-    rope = read_rope(settings, shape.head_dim, common.max_positions(config))
-    return LayerSpec(shape=shape, rope=rope, window=common.window_of(config, kind))
+    return read_rope(settings, head_dim, common.max_positions(config))
 
 
-def _model(config: Config, layers: list[LayerSpec], **differences: Any) -> ModelSpec:
+def read_model(config: Config, layers: list[LayerSpec], **differences: Any) -> ModelSpec:
     if config.values.get("use_bidirectional_attention") != "vision":
         config.refuse("use_bidirectional_attention")
-    shared = {
-        "names": _NAMES,
-        "norm": "rms_plus_one",
-        "activation": config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
-        "attention_scale": config.number("query_pre_attn_scalar", 256) ** -0.5,
+    usual = {
+        "names": NAMES,
+        "norm": NormSpec("rms_plus_one", config.number("rms_norm_eps", 1e-6)),
         "logit_cap": config.optional_number("final_logit_softcapping"),
-        "embedding_scale": config.size("hidden_size") ** 0.5,
-        **common.attention_biases(config),
+        "embedding": EmbeddingSpec(scale=config.size("hidden_size") ** 0.5),
     }
-    return common.read_model(config, layers, **shared | differences)
+    return common.read_model(config, layers, **usual | differences)

@@ -1,8 +1,10 @@
 """GPT-2."""
 
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families.common import read_model, read_shape
-from jax_engine.models_flax.mlp import ACTIVATIONS
+from jax_engine.models_flax.context import NormSpec
+from jax_engine.models_flax.families.common import read_attention, read_mlp, read_model
+from jax_engine.models_flax.families.llama import LlamaLayer
+from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
@@ -36,17 +38,15 @@ def gpt2(config: Config) -> ModelSpec:
         max_position_embeddings=config.size("n_positions", 1024),
         tie_word_embeddings=True,
     )
-    shape = read_shape(config, num_kv_heads=config.size("num_attention_heads"))
-    return read_model(
+    attention = read_attention(
         config,
-        [LayerSpec(shape=shape, rope=None)] * config.size("num_hidden_layers"),
-        names=_NAMES,
-        norm="layer",
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        activation=config.choice("activation_function", ACTIVATIONS, "gelu_new"),
-        gated_mlp=False,
+        num_kv_heads=config.size("num_attention_heads"),
+        scale=None if config.flag("scale_attn_weights", True) else 1,
         qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
-        attention_scale=None if config.flag("scale_attn_weights", True) else 1,
+        out_bias=True,
     )
+    activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
+    mlp = read_mlp(config, activation=activation, is_gated=False, bias=True)
+    layer = LayerSpec(module=LlamaLayer, mixer=attention, mlp=mlp)
+    norm = NormSpec("layer", config.number("layer_norm_epsilon", 1e-5))
+    return read_model(config, [layer] * config.size("num_hidden_layers"), names=_NAMES, norm=norm)

@@ -1,31 +1,58 @@
-"""Llama 2 and 3, Mistral and Mixtral."""
+"""Llama 2 and 3, Mistral and Mixtral. Qwen, Phi and GPT-2 have the same forward pass."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
 
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families.common import attention_biases, read_layers, read_model
+from jax_engine.models_flax.context import LayerContext
+from jax_engine.models_flax.families import common
+from jax_engine.models_flax.layers.mlp import MoeSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.spec import ExpertsSpec, ModelSpec
+from jax_engine.models_flax.rope import read_rope, rope_settings
+from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.attention.interface import KVCache
 
 _MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
 
+class LlamaLayer(Layer):
+    """Pre-norm: each block reads a normalized residual stream, and adds to it."""
+
+    def __call__(
+        self, x: jax.Array, kv_cache: KVCache, context: LayerContext
+    ) -> tuple[jax.Array, KVCache]:
+        attended, kv_cache = self.attention(self.attention_norm(x), kv_cache, context)
+        x += attended
+        x += self.mlp(self.mlp_norm(x), context)
+        return x, kv_cache
+
+
+def llama_layer(config: Config, **attention_differences: Any) -> LayerSpec:
+    attention = common.read_attention(config, **attention_differences)
+    rope = read_rope(rope_settings(config), attention.head_dim, common.max_positions(config))
+    return LayerSpec(module=LlamaLayer, mixer=attention, mlp=common.read_mlp(config), rope=rope)
+
+
 def llama(config: Config) -> ModelSpec:
-    # Llama has no window, whatever a config that was copied from another family says.
-    layers = read_layers(Config({**config.values, "layer_types": None}), lambda _: False)
-    mlp_bias = config.flag("mlp_bias", False)
-    return read_model(config, layers, mlp_bias=mlp_bias, **attention_biases(config))
+    layer = llama_layer(config, **common.attention_biases(config))
+    layer = replace(layer, mlp=common.read_mlp(config, bias=config.flag("mlp_bias", False)))
+    return common.read_model(config, [layer] * config.size("num_hidden_layers"))
 
 
 def mistral(config: Config) -> ModelSpec:
     config = config.with_defaults(sliding_window=4096, **_MISTRAL_DEFAULTS)
-    return read_model(config, read_layers(config, lambda _: True))
+    layers = common.with_windows(config, llama_layer(config), lambda _: True)
+    return common.read_model(config, layers)
 
 
 def mixtral(config: Config) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, **_MISTRAL_DEFAULTS)
-    experts = ExpertsSpec(
-        count=config.size("num_local_experts", 8),
-        chosen=config.size("num_experts_per_tok", 2),
-        size=config.size("intermediate_size"),
+    moe = MoeSpec(
+        expert=common.read_mlp(config),
+        num_experts=config.size("num_local_experts", 8),
+        top_k=config.size("num_experts_per_tok", 2),
     )
     names = Names(
         router="block_sparse_moe.gate",
@@ -33,5 +60,5 @@ def mixtral(config: Config) -> ModelSpec:
         expert_gate_up=("w1", "w3"),
         expert_down="w2",
     )
-    layers = read_layers(config, lambda _: True, mlp_size=0, experts=experts)
-    return read_model(config, layers, names=names)
+    layers = common.with_windows(config, replace(llama_layer(config), mlp=moe), lambda _: True)
+    return common.read_model(config, layers, names=names)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.pooling_types import POOLING_TYPES
-from jax_engine.models_flax.spec import ModelSpec, PoolerSpec, Projection
+from jax_engine.models_flax.layers.heads import PoolerSpec, Projection
+from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.pooling_params import POOLING_TYPES
 
 # The loader puts what sentence-transformers' own files say under this key of the config.
 EMBEDDER_KEY = "jax_engine_embedder"
@@ -70,7 +71,7 @@ def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
 
 def _sequence_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
     hidden, labels = spec.hidden_size, _count_labels(config)
-    if spec.position_pad is not None:
+    if spec.embedding.position_pad is not None:
         dense = Projection("classifier.dense", hidden, activation="tanh")
         return _classifier(config, "CLS", dense, Projection("classifier.out_proj", labels))
     if spec.is_encoder:

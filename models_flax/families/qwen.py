@@ -1,44 +1,50 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
+from typing import Any
 
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families.common import attention_biases, read_layers, read_model
-from jax_engine.models_flax.spec import ExpertsSpec, LayerSpec, ModelSpec
+from jax_engine.models_flax.families.common import (
+    attention_biases,
+    read_mlp,
+    read_model,
+    with_windows,
+)
+from jax_engine.models_flax.families.llama import llama_layer
+from jax_engine.models_flax.layers.mlp import MoeSpec
+from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 
 
 def qwen2(config: Config) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
-    return read_model(config, _layers(config, config.count("max_window_layers", 28)), qkv_bias=True)
+    return read_model(config, _layers(config, config.count("max_window_layers", 28), qkv_bias=True))
 
 
 def qwen3(config: Config) -> ModelSpec:
     config = config.with_defaults(head_dim=128, **_DEFAULTS)
-    layers = _layers(config, config.count("max_window_layers", 28))
-    return read_model(config, layers, qk_norm=True, **attention_biases(config))
+    first = config.count("max_window_layers", 28)
+    return read_model(config, _layers(config, first, qk_norm=True, **attention_biases(config)))
 
 
 def qwen3_moe(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=4, **_DEFAULTS)
-    experts = ExpertsSpec(
-        count=config.size("num_experts", config.size("num_local_experts", 128)),
-        chosen=config.size("num_experts_per_tok", 8),
-        size=config.size("moe_intermediate_size", 768),
-        normalizes=config.flag("norm_topk_prob", False),
+    moe = MoeSpec(
+        expert=read_mlp(config, size=config.size("moe_intermediate_size", 768)),
+        num_experts=config.size("num_experts", config.size("num_local_experts", 128)),
+        top_k=config.size("num_experts_per_tok", 8),
+        renormalizes=config.flag("norm_topk_prob", False),
     )
     step, dense = config.size("decoder_sparse_step", 1), config.items("mlp_only_layers", int)
     layers = [
-        layer
-        if number in dense or (number + 1) % step
-        else replace(layer, shape=replace(layer.shape, mlp_size=0, experts=experts))
-        for number, layer in enumerate(_layers(config, 0))
+        layer if number in dense or (number + 1) % step else replace(layer, mlp=moe)
+        for number, layer in enumerate(_layers(config, 0, qk_norm=True, **attention_biases(config)))
     ]
-    return read_model(config, layers, qk_norm=True, **attention_biases(config))
+    return read_model(config, layers)
 
 
-def _layers(config: Config, first_sliding: int) -> list[LayerSpec]:
+def _layers(config: Config, first_sliding: int, **attention: Any) -> list[LayerSpec]:
     if not config.flag("use_sliding_window", False):
         config = Config({**config.values, "sliding_window": None})
-    return read_layers(config, lambda number: number >= first_sliding)
+    return with_windows(config, llama_layer(config, **attention), lambda n: n >= first_sliding)

@@ -8,9 +8,9 @@ import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
+    AttentionMetadata,
+    KVCache,
     NewTokens,
-    Pool,
-    RaggedLayout,
 )
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.numerics import round_up
@@ -45,12 +45,12 @@ class CpuAttention(AttentionKernel):
         self,
         queries: jax.Array,
         new: NewTokens | None,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> tuple[jax.Array, Pool]:
-        [pages] = pool
+    ) -> tuple[jax.Array, KVCache]:
+        [pages] = kv_cache
         nothing = jnp.zeros((0, pages.shape[2], self.head_dim), jnp.float32)
         results = (
             jax.ShapeDtypeStruct(queries.shape, jnp.float32),
@@ -62,10 +62,10 @@ class CpuAttention(AttentionKernel):
             pages,
             layer,
             window,
-            layout.num_seqs,
-            layout.query_starts,
-            layout.kv_lens,
-            layout.page_table,
+            metadata.num_seqs,
+            metadata.query_starts,
+            metadata.kv_lens,
+            metadata.page_table,
             isa=self.instruction_set,
             dtype=self.dtype.name,
             codes=self.codes or "",

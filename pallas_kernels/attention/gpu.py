@@ -11,9 +11,9 @@ from jax_engine.pallas_kernels.attention import gpu_tiles, store
 from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
+    AttentionMetadata,
+    KVCache,
     NewTokens,
-    Pool,
-    RaggedLayout,
 )
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.gpu_generations import H100, Gpu
@@ -72,41 +72,44 @@ class GpuAttention(AttentionKernel):
     def portable(self) -> AttentionKernel:
         return XlaAttention(**self.settings)
 
-    def prepare(self, layout: RaggedLayout, heads: int, kv_heads: int) -> RaggedLayout:
+    def scratch_rows(self, seqs: int, kv_heads: int) -> int:
+        return (seqs * kv_heads + self.gpu.thread_blocks) * ROWS  # A tile for each work item.
+
+    def prepare(self, metadata: AttentionMetadata, heads: int, kv_heads: int) -> AttentionMetadata:
         wanted = ceil_div(self.gpu.thread_blocks, kv_heads)
-        schedule = gpu_tiles.make_schedule(layout, heads // kv_heads, wanted, self.causal)
+        schedule = gpu_tiles.make_schedule(metadata, heads // kv_heads, wanted, self.causal)
         # Or else XLA moves the cheap parts of it back into the loop over layers.
-        return layout._replace(schedule=jax.lax.optimization_barrier(schedule))
+        return metadata._replace(schedule=jax.lax.optimization_barrier(schedule))
 
     def __call__(
         self,
         queries: jax.Array,
         new: NewTokens | None,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> tuple[jax.Array, Pool]:
+    ) -> tuple[jax.Array, KVCache]:
         # Mosaic GPU takes a while to import, and only this back end needs it.
         from jax_engine.pallas_kernels.attention import gpu_kernel
 
         if new is not None:
-            pool = store.store_tokens(self, new, pool, layer, layout)
-        (num_tokens, heads, _), kv_heads = queries.shape, pool[0].shape[2]
+            kv_cache = store.store_tokens(self, new, kv_cache, layer, metadata)
+        (num_tokens, heads, _), kv_heads = queries.shape, kv_cache[0].shape[2]
         group = heads // kv_heads
-        schedule = layout.schedule or self.prepare(layout, heads, kv_heads).schedule
+        schedule = metadata.schedule or self.prepare(metadata, heads, kv_heads).schedule
 
         rows = queries.reshape(num_tokens, kv_heads, group, -1).swapaxes(0, 1)
         rows = rows.reshape(kv_heads, num_tokens * group, -1)
         rows = pad_axis(pad_axis(rows, 1, num_tokens * group + ROWS), 2, self.blocks.width)
         inputs = gpu_kernel.Inputs(
             queries=jnp.stack(split(rows, self.dtype)),
-            pool=pool,
+            kv_cache=kv_cache,
             items=schedule.items,
-            page_table=layout.page_table,
+            page_table=metadata.page_table,
             layer=layer.reshape(1),
             window=window.reshape(1),
         )
         out = gpu_tiles.merge_splits(*gpu_kernel.attend(self, group, inputs), schedule)
-        is_live = jnp.arange(num_tokens)[:, None, None] < layout.num_tokens
-        return jnp.where(is_live, out[..., : self.head_dim].reshape(queries.shape), 0), pool
+        is_live = jnp.arange(num_tokens)[:, None, None] < metadata.num_tokens
+        return jnp.where(is_live, out[..., : self.head_dim].reshape(queries.shape), 0), kv_cache

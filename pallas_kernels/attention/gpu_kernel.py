@@ -24,7 +24,7 @@ _LANES = 64  # Taken at a time, to spare registers.
 
 class Inputs(NamedTuple):
     queries: Ref  # [parts, kv_heads, rows, width], with a tile of padding at the end
-    pool: tuple[Ref, ...]
+    kv_cache: tuple[Ref, ...]
     items: WorkItems
     page_table: Ref
     layer: Ref  # [1]
@@ -42,7 +42,7 @@ class _Shared(NamedTuple):
 
 def attend(settings: GpuAttention, group: int, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     """Returns the first two arguments of `merge_splits`."""
-    blocks, entry_dtype, operand = settings.blocks, inputs.pool[0].dtype, inputs.queries.dtype
+    blocks, entry_dtype, operand = settings.blocks, inputs.kv_cache[0].dtype, inputs.queries.dtype
     (parts, kv_heads, *_), count = inputs.queries.shape, len(inputs.items.seqs)
 
     def stages(width: int) -> Any:
@@ -136,7 +136,7 @@ class _Item:
         for row in range(0, ROWS, blocks.rows_in_copy):
             # Each block has as many copies, so past the end the last rows are copied again.
             page, slots = self._place(jnp.minimum(self.first + block * ROWS + row, self.end - 1))
-            entries, own = self.inputs.pool[0].at[*page, slots], pl.ds(row, blocks.rows_in_copy)
+            entries, own = self.inputs.kv_cache[0].at[*page, slots], pl.ds(row, blocks.rows_in_copy)
             copies.append((entries.at[:, pl.ds(0, blocks.width)], self.shared.keys.at[stage, own]))
             copies.append((entries.at[:, value_lanes], self.shared.values.at[stage, own]))
         return copies
@@ -235,10 +235,10 @@ class _Item:
 
     def _scales(self, start: jax.Array) -> list[jax.Array]:
         """Of an int8 block's keys and values, each [ROWS, ROWS]."""
-        if len(self.inputs.pool) == 1:
+        if len(self.inputs.kv_cache) == 1:
             return []
         page, slots = self._place(start)
-        rows = (self.inputs.pool[1].at[*page, half, slots] for half in (0, 1))
+        rows = (self.inputs.kv_cache[1].at[*page, half, slots] for half in (0, 1))
         bits = (mosaic_gpu.load(row, SUMS.reduce(0), is_global=True) for row in rows)
         scales = (jax.lax.bitcast_convert_type(each, jnp.float32) for each in bits)
         return [jax.lax.broadcast_in_dim(each, (ROWS, ROWS), [1]) for each in scales]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from jax_engine.pallas_kernels.overlaps import find_overlaps
 
 ROWS = 64  # Of queries in a tile, and of keys in a block: what one tensor core instruction takes.
@@ -39,15 +39,15 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    layout: RaggedLayout,
+    metadata: AttentionMetadata,
     group: int,
     wanted_items: int,  # Enough to fill the card.
     causal: bool,
 ) -> Schedule:
-    num_tokens, lengths = len(layout.positions), layout.query_lens
+    num_tokens, lengths = len(metadata.positions), metadata.query_lens
     most_tiles = (num_tokens * group + min(len(lengths), num_tokens) * (ROWS - 1)) // ROWS
     count, seqs, numbers = find_overlaps(jnp.zeros_like(lengths), lengths * group, ROWS, most_tiles)
-    kv_lens = layout.kv_lens[seqs]
+    kv_lens = metadata.kv_lens[seqs]
     shifts = (kv_lens - lengths[seqs]) * group + numbers * ROWS
     ends = jnp.minimum((shifts + ROWS - 1) // group + 1, kv_lens) if causal else kv_lens
     ends = jnp.where(jnp.arange(most_tiles) < count, ends, 0)
@@ -59,7 +59,7 @@ def make_schedule(
     total, tiles, split = find_overlaps(jnp.zeros_like(splits), splits, 1, most_items)
     items = WorkItems(
         seqs=seqs[tiles],
-        first_rows=(layout.query_starts[seqs] * group + numbers * ROWS)[tiles],
+        first_rows=(metadata.query_starts[seqs] * group + numbers * ROWS)[tiles],
         shifts=shifts[tiles],
         ends=jnp.where(jnp.arange(most_items) < total, ends[tiles], 0),
         splits=jnp.maximum(splits[tiles], 1),
@@ -67,9 +67,9 @@ def make_schedule(
     )
 
     tokens, seq_tiles = jnp.arange(num_tokens), -(-lengths * group // ROWS)
-    in_seq = tokens - layout.query_starts[layout.token_seqs]
+    in_seq = tokens - metadata.query_starts[metadata.token_seqs]
     rows = in_seq[:, None] * group + jnp.arange(group)[None]
-    own = (jnp.cumsum(seq_tiles) - seq_tiles)[layout.token_seqs][:, None] + rows // ROWS
+    own = (jnp.cumsum(seq_tiles) - seq_tiles)[metadata.token_seqs][:, None] + rows // ROWS
     each, own_splits = jnp.arange(most_splits)[None, None], splits[own][..., None]
     own_items = jnp.cumsum(splits)[own][..., None] + jnp.minimum(each - own_splits, -1)
     places = jnp.clip(own_items, 0, most_items - 1) * ROWS + rows[..., None] % ROWS

@@ -12,17 +12,18 @@ MAX_HEAD_DIM = 512
 NO_WINDOW = 2**30
 
 # An array [layers, pages, kv_heads, *format] for each of a kernel's `page_formats`.
-Pool = tuple[jax.Array, ...]
+KVCache = tuple[jax.Array, ...]
 # Keys and values, each [tokens, kv_heads, head_dim] float32.
 NewTokens = tuple[jax.Array, jax.Array]
 
 
-class RaggedLayout(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a step's tokens belong. All arrays are int32.
 
     Sequence `s` owns tokens `query_starts[s]:query_starts[s + 1]`, at least one, which are the last
     of its `kv_lens[s]` positions. Entries past `num_seqs`, past the last token and past a
-    sequence's last page are padding, and may hold anything.
+    sequence's last page are padding, and may hold anything. A page that lies wholly before a
+    sequence's window may be another sequence's.
     """
 
     num_seqs: jax.Array  # []
@@ -82,20 +83,24 @@ class AttentionKernel(ABC):
         """The kernel in plain XLA for the same pages, in case a compiler refuses this one."""
         return self
 
-    def prepare(self, layout: RaggedLayout, heads: int, kv_heads: int) -> RaggedLayout:
+    def scratch_rows(self, seqs: int, kv_heads: int) -> int:
+        """How many rows of partial results it keeps in memory, for the memory plan."""
+        return 0
+
+    def prepare(self, metadata: AttentionMetadata, heads: int, kv_heads: int) -> AttentionMetadata:
         """Does once for a step what a call would otherwise do in every layer."""
-        return layout
+        return metadata
 
     @abstractmethod
     def __call__(
         self,
         queries: jax.Array,  # [tokens, kv_heads * group, head_dim] float32
         new: NewTokens | None,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,  # []
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,  # []: how many positions a token sees, its own included
-    ) -> tuple[jax.Array, Pool]:
+    ) -> tuple[jax.Array, KVCache]:
         """Stores the `new` keys and values, unless another layer has, then attends.
 
         Returns the output, shaped like `queries` and zero for padding tokens, and the new pool.

@@ -9,9 +9,9 @@ import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
+    AttentionMetadata,
+    KVCache,
     NewTokens,
-    Pool,
-    RaggedLayout,
 )
 from jax_engine.pallas_kernels.numerics import pad_axis
 
@@ -46,31 +46,35 @@ def encode(
 
 
 def store_tokens(
-    kernel: AttentionKernel, new: NewTokens, pool: Pool, layer: jax.Array, layout: RaggedLayout
-) -> Pool:
+    kernel: AttentionKernel,
+    new: NewTokens,
+    kv_cache: KVCache,
+    layer: jax.Array,
+    metadata: AttentionMetadata,
+) -> KVCache:
     """Writes in place. A page may also be cut into columns: [columns, page_size, lanes]."""
-    entries = pool[0]
+    entries = kv_cache[0]
     _, num_pages, kv_heads, *columns, page_size, lanes = entries.shape
     rows, scales = encode(kernel, new, math.prod(columns) * lanes)
     rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
-    place: tuple[Any, ...] = _places(layout, num_pages, kv_heads, page_size)
+    place: tuple[Any, ...] = _places(metadata, num_pages, kv_heads, page_size)
     if columns:
         pages, heads, slots = (each[..., None] for each in place)
         place = pages, heads, jnp.arange(columns[0]), slots
         rows = rows.reshape(*rows.shape[:2], -1, lanes)
     entries = entries.at[layer, *place].set(rows, mode="drop")
-    return entries, *store_scales(scales, pool[1:], layer, layout)
+    return entries, *store_scales(scales, kv_cache[1:], layer, metadata)
 
 
 def store_scales(
-    scales: jax.Array | None, arrays: Pool, layer: jax.Array, layout: RaggedLayout
-) -> Pool:
+    scales: jax.Array | None, arrays: KVCache, layer: jax.Array, metadata: AttentionMetadata
+) -> KVCache:
     """`arrays` is the pool without its first."""
     if scales is None:
         return arrays
     [stored] = arrays
     _, num_pages, kv_heads, _, page_size = stored.shape
-    pages, heads, slots = _places(layout, num_pages, kv_heads, page_size)
+    pages, heads, slots = _places(metadata, num_pages, kv_heads, page_size)
     # Whole rows are updated, because to set single numbers a TPU would copy the array.
     is_own = (slots[..., None, None] == jnp.arange(page_size)[None, None, None]).astype("uint32")
     cleared = stored.at[layer, pages, heads].multiply(1 - is_own, mode="drop")
@@ -79,11 +83,11 @@ def store_scales(
 
 
 def _places(
-    layout: RaggedLayout, num_pages: int, kv_heads: int, page_size: int
+    metadata: AttentionMetadata, num_pages: int, kv_heads: int, page_size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Indices that broadcast to [tokens, kv_heads]. A padding token's page is outside the pool."""
-    pages = layout.page_table[layout.token_seqs, layout.positions // page_size]
-    pages = jnp.where(jnp.arange(len(pages)) < layout.num_tokens, pages, num_pages)
+    pages = metadata.page_table[metadata.token_seqs, metadata.positions // page_size]
+    pages = jnp.where(jnp.arange(len(pages)) < metadata.num_tokens, pages, num_pages)
     # The heads are indexed and not sliced: with a slice, the TPU compiler copies the whole pool.
     heads = jnp.arange(kv_heads, dtype=jnp.int32)
-    return pages[:, None], heads, layout.positions[:, None] % page_size
+    return pages[:, None], heads, metadata.positions[:, None] % page_size

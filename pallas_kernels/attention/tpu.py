@@ -16,9 +16,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jax_engine.pallas_kernels.attention import store, tpu_kernel, tpu_store
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
+    AttentionMetadata,
+    KVCache,
     NewTokens,
-    Pool,
-    RaggedLayout,
 )
 from jax_engine.pallas_kernels.attention.tpu_blocks import (
     BlockChooser,
@@ -30,7 +30,7 @@ from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.numerics import pad_axis, round_up
 from jax_engine.pallas_kernels.overlaps import find_overlaps
-from jax_engine.pallas_kernels.tpu_generations import LANES, SMALLEST, Generation, interpreter
+from jax_engine.pallas_kernels.tpu_generations import LANES, SMALLEST, TpuGeneration, interpreter
 
 # A bfloat16 tile has 16 rows, and DMAs and blocks must cover whole tiles.
 PAGE_MULTIPLE = 16
@@ -42,7 +42,7 @@ MAX_PAGE_TABLE_BYTES = 768 * 2**10
 
 @dataclass(frozen=True, kw_only=True)
 class TpuAttention(AttentionKernel):
-    generation: Generation = SMALLEST
+    generation: TpuGeneration = SMALLEST
     tuning: Tuning | None = None  # By default, the generation's from the table.
     interpret: bool = False
     in_xla: bool = False
@@ -94,59 +94,59 @@ class TpuAttention(AttentionKernel):
         self,
         queries: jax.Array,
         new: NewTokens | None,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> tuple[jax.Array, Pool]:
-        num_tokens, kv_heads, half = len(queries), pool[0].shape[2], self._half_width
+    ) -> tuple[jax.Array, KVCache]:
+        num_tokens, kv_heads, half = len(queries), kv_cache[0].shape[2], self._half_width
         if self.pairs_heads(kv_heads):
-            return self._attend_in_pairs(queries, new, pool, layer, layout, window)
+            return self._attend_in_pairs(queries, new, kv_cache, layer, metadata, window)
         if self.in_xla:
-            return XlaAttention(**self.settings)(queries, new, pool, layer, layout, window)
+            return XlaAttention(**self.settings)(queries, new, kv_cache, layer, metadata, window)
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
-        seqs = jnp.arange(len(layout.kv_lens), dtype=jnp.int32)
-        starts, lengths = layout.query_starts[:-1], layout.query_lens
+        seqs = jnp.arange(len(metadata.kv_lens), dtype=jnp.int32)
+        starts, lengths = metadata.query_starts[:-1], metadata.query_lens
         prompt_lengths = jnp.where(lengths > 1, lengths, 0)
         rows = queries.astype(self.dtype).reshape(num_tokens, kv_heads, group, -1)
         rows = pad_axis(rows, 3, width)
-        run = functools.partial(self._run, layer=layer, layout=layout, window=window)
+        run = functools.partial(self._run, layer=layer, metadata=metadata, window=window)
 
         own_entries = None
         if new is not None:
             entries, scales = store.encode(self, new, 2 * half)
             bits = tpu_store.as_bits(entries).reshape(num_tokens, kv_heads, -1, LANES)
-            settings = layer, layout, prompt_lengths, self.generation, self.interpret
-            stored = tpu_store.store_prompts(jnp.moveaxis(bits, 0, 2), pool[0], *settings)
-            pool = stored, *store.store_scales(scales, pool[1:], layer, layout)
+            settings = layer, metadata, prompt_lengths, self.generation, self.interpret
+            stored = tpu_store.store_prompts(jnp.moveaxis(bits, 0, 2), kv_cache[0], *settings)
+            kv_cache = stored, *store.store_scales(scales, kv_cache[1:], layer, metadata)
             own_entries = bits[starts]
 
         blocks = chooser.for_decode()
         single = pad_axis(rows[starts], 2, blocks.rows)
-        decoded, pool = run(single, own_entries, pool, blocks, seqs, seqs + (lengths == 1))
+        decoded, kv_cache = run(single, own_entries, kv_cache, blocks, seqs, seqs + (lengths == 1))
 
         blocks = chooser.for_prefill(num_tokens)
         rows = pad_axis(rows, 0, round_up(num_tokens, blocks.tokens))
         rows = rows.reshape(-1, blocks.tokens, kv_heads, group, width).swapaxes(1, 2)
         flat = rows.reshape(-1, kv_heads, blocks.rows, width)
-        out, _ = run(flat, None, pool, blocks, starts, starts + prompt_lengths)
+        out, _ = run(flat, None, kv_cache, blocks, starts, starts + prompt_lengths)
         out = out.reshape(rows.shape).swapaxes(1, 2).reshape(-1, kv_heads, group, width)
 
         def for_tokens(condition: jax.Array) -> jax.Array:
             return condition[:, None, None, None]
 
-        is_single = for_tokens(lengths[layout.token_seqs] == 1)
-        out = jnp.where(is_single, decoded[:, :, :group][layout.token_seqs], out[:num_tokens])
-        out = jnp.where(for_tokens(jnp.arange(num_tokens) < layout.num_tokens), out, 0)
+        is_single = for_tokens(lengths[metadata.token_seqs] == 1)
+        out = jnp.where(is_single, decoded[:, :, :group][metadata.token_seqs], out[:num_tokens])
+        out = jnp.where(for_tokens(jnp.arange(num_tokens) < metadata.num_tokens), out, 0)
         out = out[..., width - half : width - half + self.head_dim]
-        return out.reshape(queries.shape).astype(jnp.float32), pool
+        return out.reshape(queries.shape).astype(jnp.float32), kv_cache
 
     def _attend_in_pairs(
-        self, queries: jax.Array, new: NewTokens | None, pool: Pool, *rest: Any
-    ) -> tuple[jax.Array, Pool]:
+        self, queries: jax.Array, new: NewTokens | None, kv_cache: KVCache, *rest: Any
+    ) -> tuple[jax.Array, KVCache]:
         """A pair's pages hold both keys, then both values. A query is zero in the other's lanes."""
-        [entries], tokens, half = pool, len(queries), LANES // 2
+        [entries], tokens, half = kv_cache, len(queries), LANES // 2
         layers, pages, kv_heads, _, *page = entries.shape
         is_own = (jnp.arange(2)[:, None] == jnp.arange(LANES)[None] // half)[None, None, :, None]
         rows = pad_axis(queries, 2, half).reshape(tokens, kv_heads // 2, 2, -1, half)
@@ -162,15 +162,15 @@ class TpuAttention(AttentionKernel):
         self,
         rows: jax.Array,  # [blocks of rows, kv_heads, rows, width]
         new: jax.Array | None,  # [blocks of rows, kv_heads, columns, LANES]
-        pool: Pool,
+        kv_cache: KVCache,
         blocks: BlockShape,
         token_starts: jax.Array,  # [seqs]
         token_ends: jax.Array,  # [seqs]
         *,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> tuple[jax.Array, Pool]:
+    ) -> tuple[jax.Array, KVCache]:
         """The result is shaped like `rows`. Those that no sequence owns may hold anything."""
         most = len(rows) + len(token_starts) * (blocks.tokens > 1)
         visits = find_overlaps(token_starts, token_ends, blocks.tokens, most)
@@ -182,8 +182,8 @@ class TpuAttention(AttentionKernel):
             blocks=visits.blocks,
             token_starts=token_starts,
             token_ends=token_ends,
-            kv_lens=layout.kv_lens,
-            page_table=layout.page_table.reshape(-1),
+            kv_lens=metadata.kv_lens,
+            page_table=metadata.page_table.reshape(-1),
         )
 
         def block_of(array: jax.Array) -> pl.BlockSpec:
@@ -193,14 +193,14 @@ class TpuAttention(AttentionKernel):
             )
 
         in_hbm, writes = pl.BlockSpec(memory_space=pl.ANY), int(new is not None)
-        results = rows, *pool[:writes]
+        results = rows, *kv_cache[:writes]
         scoring = Scoring(self.scale, self.soft_cap, self.causal)
 
-        def kernel(scalars: Any, rows: Any, new: Any, pool: Any, *rest: Any) -> None:
+        def kernel(scalars: Any, rows: Any, new: Any, kv_cache: Any, *rest: Any) -> None:
             outputs, scratch = rest[: len(results)], rest[len(results) :]
             own = next(iter(new), None)
             tpu_kernel.kernel(
-                scalars, rows, own, pool, outputs, *scratch, blocks=blocks, scoring=scoring
+                scalars, rows, own, kv_cache, outputs, *scratch, blocks=blocks, scoring=scoring
             )
 
         news = () if new is None else (new,)
@@ -210,23 +210,23 @@ class TpuAttention(AttentionKernel):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(rows.shape[1] // blocks.heads, jnp.maximum(visits.total, 1)),
-                in_specs=[block_of(rows), tuple(map(block_of, news)), (in_hbm,) * len(pool)],
+                in_specs=[block_of(rows), tuple(map(block_of, news)), (in_hbm,) * len(kv_cache)],
                 out_specs=[block_of(rows), *[in_hbm] * writes],
-                scratch_shapes=self._scratch(blocks, rows.shape[-1], pool),
+                scratch_shapes=self._scratch(blocks, rows.shape[-1], kv_cache),
             ),
             input_output_aliases={len(scalars) + 2: 1} if writes else {},
             compiler_params=self.generation.compiler_params("parallel", "arbitrary"),
             interpret=interpreter(self.interpret),
             name=f"ragged_paged_attention_{'decode' if blocks.tokens == 1 else 'prefill'}",
-        )(scalars, rows, news, pool)
-        return out, (*written, *pool[writes:])
+        )(scalars, rows, news, kv_cache)
+        return out, (*written, *kv_cache[writes:])
 
-    def _scratch(self, blocks: BlockShape, width: int, pool: Pool) -> list[Any]:
+    def _scratch(self, blocks: BlockShape, width: int, kv_cache: KVCache) -> list[Any]:
         size = blocks.pages * self.page_size
         scales = pltpu.VMEM((2, blocks.heads, 2, size), jnp.uint32)
         stream = tpu_kernel.Stream(
-            kv=pltpu.VMEM((2, blocks.heads, pool[0].shape[3], size, LANES), pool[0].dtype),
-            scales=scales if len(pool) > 1 else None,
+            kv=pltpu.VMEM((2, blocks.heads, kv_cache[0].shape[3], size, LANES), kv_cache[0].dtype),
+            scales=scales if len(kv_cache) > 1 else None,
             done=pltpu.SemaphoreType.DMA((3,)),
             next_buffer=pltpu.SMEM((1,), jnp.int32),
         )

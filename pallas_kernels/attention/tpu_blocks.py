@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_engine.pallas_kernels.numerics import ceil_div, round_up
-from jax_engine.pallas_kernels.tpu_generations import LANES, Generation
+from jax_engine.pallas_kernels.tpu_generations import LANES, TpuGeneration
 
 TABLE = Path(__file__).with_name("tpu_blocks.json")  # scripts/tuning/tune.py writes it.
 ROW_MULTIPLE = 16  # A bfloat16 tile has 16 rows.
@@ -40,12 +40,12 @@ class BlockShape:
         return self.tokens * self.group
 
 
-def table_key(generation: Generation, head_dim: int) -> str:
+def table_key(generation: TpuGeneration, head_dim: int) -> str:
     return f"{generation.name}, heads {'up to' if head_dim <= LANES // 2 else 'above'} 64"
 
 
 @functools.cache
-def tuning_for(generation: Generation, head_dim: int) -> Tuning:
+def tuning_for(generation: TpuGeneration, head_dim: int) -> Tuning:
     entry = json.loads(TABLE.read_text()).get(table_key(generation, head_dim))
     return Tuning(**entry["blocks"]) if entry else Tuning()
 
@@ -53,7 +53,7 @@ def tuning_for(generation: Generation, head_dim: int) -> Tuning:
 @dataclass(frozen=True, kw_only=True)
 class BlockChooser:
     tuning: Tuning
-    generation: Generation
+    generation: TpuGeneration
     kv_heads: int
     group: int
     page_size: int

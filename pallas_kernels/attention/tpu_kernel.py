@@ -46,7 +46,7 @@ def kernel(
     scalars: Scalars,
     queries: Ref,  # [heads, rows, width]
     new: Ref | None,  # [heads, columns, LANES]: the bits of a decode's own entry
-    pool: tuple[Ref, ...],  # In HBM.
+    kv_cache: tuple[Ref, ...],  # In HBM.
     outputs: tuple[Ref, ...],  # One shaped like `queries`; with `new`, also pool[0] to write to.
     stream: Stream,
     softmax: Softmax,
@@ -56,7 +56,7 @@ def kernel(
 ) -> None:
     out, *written = outputs
     visit, num_visits = pl.program_id(1), scalars.num_visits[0]
-    pages = _Pages(scalars, (*written, *pool[len(written) :]), stream, pl.program_id(0))
+    pages = _Pages(scalars, (*written, *kv_cache[len(written) :]), stream, pl.program_id(0))
     large, small = blocks.pages * pages.size, blocks.tail_pages * pages.size
     find_span = functools.partial(_find_span, scalars, blocks, pages.size, scoring.causal)
 
@@ -154,10 +154,10 @@ class _Pages:
     """The copies between the pool and the buffers. Each method starts them, or waits for them."""
 
     def __init__(
-        self, scalars: Scalars, pool: tuple[Ref, ...], stream: Stream, head_block: jax.Array
+        self, scalars: Scalars, kv_cache: tuple[Ref, ...], stream: Stream, head_block: jax.Array
     ) -> None:
-        self.size = pool[0].shape[4]
-        self._scalars, self._pool, self._stream = scalars, pool, stream
+        self.size = kv_cache[0].shape[4]
+        self._scalars, self._pool, self._stream = scalars, kv_cache, stream
         self._heads = pl.ds(head_block * stream.kv.shape[1], stream.kv.shape[1])
 
     def fetch(

@@ -11,10 +11,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis
 from jax_engine.pallas_kernels.overlaps import find_overlaps
-from jax_engine.pallas_kernels.tpu_generations import LANES, SUBLANES, Generation, Ref, interpreter
+from jax_engine.pallas_kernels.tpu_generations import (
+    LANES,
+    SUBLANES,
+    Ref,
+    TpuGeneration,
+    interpreter,
+)
 
 
 class _Pieces(NamedTuple):
@@ -55,9 +61,9 @@ def store_prompts(
     bits: jax.Array,  # [kv_heads, columns, tokens, LANES]
     entries: jax.Array,  # [layers, pages, kv_heads, columns, page_size, LANES]
     layer: jax.Array,
-    layout: RaggedLayout,
+    metadata: AttentionMetadata,
     lengths: jax.Array,  # [seqs]: the new tokens of those to store, and 0 for the others
-    generation: Generation,
+    generation: TpuGeneration,
     interpret: bool,
 ) -> jax.Array:
     (kv_heads, columns, num_tokens, _), page_size = bits.shape, entries.shape[4]
@@ -65,9 +71,9 @@ def store_prompts(
     most_heads = max(1, generation.block_bytes // (32 * size * columns * LANES))
     heads = max(n for n in range(1, most_heads + 1) if kv_heads % n == 0)
 
-    firsts = layout.kv_lens - lengths
+    firsts = metadata.kv_lens - lengths
     most = min(num_tokens, ceil_div(num_tokens, size) + 2 * len(lengths))
-    count, seqs, stretches = find_overlaps(firsts, layout.kv_lens, size, most)
+    count, seqs, stretches = find_overlaps(firsts, metadata.kv_lens, size, most)
     # With nothing to store, the grid's one step writes page 0 back as it was.
     is_live, starts = jnp.arange(most) < count, stretches * size
     lows = firsts[seqs] - starts
@@ -76,11 +82,11 @@ def store_prompts(
         *(
             jnp.where(is_live, values, 0)
             for values in (
-                layout.page_table[seqs, starts // page_size],
+                metadata.page_table[seqs, starts // page_size],
                 stretches % (page_size // size),
-                layout.query_starts[seqs] - lows + size,
+                metadata.query_starts[seqs] - lows + size,
                 lows,
-                layout.kv_lens[seqs] - starts,
+                metadata.kv_lens[seqs] - starts,
             )
         ),
     )

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
+    AttentionMetadata,
+    KVCache,
     NewTokens,
-    Pool,
-    RaggedLayout,
 )
 from jax_engine.pallas_kernels.attention.store import entry_dtype, scale_formats, store_tokens
-from jax_engine.pallas_kernels.numerics import product
+from jax_engine.pallas_kernels.numerics import einsum
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
 
@@ -51,27 +51,27 @@ class XlaAttention(AttentionKernel):
         self,
         queries: jax.Array,
         new: NewTokens | None,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> tuple[jax.Array, Pool]:
+    ) -> tuple[jax.Array, KVCache]:
         if new is not None:
-            pool = store_tokens(self, new, pool, layer, layout)
-        num_tokens, kv_heads = len(queries), pool[0].shape[2]
+            kv_cache = store_tokens(self, new, kv_cache, layer, metadata)
+        num_tokens, kv_heads = len(queries), kv_cache[0].shape[2]
         grouped = queries.reshape(num_tokens, kv_heads, -1, self.head_dim)
-        max_seqs, lengths = len(layout.kv_lens), layout.query_lens
+        max_seqs, lengths = len(metadata.kv_lens), metadata.query_lens
 
         def attend(out: jax.Array, chosen: jax.Array, tile_size: int, together: int) -> jax.Array:
             counts = jnp.where(chosen, -(-lengths // tile_size), 0)
 
             def visit(index: jax.Array, out: jax.Array) -> jax.Array:
                 numbers = index * together + jnp.arange(together)
-                tiles = _find_tiles(layout, counts, numbers, tile_size)
+                tiles = _find_tiles(metadata, counts, numbers, tile_size)
                 if not self.causal:
-                    last = layout.kv_lens[tiles.seqs][:, None] - 1
+                    last = metadata.kv_lens[tiles.seqs][:, None] - 1
                     tiles = tiles._replace(positions=jnp.broadcast_to(last, tiles.tokens.shape))
-                result = self._attend_tiles(grouped, tiles, pool, layer, layout, window)
+                result = self._attend_tiles(grouped, tiles, kv_cache, layer, metadata, window)
                 targets = jnp.where(tiles.is_live, tiles.tokens, num_tokens)
                 return out.at[targets].set(result, mode="drop")
 
@@ -80,15 +80,15 @@ class XlaAttention(AttentionKernel):
         out = attend(jnp.zeros_like(grouped), lengths == 1, 1, min(self.decode_block, max_seqs))
         if num_tokens > 1:
             out = attend(out, lengths > 1, min(self.query_block, num_tokens), 1)
-        return out.reshape(queries.shape), pool
+        return out.reshape(queries.shape), kv_cache
 
     def _attend_tiles(
         self,
         grouped: jax.Array,  # [tokens, kv_heads, group, head_dim]
         tiles: _Tiles,
-        pool: Pool,
+        kv_cache: KVCache,
         layer: jax.Array,
-        layout: RaggedLayout,
+        metadata: AttentionMetadata,
         window: jax.Array,
     ) -> jax.Array:  # [tiles, tile_size, kv_heads, group, head_dim]
         queries = grouped[tiles.tokens].astype(self.dtype)
@@ -102,8 +102,8 @@ class XlaAttention(AttentionKernel):
         def visit(index: jax.Array, softmax: _Softmax) -> _Softmax:
             block = (first_block + index)[:, None]
             columns = block * block_pages + jnp.arange(block_pages)
-            numbers = layout.page_table[tiles.seqs[:, None], columns]
-            pages, *scales = (array[layer, numbers] for array in pool)
+            numbers = metadata.page_table[tiles.seqs[:, None], columns]
+            pages, *scales = (array[layer, numbers] for array in kv_cache)
             if pages.ndim == 6:  # [tiles, pages, kv_heads, columns, page_size, lanes]
                 pages = pages.swapaxes(3, 4)
             entries = pages.swapaxes(1, 2).reshape(*pages.shape[:3:2], block_size, -1)
@@ -142,30 +142,30 @@ class XlaAttention(AttentionKernel):
         is_visible: jax.Array,  # [tiles, tile_size, block_size]
     ) -> _Softmax:
         top, total, weighted = softmax
-        scores = self.scale * product("tqhgd,thkd->tqhgk", queries, keys)
+        scores = self.scale * einsum("tqhgd,thkd->tqhgk", queries, keys)
         if self.soft_cap is not None:
             scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
         scores = jnp.where(is_visible[:, :, None, None, :], scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         total = shrink * total + weights.sum(axis=-1, keepdims=True)
-        added = product("tqhgk,thkd->tqhgd", weights.astype(self.dtype), values)
+        added = einsum("tqhgk,thkd->tqhgd", weights.astype(self.dtype), values)
         return new_top, total, shrink * weighted + added
 
 
 def _find_tiles(
-    layout: RaggedLayout,
+    metadata: AttentionMetadata,
     counts: jax.Array,  # [seqs]: tiles in each sequence
     numbers: jax.Array,  # [tiles]
     tile_size: int,
 ) -> _Tiles:
     # Longest first, so that the tiles taken together need about the same number of blocks.
-    order = jnp.argsort(-layout.kv_lens)
+    order = jnp.argsort(-metadata.kv_lens)
     ends = jnp.cumsum(counts[order])
     rank = jnp.minimum((numbers[:, None] >= ends).sum(axis=1), len(order) - 1)
     seqs = order[rank]
-    first_token = layout.query_starts[seqs] + (numbers - ends[rank] + counts[seqs]) * tile_size
+    first_token = metadata.query_starts[seqs] + (numbers - ends[rank] + counts[seqs]) * tile_size
     tokens = first_token[:, None] + jnp.arange(tile_size)
-    remaining = layout.query_starts[seqs + 1][:, None] - tokens
+    remaining = metadata.query_starts[seqs + 1][:, None] - tokens
     is_live = (remaining > 0) & (numbers < ends[-1])[:, None]
-    return _Tiles(seqs, tokens, layout.kv_lens[seqs][:, None] - remaining, is_live)
+    return _Tiles(seqs, tokens, metadata.kv_lens[seqs][:, None] - remaining, is_live)

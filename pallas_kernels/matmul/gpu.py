@@ -16,8 +16,8 @@ from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
 from jax_engine.pallas_kernels.matmul.xla import XlaMatmul
 from jax_engine.pallas_kernels.numerics import (
     ceil_div,
+    einsum,
     pad_axis,
-    product,
     round_up,
     split,
     tensor_core_operand,
@@ -122,6 +122,9 @@ class GpuMatmul(XlaMatmul):
         widens_in_registers = self.quantization is not None and rows <= self.most_kernel_rows
         return (self.takes_dense or widens_in_registers) and not self.in_xla
 
+    def dequantized_bytes(self, rows: int, outputs: int, inputs: int) -> int:
+        return 0 if self.uses_kernel(rows) else outputs * inputs * self.dtype.itemsize
+
     def blocks(self, rows: int, outputs: int, inputs: int, matrices: int) -> MatmulBlocks:
         packing = None if self.quantization is None else Packing(self.quantization, inputs)
         _, parts = tensor_core_operand(self.dtype)
@@ -169,7 +172,7 @@ class GpuMatmul(XlaMatmul):
         assert self.quantization is not None
         packing = Packing(self.quantization, x.shape[1])
         weights = packing.dequantize(stack[entry]).astype(self.dtype)
-        return product("ri,oi->ro", packing.pad(x).astype(self.dtype), weights)
+        return einsum("ri,oi->ro", packing.pad(x).astype(self.dtype), weights)
 
 
 def _find_tiles(

@@ -37,6 +37,10 @@ class MatmulKernel(ABC):
         """The kernel in plain XLA for the same packed weights, in case a compiler refuses this."""
         return self
 
+    def dequantized_bytes(self, rows: int, outputs: int, inputs: int) -> int:
+        """How much of a quantized matrix it widens in memory, for the memory plan."""
+        return 0
+
     def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
         """Packs `matrix` [outputs, inputs], on the host."""
         if isinstance(matrix, np.ndarray):

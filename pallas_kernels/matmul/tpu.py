@@ -21,7 +21,7 @@ from jax_engine.pallas_kernels.tpu_generations import (
     LANES,
     SMALLEST,
     SUBLANES,
-    Generation,
+    TpuGeneration,
     interpreter,
 )
 
@@ -33,7 +33,7 @@ _MOST_PANELS = 8
 class TpuMatmul(MatmulKernel):
     """Its weights lie in panels of 128 outputs, so a block of them is one stretch of memory."""
 
-    generation: Generation = SMALLEST
+    generation: TpuGeneration = SMALLEST
     interpret: bool = False
     is_for_experts: bool = False
     in_xla: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
-from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, product, round_up
+from jax_engine.pallas_kernels.numerics import ceil_div, einsum, pad_axis, round_up
 
 _SUBLANES, _LANES = 8, 128
 
@@ -25,6 +25,9 @@ class XlaMatmul(MatmulKernel):
     @property
     def name(self) -> str:
         return "xla"
+
+    def dequantized_bytes(self, rows: int, outputs: int, inputs: int) -> int:
+        return 4 * self.piece_elements
 
     def packed_format(self, outputs: int, inputs: int) -> jax.ShapeDtypeStruct:
         if self.quantization is None:
@@ -62,7 +65,7 @@ class XlaMatmul(MatmulKernel):
         matrix = jax.lax.dynamic_index_in_dim(stack, entry, keepdims=False)
         # A tuned kernel's weights may be padded, or in panels [panels, inputs, outputs].
         x = pad_axis(x, 1, matrix.shape[1]).astype(self.dtype)
-        out = product("ri,oi->ro" if matrix.ndim == 2 else "ri,pio->rpo", x, matrix)
+        out = einsum("ri,oi->ro" if matrix.ndim == 2 else "ri,pio->rpo", x, matrix)
         # With a bias or an activation fused into it, a cuBLAS call would get a copy of the matrix.
         out = jax.lax.platform_dependent(
             out, cuda=jax.lax.optimization_barrier, default=lambda x: x
@@ -76,7 +79,7 @@ class XlaMatmul(MatmulKernel):
 
         def multiply(panels: jax.Array) -> jax.Array:
             weights = dequantize(quantization, panels, inputs).astype(x.dtype)
-            return product("ri,pio->rpo", x, weights).reshape(rows, -1)
+            return einsum("ri,pio->rpo", x, weights).reshape(rows, -1)
 
         most = self.piece_elements // (inputs * _LANES)
         return _in_pieces(multiply, stack, entry, max(1, most), (rows, _LANES))
@@ -104,7 +107,7 @@ class SlicedXlaMatmul(XlaMatmul):
     def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
         def multiply(piece: jax.Array) -> jax.Array:
             weights = jax.lax.bitcast_convert_type(piece, self.dtype).astype(jnp.float32)
-            return product("ri,oi->ro", x, weights)
+            return einsum("ri,oi->ro", x, weights)
 
         rows, inputs = x.shape
         return _in_pieces(multiply, stack, entry, max(64, self.piece_elements // inputs), (rows, 1))

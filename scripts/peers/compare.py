@@ -14,7 +14,7 @@ from typing import Any
 from engines import CORES, GGUF_TYPES, LlamaCpp, Worker, local_folder
 
 from jax_engine.serving.bench import workloads
-from jax_engine.serving.bench.workloads import Job
+from jax_engine.serving.bench.workloads import BenchRequest
 
 OURS = "jax-engine"
 WORKLOADS = {**workloads.WORKLOADS, "long": workloads.uniform(1, 8000, 128, workloads.GREEDY)}
@@ -102,9 +102,12 @@ def is_outrun(entrant: Entrant, results: dict[Entrant, list[float]]) -> bool:
     return entrant[0] != OURS and (behind or math.inf in results[entrant])
 
 
-def warm_up_jobs(jobs: list[Job], rng: random.Random, vocab: int) -> list[Job]:
+def warm_up_jobs(jobs: list[BenchRequest], rng: random.Random, vocab: int) -> list[BenchRequest]:
     """As many requests, with the same settings, but tiny."""
-    return [Job(rng.choices(range(vocab), k=2), {**job.params, "max_tokens": 2}) for job in jobs]
+    return [
+        BenchRequest(rng.choices(range(vocab), k=2), {**job.params, "max_tokens": 2})
+        for job in jobs
+    ]
 
 
 def print_report(times: Times, facts: dict[Entrant, Any]) -> None:

@@ -9,9 +9,9 @@ import subprocess
 from pathlib import Path
 from typing import IO, Any
 
-from jax_engine.loaders.model_files import ModelFiles
-from jax_engine.loaders.weight_files import open_tensors
-from jax_engine.serving.bench.workloads import Job
+from jax_engine.loaders.containers.weight_files import open_tensors
+from jax_engine.loaders.hub.model_files import ModelFiles
+from jax_engine.serving.bench.workloads import BenchRequest
 
 CORES = sorted(os.sched_getaffinity(0))
 # Every peer works from local files and stays on loopback.
@@ -69,7 +69,7 @@ class Worker:
             start_new_session=True,
         )
 
-    def time(self, jobs: list[Job], limit: float) -> float:
+    def time(self, jobs: list[BenchRequest], limit: float) -> float:
         """Seconds for the jobs. Past `limit` it raises TimeoutError, and the engine is spent."""
         process = self._process
         assert process.stdin is not None
@@ -116,7 +116,7 @@ class LlamaCpp:
             "on" if flash_attention else "off",
         ]
 
-    def time(self, jobs: list[Job], limit: float) -> float:
+    def time(self, jobs: list[BenchRequest], limit: float) -> float:
         tokens_in, tokens_out = len(jobs[0].prompt), jobs[0].params["max_tokens"]
         # The first token comes from the prompt's pass, and each decode step makes one more.
         steps = tokens_out - 1

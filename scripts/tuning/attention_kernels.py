@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
@@ -73,7 +73,7 @@ def our_inputs(kernel: Any, phase: str, make: Callable[..., Any]) -> tuple[Any, 
     pages = DECODES * PAGES
     pool = tuple(make((1, pages, KV_HEADS, *p.shape), p.dtype) for p in kernel.page_formats())
     each = tokens // seqs
-    layout = RaggedLayout(
+    layout = AttentionMetadata(
         seqs,
         np.minimum(np.arange(DECODES + 1) * each, tokens),
         np.full(DECODES, CONTEXT),

@@ -9,7 +9,7 @@ import sys
 from typing import NamedTuple
 
 from scripts.tuning import schedules  # isort: skip
-from jax_engine.device.chips import TPUS
+from jax_engine.platforms.chips import TPUS
 from scripts.tuning import attention_kernels as workloads
 from scripts.tuning.attention_kernels import KERNELS, MODELS, Candidate
 

@@ -94,7 +94,7 @@ def main() -> None:
         use_the_accelerator_if_any()
         import jax
 
-        from jax_engine.device.hardware import Hardware
+        from jax_engine.platforms.hardware import Hardware
 
         if (here := Hardware.of(jax.devices(), 1)).generation != chosen.chip:
             parser.error(f"--by time needs a {chosen.chip}, and this machine has: {here.name}")

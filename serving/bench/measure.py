@@ -15,7 +15,7 @@ from jax_engine import (
     SamplingParams,
     TokensPrompt,
 )
-from jax_engine.serving.bench.workloads import TEXT_COUNTS, Job, Workload, texts
+from jax_engine.serving.bench.workloads import TEXT_COUNTS, BenchRequest, Workload, texts
 
 if TYPE_CHECKING:
     from jax_engine import LLM
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PERCENTILES = (10, 50, 90, 99)
 
 
-def time_jobs(llm: "LLM", jobs: list[Job]) -> float:
+def time_jobs(llm: "LLM", jobs: list[BenchRequest]) -> float:
     """The wall time of one whole `generate` call."""
     arguments = _arguments(llm, jobs)
     start = time.perf_counter()
@@ -46,7 +46,7 @@ def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[di
     return [throughput_row(name, jobs, times[name]) for name, jobs in samples.items()]
 
 
-def throughput_row(name: str, jobs: list[Job], runs: list[float]) -> dict[str, object]:
+def throughput_row(name: str, jobs: list[BenchRequest], runs: list[float]) -> dict[str, object]:
     seconds = statistics.median(runs)
     tokens_in = sum(len(job.prompt) for job in jobs)
     tokens_out = sum(job.params["max_tokens"] for job in jobs)
@@ -117,7 +117,7 @@ def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]
     ]
 
 
-def require_room(jobs: list[Job], max_model_len: int) -> None:
+def require_room(jobs: list[BenchRequest], max_model_len: int) -> None:
     longest = max(len(job.prompt) + job.params["max_tokens"] for job in jobs)
     if longest > max_model_len:  # The output would be cut short, and the rate overstated.
         raise InvalidInputError(
@@ -125,7 +125,9 @@ def require_room(jobs: list[Job], max_model_len: int) -> None:
         )
 
 
-def _arguments(llm: "LLM", jobs: list[Job]) -> tuple[list[TokensPrompt], list[SamplingParams]]:
+def _arguments(
+    llm: "LLM", jobs: list[BenchRequest]
+) -> tuple[list[TokensPrompt], list[SamplingParams]]:
     require_room(jobs, llm.max_model_len)
     prompts = [TokensPrompt(prompt_token_ids=job.prompt) for job in jobs]
     return prompts, [SamplingParams(**job.params) for job in jobs]

@@ -14,7 +14,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from jax_engine import InvalidInputError, JaxEngineError
-from jax_engine.serving.bench.workloads import Job
+from jax_engine.serving.bench.workloads import BenchRequest
 
 # Over HTTP a field that is left out would take the model's default.
 _NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 class Remote(Protocol):
     async def sizes(self) -> Sizes: ...
 
-    def tokens(self, job: Job) -> AsyncIterator[int]:
+    def tokens(self, job: BenchRequest) -> AsyncIterator[int]:
         """How many came in each message."""
 
 
@@ -77,7 +77,7 @@ class _Grpc(NamedTuple):
             raise InvalidInputError(f"the server has {info.served_model_name}, not {self.model}")
         return Sizes(info.max_context_length, info.vocab_size)
 
-    async def tokens(self, job: Job) -> AsyncIterator[int]:
+    async def tokens(self, job: BenchRequest) -> AsyncIterator[int]:
         request = pb.GenerateRequest(
             request_id=f"bench-{id(job)}",
             tokenized=pb.TokenizedInput(input_ids=job.prompt),
@@ -101,7 +101,7 @@ class _Http(NamedTuple):
             raise InvalidInputError(f"the server has {', '.join(cards)}, not {self.model}")
         return Sizes(card.get("max_model_len", 2**31), card.get("vocab_size", _LEAST_VOCABULARY))
 
-    async def tokens(self, job: Job) -> AsyncIterator[int]:
+    async def tokens(self, job: BenchRequest) -> AsyncIterator[int]:
         body = {"model": self.model, "prompt": job.prompt, **_NEUTRAL, **job.params}
         body |= {"stream": True, "return_token_ids": True}
         async with self.session.post(f"{self.url}/v1/completions", json=body) as response:

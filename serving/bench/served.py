@@ -10,7 +10,7 @@ import numpy as np
 from jax_engine import JaxEngineError
 from jax_engine.serving.bench.measure import require_room, throughput_row
 from jax_engine.serving.bench.remote import Remote
-from jax_engine.serving.bench.workloads import GREEDY, Job, Workload, uniform
+from jax_engine.serving.bench.workloads import GREEDY, BenchRequest, Workload, uniform
 
 _PERCENTILES = (50, 90, 99)
 
@@ -42,10 +42,12 @@ async def measure(
     ]
 
 
-async def _run(remote: Remote, jobs: list[Job], concurrency: int | None, samples: _Samples) -> None:
+async def _run(
+    remote: Remote, jobs: list[BenchRequest], concurrency: int | None, samples: _Samples
+) -> None:
     places = asyncio.Semaphore(concurrency or len(jobs))
 
-    async def send(job: Job) -> None:
+    async def send(job: BenchRequest) -> None:
         async with places:
             tokens, latest = 0, time.perf_counter()
             async for count in remote.tokens(job):

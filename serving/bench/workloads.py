@@ -5,23 +5,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Job(NamedTuple):
+class BenchRequest(NamedTuple):
     prompt: list[int]
     # SamplingParams fields, which vLLM takes too. End-of-text is always ignored.
     params: dict[str, Any]
 
 
 # Takes the source of the ids, and the vocabulary's size.
-Workload = Callable[[random.Random, int], list[Job]]
+Workload = Callable[[random.Random, int], list[BenchRequest]]
 GREEDY = {"temperature": 0}
 
 
 def uniform(requests: int, tokens_in: int, tokens_out: int, params: dict[str, Any]) -> Workload:
     fields = {**params, "max_tokens": tokens_out, "ignore_eos": True}
-    return lambda rng, vocab: [Job(_ids(rng, vocab, tokens_in), fields) for _ in range(requests)]
+    return lambda rng, vocab: [
+        BenchRequest(_ids(rng, vocab, tokens_in), fields) for _ in range(requests)
+    ]
 
 
-def _mixed(rng: random.Random, vocab: int) -> list[Job]:
+def _mixed(rng: random.Random, vocab: int) -> list[BenchRequest]:
     """48 requests of 16 to 768 tokens, every other one behind the same 256."""
     lengths = random.Random(0)  # The same in every run.
     shared = _ids(rng, vocab, 256)
@@ -30,7 +32,9 @@ def _mixed(rng: random.Random, vocab: int) -> list[Job]:
         prefix = shared if index % 2 else []
         prompt = prefix + _ids(rng, vocab, lengths.randint(16, 768 - len(prefix)))
         jobs.append(
-            Job(prompt, {"top_p": 0.9, "max_tokens": lengths.randint(8, 192), "ignore_eos": True})
+            BenchRequest(
+                prompt, {"top_p": 0.9, "max_tokens": lengths.randint(8, 192), "ignore_eos": True}
+            )
         )
     return jobs
 

@@ -14,8 +14,8 @@ from jax_engine.serving.chat.tool_calls import (
     CallStyle,
 )
 from jax_engine.serving.chat.tools import Tool
-from jax_engine.serving.server.failures import invalid
-from jax_engine.serving.server.ticket import Sampling, Ticket
+from jax_engine.serving.core.failures import invalid
+from jax_engine.serving.core.handle import RequestHandle, Sampling
 
 # transformers takes these itself. A client must not reach them, least of all the template.
 _NOT_TEMPLATE_VARIABLES = {
@@ -71,18 +71,18 @@ class ReplyReader:
 
 
 async def start_chat(
-    ticket: Ticket, request: ChatRequest, sampling: Sampling, **encoding: Any
+    handle: RequestHandle, request: ChatRequest, sampling: Sampling, **encoding: Any
 ) -> tuple[OutputStream[RequestOutput], list[ReplyReader]]:
     """Returns a reader for each sample."""
 
     def plan() -> tuple[list[Tool], CallStyle | None, dict[str, Any] | None]:
         tools = [Tool.read(index, tool) for index, tool in enumerate(request.tools)]
-        return tools, *_plan_calls(ticket, request, tools, sampling.get("structured_outputs"))
+        return tools, *_plan_calls(handle, request, tools, sampling.get("structured_outputs"))
 
-    tools, style, structure = await ticket.prepare(plan)
-    prompt = await render(ticket, request)
+    tools, style, structure = await handle.prepare(plan)
+    prompt = await render(handle, request)
 
-    markers = REASONING_PARSERS.get(ticket.options.reasoning_parser or "")
+    markers = REASONING_PARSERS.get(handle.options.reasoning_parser or "")
     needed = [style.opener, style.closer] if style else []
     if markers is not None:
         own_words = request.continue_final_message and request.messages[-1].get("content")
@@ -90,9 +90,9 @@ async def start_chat(
         structure = structure and {**markers.grammar_fields(thinking), **structure}
         needed += [markers.start, markers.end]
     fields = {"max_tokens": None, **sampling, "structured_outputs": structure}
-    if not set(needed).isdisjoint(ticket.service.special_tokens.values()):
+    if not set(needed).isdisjoint(handle.service.special_tokens.values()):
         fields |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    stream = await ticket.generate([prompt], fields, **{"add_special_tokens": False, **encoding})
+    stream = await handle.generate([prompt], fields, **{"add_special_tokens": False, **encoding})
 
     names, parallel = {tool.name for tool in tools}, request.parallel_tool_calls
     return stream, [
@@ -102,30 +102,30 @@ async def start_chat(
             is_named_call=isinstance(request.tool_choice, dict),
             is_forced_call=request.tool_choice not in (None, "auto", "none"),
         )
-        for _ in range(ticket.sequences)
+        for _ in range(handle.sequences)
     ]
 
 
-async def render(ticket: Ticket, request: ChatRequest) -> str:
+async def render(handle: RequestHandle, request: ChatRequest) -> str:
     variables = request.template_variables
     if reserved := variables.keys() & _NOT_TEMPLATE_VARIABLES:
         raise invalid(f"chat_template_kwargs cannot set {min(reserved)!r}", "chat_template_kwargs")
-    template = str(ticket.options.chat_template or ticket.llm.get_tokenizer().chat_template)
+    template = str(handle.options.chat_template or handle.llm.get_tokenizer().chat_template)
     if "reasoning_effort" in variables and "reasoning_effort" not in template:
         raise invalid("this model's chat template has no reasoning_effort", "reasoning_effort")
-    return await ticket.llm.render_chat(
+    return await handle.llm.render_chat(
         request.messages,
-        chat_template=ticket.options.chat_template,
+        chat_template=handle.options.chat_template,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         tools=request.tools or None,
         chat_template_kwargs=variables,
-        split_special_tokens=ticket.options.split_special_tokens,
+        split_special_tokens=handle.options.split_special_tokens,
     )
 
 
 def _plan_calls(
-    ticket: Ticket, request: ChatRequest, tools: list[Tool], structure: dict[str, Any] | None
+    handle: RequestHandle, request: ChatRequest, tools: list[Tool], structure: dict[str, Any] | None
 ) -> tuple[CallStyle | None, dict[str, Any] | None]:
     """The style in which to look for calls, if any, and the fields of structured_outputs."""
     choice, parallel = request.tool_choice, request.parallel_tool_calls
@@ -133,7 +133,7 @@ def _plan_calls(
         case "none":
             return None, structure
         case None | "auto":
-            return _plan_optional_calls(ticket, tools, structure) if tools else (None, structure)
+            return _plan_optional_calls(handle, tools, structure) if tools else (None, structure)
         case {"function": {"name": str(name)}}:
             tools, parallel = [tool for tool in tools if tool.name == name][:1], False
         case _ if choice != "required":
@@ -147,18 +147,18 @@ def _plan_calls(
 
 
 def _plan_optional_calls(
-    ticket: Ticket, tools: list[Tool], structure: dict[str, Any] | None
+    handle: RequestHandle, tools: list[Tool], structure: dict[str, Any] | None
 ) -> tuple[CallStyle, dict[str, Any] | None]:
-    if not ticket.options.enable_auto_tool_choice:
+    if not handle.options.enable_auto_tool_choice:
         raise invalid(
             'tool_choice "auto" needs a server with --enable-auto-tool-choice and '
             "--tool-call-parser",
             "tool_choice",
         )
-    style = TOOL_CALL_PARSERS[str(ticket.options.tool_call_parser)]
+    style = TOOL_CALL_PARSERS[str(handle.options.tool_call_parser)]
     answer = structure and _schema_of(structure)
     if answer is not None or (structure is None and any(tool.is_strict for tool in tools)):
-        added = ticket.llm.get_tokenizer().get_added_vocab()
+        added = handle.llm.get_tokenizer().get_added_vocab()
         return style, {"grammar": grammars.optional_calls(tools, style, answer, added)}
     return style, structure
 

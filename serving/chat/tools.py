@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_engine.serving.chat.tool_calls import CallStyle
-from jax_engine.serving.server.failures import invalid
+from jax_engine.serving.core.failures import invalid
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -8,7 +8,7 @@ import pytest
 
 from jax_engine.pallas_kernels.attention import reference
 from jax_engine.pallas_kernels.attention.cpu import CpuAttention
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
@@ -131,7 +131,7 @@ def test_the_portable_kernel_visits_only_the_blocks_that_exist(pages_per_seq):
     tokens = jnp.zeros((512, 1, 64))
     pool = tuple(jnp.zeros((1, 1, 1, *page.shape), page.dtype) for page in kernel.page_formats())
     table, unused = np.zeros((2, pages_per_seq)), np.zeros(512)
-    layout = RaggedLayout(*map(np.int32, (2, [0, 1, 33], [40, 32], table, unused, unused)))
+    layout = AttentionMetadata(*map(np.int32, (2, [0, 1, 33], [40, 32], table, unused, unused)))
     jax.jit(kernel)(tokens, (tokens, tokens), pool, np.int32(0), layout, np.int32(NO_WINDOW))
     jax.effects_barrier()
     assert len(visits) == 3 + (1 + 2)  # A decode at 40 tokens, and a prompt's two tiles.
@@ -142,7 +142,7 @@ def test_the_cpu_kernel_refuses_a_layout_outside_the_pool(page, kv_len):
     kernel = CpuAttention(**Case(()).kernel_arguments(), instruction_set="baseline")
     token = jnp.zeros((1, 1, 64))
     pool = tuple(jnp.zeros((1, 4, 1, *page.shape)) for page in kernel.page_formats())
-    layout = RaggedLayout(*map(np.int32, (1, [0, 1], [kv_len], [[page]], [0], [0])))
+    layout = AttentionMetadata(*map(np.int32, (1, [0, 1], [kv_len], [[page]], [0], [0])))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="outside the tokens"):
         jax.block_until_ready(kernel(token, (token, token), pool, np.int32(0), layout, np.int32(9)))
 

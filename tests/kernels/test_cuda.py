@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.pallas_kernels import mosaic_gpu
 from jax_engine.pallas_kernels.attention.gpu import GpuAttention
-from jax_engine.pallas_kernels.attention.interface import RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from tests.support import attention_cases, gpu_interpreter, matmul_cases
 from tests.support.attention_cases import CASES, Case
 from tests.support.gpu_interpreter import SMALL_AMPERE
@@ -39,7 +39,7 @@ def test_a_split_context_matches_the_reference(case):
 
 def test_one_long_context_fills_an_h100():
     kernel, unused = GpuAttention(**Case(()).kernel_arguments()), np.zeros(16)
-    layout = RaggedLayout(*map(jnp.int32, (1, [0, 1], [16_384], [[0]], unused, unused)))
+    layout = AttentionMetadata(*map(jnp.int32, (1, [0, 1], [16_384], [[0]], unused, unused)))
     items = kernel.prepare(layout, heads=32, kv_heads=8).schedule.items
     assert 8 * np.count_nonzero(items.ends) == kernel.gpu.thread_blocks == 264
 

@@ -22,9 +22,9 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from jax_engine.client import Client
-from jax_engine.serving.server.lifecycle import Server
-from jax_engine.serving.server.options import ServerOptions
-from jax_engine.serving.server.service import Service
+from jax_engine.serving.core.options import ServerOptions
+from jax_engine.serving.core.service import Service
+from jax_engine.serving.lifecycle import Server
 from tests.support.waiting import PATIENCE, eventually
 
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))

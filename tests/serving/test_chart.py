@@ -16,11 +16,11 @@ import trustme
 import yaml
 
 import jax_engine
-from jax_engine.peers import SECRET_VARIABLE
-from jax_engine.planning.targets import find_target
-from jax_engine.serving import cli, flags
-from jax_engine.serving.rest.app import _POSTS
-from jax_engine.serving.server.options import ServerOptions
+from jax_engine.serving.cli import flags, main
+from jax_engine.serving.core.options import ServerOptions
+from jax_engine.serving.http.app import _POSTS
+from jax_engine.tools.plan.targets import find_target
+from jax_engine.utils.peers import SECRET_VARIABLE
 
 pytestmark = pytest.mark.skipif(shutil.which("helm") is None, reason="needs helm")
 
@@ -75,7 +75,7 @@ def parse(pod):
     """The options, from the arguments as Kubernetes would pass them."""
     [container] = pod["spec"]["containers"]
     assert not any(re.search(r"\$\(", word.replace("$$", "")) for word in container["args"])
-    arguments = cli.parse([word.replace("$$", "$") for word in container["args"]])
+    arguments = main.parse([word.replace("$$", "$") for word in container["args"]])
     assert arguments.model == "org/model"
     engine = jax_engine.EngineOptions.from_keywords(**flags.engine_options(arguments))
     return engine, flags.server_options(arguments)

@@ -8,8 +8,8 @@ from typing import Annotated
 import pydantic
 import pytest
 
-from jax_engine.serving.rest.offsets import TextOffsets
-from jax_engine.text.vocabulary import Vocabulary
+from jax_engine.requests.vocabulary import Vocabulary
+from jax_engine.serving.http.offsets import TextOffsets
 from tests.support import tiny_models
 
 pytestmark = pytest.mark.xdist_group("serving")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.attention import reference
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, RaggedLayout
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata
 
 LAYERS, LAYER = 2, 1
 WILD_INDEX = 1_000_003
@@ -124,13 +124,13 @@ def abstract_inputs(kernel, case):
 
     heads = (case.kv_heads * case.group, case.kv_heads, case.kv_heads)
     queries, *new = [array(tokens, count, case.head_dim, dtype=jnp.float32) for count in heads]
-    pool = tuple(
+    kv_cache = tuple(
         array(2, 16, case.kv_heads, *page.shape, dtype=page.dtype) for page in kernel.page_formats()
     )
-    layout = RaggedLayout(
+    metadata = AttentionMetadata(
         array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
     )
-    return queries, None if case.borrows else tuple(new), pool, array(), layout, array()
+    return queries, None if case.borrows else tuple(new), kv_cache, array(), metadata, array()
 
 
 def poisoned(shape, dtype):
@@ -143,11 +143,11 @@ def run(kernel, case, sequences):
     num_seqs = len(sequences)
     pages_per_seq = max(len(keys) for _, keys, _ in sequences) // case.page_size + 2
     pages = np.random.default_rng(1).permutation(num_seqs * pages_per_seq).reshape(num_seqs, -1)
-    empty_pool = [
+    empty_cache = [
         poisoned((LAYERS, pages.size, case.kv_heads, *page.shape), page.dtype)
         for page in kernel.page_formats()
     ]
-    pool = tuple(map(jnp.array, empty_pool))
+    kv_cache = tuple(map(jnp.array, empty_cache))
     capacity = max(map(sum, case.steps)) + 3
     step = jax.jit(kernel)
 
@@ -161,17 +161,17 @@ def run(kernel, case, sequences):
                  capacity, np.nan)
             for part in range(3)
         ]  # fmt: skip
-        layout = _layout(spans, pages[active], case.page_size, capacity, num_seqs + 1)
-        rest = np.int32(LAYER), layout, np.int32(case.window)
-        out, pool = step(queries, tuple(new), pool, *rest)
+        metadata = _metadata(spans, pages[active], case.page_size, capacity, num_seqs + 1)
+        rest = np.int32(LAYER), metadata, np.int32(case.window)
+        out, kv_cache = step(queries, tuple(new), kv_cache, *rest)
         if case.borrows:
-            out, pool = step(queries, None, pool, *rest)
+            out, kv_cache = step(queries, None, kv_cache, *rest)
         *pieces, padding = np.split(np.asarray(out), np.cumsum([len(span) for span in spans]))
         np.testing.assert_array_equal(padding, 0)
         for seq, piece in zip(active, pieces, strict=True):
             outputs[seq].append(piece)
         done += counts
-    for array, empty in zip(pool, empty_pool, strict=True):
+    for array, empty in zip(kv_cache, empty_cache, strict=True):
         np.testing.assert_array_equal(np.asarray(array)[0].astype("f4"), empty[0].astype("f4"))
     return [np.concatenate(pieces) for pieces in outputs]
 
@@ -199,11 +199,11 @@ def _pad(pieces, size, fill):
     return np.concatenate([array, padding])
 
 
-def _layout(spans, pages, page_size, max_tokens, max_seqs):
+def _metadata(spans, pages, page_size, max_tokens, max_seqs):
     counts = [len(span) for span in spans]
     kv_lens = np.array([span[-1] + 1 for span in spans])
     is_needed = np.arange(pages.shape[1]) * page_size < kv_lens[:, None]
-    arrays = RaggedLayout(
+    arrays = AttentionMetadata(
         num_seqs=len(spans),
         query_starts=_pad([np.cumsum([0, *counts])], max_seqs + 1, WILD_INDEX),
         kv_lens=_pad([kv_lens], max_seqs, WILD_INDEX),

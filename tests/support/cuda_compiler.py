@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from jax_engine.device import backend
-from jax_engine.device.programs import Program
 from jax_engine.pallas_kernels import mosaic_gpu
-from jax_engine.planning.topologies import described_devices
+from jax_engine.platforms import kernels as backend
+from jax_engine.runner.compiler import Program
+from jax_engine.tools.plan.topologies import described_devices
 from tests.support.compiling import blueprint_for, lower_on
 
 # These launch nothing. An asynchronous operation counts once, at its start.

@@ -9,8 +9,8 @@ import zlib
 
 import numpy as np
 
-from jax_engine.device.batch import UNREAD_TOKEN, BatchFormat, row_views
-from jax_engine.scheduling.runner_interface import NO_FAULT, UNTRACED_FAULT, StepResult, TokenScores
+from jax_engine.programs.batch import UNREAD_TOKEN, BatchFormat, row_views
+from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT, StepResult, TokenScores
 
 VOCAB_SIZE = 6
 EOS = 0

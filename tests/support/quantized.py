@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_engine.models_flax.recipes import MatrixRecipe
+from jax_engine.models_flax.params.specs import MatrixSpec
 from tests.support.helpers import generate, greedy, small_llm
 
 FOLDER = Path(__file__).parents[1] / "fixtures/quantized"
@@ -50,5 +50,5 @@ def assert_matches_its_makers(name, folder=None, **options):
 
 
 def layer_matrices(model):
-    recipes = jax.tree.leaves([stack.layer for stack in model.stacks])
-    return [recipe for recipe in recipes if isinstance(recipe, MatrixRecipe)]
+    params = jax.tree.leaves([stack.layer for stack in model.stacks])
+    return [param for param in params if isinstance(param, MatrixSpec)]

@@ -7,15 +7,15 @@ from unittest import mock
 
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from jax_engine.device import backend
-from jax_engine.device.chips import GIB, TPUS
-from jax_engine.device.hardware import Hardware
-from jax_engine.device.programs import Program
-from jax_engine.device.state import abstract_state
-from jax_engine.models_flax.sharding import MESH_AXIS
+from jax_engine.models_flax.params.sharding import MODEL_AXIS
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
-from jax_engine.planning import proof
-from jax_engine.planning.topologies import described_devices
+from jax_engine.platforms import kernels
+from jax_engine.platforms.chips import GIB, TPUS
+from jax_engine.platforms.hardware import Hardware
+from jax_engine.programs.state import abstract_state
+from jax_engine.runner.compiler import Program
+from jax_engine.tools.plan import compile
+from jax_engine.tools.plan.topologies import described_devices
 from tests.support import tpu_digests
 from tests.support.compiling import blueprint_for, lower_on
 
@@ -45,7 +45,7 @@ class Slice:
             memory_bytes=int(self.chip.memory_gib * GIB),
             generation=self.chip.generation,
         )
-        with mock.patch.object(backend, "make_mesh", lambda _, size: self._abstract_mesh(size)):
+        with mock.patch.object(kernels, "make_mesh", lambda _, size: self._abstract_mesh(size)):
             return blueprint_for(config, [], hardware, **options)
 
     def build(self, blueprint, kind, size):
@@ -63,7 +63,7 @@ class Slice:
 
     def analyze(self, blueprint):
         """Builds the largest program of each kind, and returns the compiler's account, if any."""
-        account = proof.analyze(self._on_devices(blueprint)) if self.compiles else None
+        account = compile.analyze(self._on_devices(blueprint)) if self.compiles else None
         for kind, sizes in blueprint.programs.sizes.items():
             self._note(blueprint.programs.lower(Program(kind, sizes[-1]), "tpu").as_text())
         return account
@@ -81,10 +81,10 @@ class Slice:
 
     def _abstract_mesh(self, size):
         device = AbstractDevice(self.chip.kinds[0], self.generation.cores, "tpu")
-        return AbstractMesh((size,), (MESH_AXIS,), (AxisType.Auto,), abstract_device=device)
+        return AbstractMesh((size,), (MODEL_AXIS,), (AxisType.Auto,), abstract_device=device)
 
     def _mesh(self, size):
-        return backend.make_mesh(described_devices(self.topology), size)
+        return kernels.make_mesh(described_devices(self.topology), size)
 
     def _on_devices(self, blueprint):
         mesh = self._mesh(blueprint.parts.devices)

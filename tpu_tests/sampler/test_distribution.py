@@ -9,8 +9,8 @@ from scipy import stats
 from scipy.special import softmax
 
 from jax_engine import SamplingParams
-from jax_engine.device.batch import Rows, row_views
-from jax_engine.generating.factory import noise_key
+from jax_engine.programs.batch import SamplingMetadata, row_views
+from jax_engine.requests.generation.factory import noise_key
 from tests.support.helpers import first_output, generate, random_prompts, seeded, tokens_of
 from tests.support.tiny_models import VOCAB_SIZE
 from tpu_tests.sampler import plain_sampler
@@ -38,7 +38,7 @@ def draw(_shared_llm):
     sample = jax.jit(_shared_llm._blueprint.programs.functions.sampler.sample)
 
     def draw(params, vary="seed"):
-        rows = row_views(np.zeros((len(Rows._fields), DRAWS), np.int32))
+        rows = row_views(np.zeros((len(SamplingMetadata._fields), DRAWS), np.int32))
         for name in ("temperature", "top_k", "top_p", "min_p"):
             getattr(rows, name)[:] = getattr(params, name)
         keys = [noise_key(i * (vary == "seed"), i * (vary == "index")) for i in range(DRAWS)]

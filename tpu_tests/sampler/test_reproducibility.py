@@ -6,11 +6,10 @@ import jax
 import pytest
 
 from jax_engine import SamplingParams, StructuredOutputsParams
-from jax_engine.device import backend
 from jax_engine.pallas_kernels.attention import tpu
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
-from jax_engine.scheduling.prompt_lookup import PromptLookup
-from jax_engine.scheduling.scheduler import Scheduler
+from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.scheduler import Scheduler
 from tests.support.helpers import (
     assert_no_page_is_held,
     assert_same_outputs,

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from jax_engine import SamplingParams, StructuredOutputsParams
-from jax_engine.text.detokenizer import Detokenizer
-from jax_engine.text.stop_strings import StopStrings
-from jax_engine.text.vocabulary import Vocabulary
+from jax_engine.requests.generation.detokenizer import Detokenizer
+from jax_engine.requests.generation.stop_strings import StopStrings
+from jax_engine.requests.vocabulary import Vocabulary
 from tests.support import tiny_models
 from tests.support.helpers import first_output
 from tests.support.tiny_models import BOS, TOOL

@@ -16,9 +16,9 @@ from pathlib import Path
 import jax
 
 from jax_engine import LLM
-from jax_engine.serving import flags
 from jax_engine.serving.bench.measure import time_jobs
-from jax_engine.serving.bench.workloads import GREEDY, Job, uniform
+from jax_engine.serving.bench.workloads import GREEDY, BenchRequest, uniform
+from jax_engine.serving.cli import flags
 from tpu_tests.speed.workloads import RUNS, WORKLOADS
 
 DECODES = 32
@@ -53,7 +53,7 @@ def measure(llm, workload):
 
     # Once the prompts are in the prefix cache, the two calls differ only by the decodes.
     short = draw(rng, vocab)
-    long = [Job(job.prompt, job.params | {"max_tokens": 1 + DECODES}) for job in short]
+    long = [BenchRequest(job.prompt, job.params | {"max_tokens": 1 + DECODES}) for job in short]
     times = [time_jobs(llm, long) - time_jobs(llm, short) for _ in range(2 + RUNS)]
     kernels = profile(lambda: time_jobs(llm, long))
     kernels.subtract(profile(lambda: time_jobs(llm, short)))

@@ -1,0 +1,1 @@
+"""From options and a model's files to the resolved config."""

@@ -1,0 +1,155 @@
+"""A model's files, as the options say to read them."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jax_engine.config.info import ModelInfo
+from jax_engine.console import notice, someone_is_watching
+from jax_engine.errors import InvalidInputError, ModelError
+from jax_engine.loaders.checkpoint import Checkpoint
+from jax_engine.loaders.description import FORMAT_KEY, ModelDescription, overridden
+from jax_engine.loaders.hub.json_files import read_json
+from jax_engine.loaders.hub.model_files import ADAPTER_CONFIG, TOKENIZER_FILES, ModelFiles
+from jax_engine.loaders.hub.sentence_transformers import read_embedder
+from jax_engine.loaders.hub.tokenizer import has_tokenizer_files, load_tokenizer
+from jax_engine.loaders.lora import Adapter
+from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.families.poolers import EMBEDDER_KEY
+from jax_engine.models_flax.registry import by_model_type
+from jax_engine.options import EngineOptions
+from jax_engine.requests.generation.defaults import GenerationDefaults, settings_in_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ModelSource:
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self._options, asked = options, options.use_tqdm_on_load
+        self.shows_progress = someone_is_watching() if asked is None else asked
+        self._named = ModelFiles(
+            model, options.revision, options.hf_token, options.download_dir, self.shows_progress
+        )
+        self.files, self._adapter = _base_and_adapter(self._named, options.lora)
+        config = self.files.config()
+        if FORMAT_KEY not in config:  # A converted one has hf_overrides in it, and they win.
+            config = by_model_type(config)
+        config = overridden(config, options.hf_overrides or {})
+        self._modules_files = self._holder_of("modules.json")
+        if options.runner != "generate" and (embedder := read_embedder(self._modules_files.folder)):
+            config = {EMBEDDER_KEY: embedder, **config}
+        if options.runner == "pooling":
+            config = {EMBEDDER_KEY: {}, **config}
+        self.description = ModelDescription(config, options.quantization)
+        generates = self.description.spec.pooler is None
+        if options.runner == "generate" and not generates:
+            raise InvalidInputError(
+                "runner='generate' needs a generative model, and this one pools"
+            )
+        if options.pooler_config is not None and generates:
+            raise InvalidInputError("pooler_config needs a pooling model, or runner='pooling'")
+        if self._adapter is not None:
+            if options.load_format == "dummy":
+                raise InvalidInputError("lora needs real weights, and load_format is 'dummy'")
+            self._adapter.check_suits(self.description.spec)
+
+    @functools.cached_property
+    def tokenizer_files(self) -> ModelFiles:
+        options = self._options
+        files = self._named if has_tokenizer_files(self._named) else self.files
+        name = options.tokenizer or files.name
+        revision = options.tokenizer_revision or (files.revision if name == files.name else None)
+        own = dataclasses.replace(files, name=name, revision=revision)
+        return files if own == files else own
+
+    @functools.cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return None if self._options.skip_tokenizer_init else load_tokenizer(self.tokenizer_files)
+
+    def open_checkpoint(self) -> Checkpoint:
+        """Downloads the weights, if they are not here."""
+        options = self._options
+        location = options.pt_load_map_location
+        checkpoint = self.description.open(
+            self.files,
+            self._modules_files,
+            options.load_format,
+            location,
+            self.token_id,
+            self._adapter,
+        )
+        if self._adapter is None and (self.files.folder / ADAPTER_CONFIG).exists():
+            notice(
+                f"the adapter ({ADAPTER_CONFIG}) beside the weights of {self.files.name} is left "
+                "out: unless it is merged into them already, give the same name as `lora`"
+            )
+        return checkpoint
+
+    def model_info(self, defaults: GenerationDefaults) -> ModelInfo:
+        files = {}
+        if self.tokenizer is not None:
+            configs = self.files.folder, ("config.json", "generation_config.json")
+            for folder, patterns in (configs, (self.tokenizer_files.folder, TOKENIZER_FILES)):
+                for path in (path for each in patterns for path in sorted(folder.glob(each))):
+                    if path.is_file():
+                        files[path.relative_to(folder).as_posix()] = path.absolute()
+        return ModelInfo(
+            config=self.description.config,
+            eos_token_ids=tuple(sorted(defaults.eos_ids)),
+            tokenizer_files=files,
+        )
+
+    def token_id(self, token: str) -> int:
+        if self.tokenizer is None:
+            raise InvalidInputError(
+                "classifier_from_token needs a tokenizer: unset skip_tokenizer_init"
+            )
+        if token not in (vocabulary := self.tokenizer.get_vocab()):
+            raise ModelError(f"{token!r} in 'classifier_from_token' is not a token of this model")
+        return vocabulary[token]
+
+    def generation_defaults(self) -> GenerationDefaults:
+        options, config, tokenizer = self._options, self.description.config, self.tokenizer
+        path = self.files.folder / "generation_config.json"
+        own = chosen = read_json(path) if path.exists() else settings_in_config(config)
+        if options.generation_config == "vllm":
+            chosen = {}
+        elif options.generation_config != "auto":
+            chosen = read_json(Path(options.generation_config).expanduser() / path.name)
+        # The model ends its texts with its own tokens, wherever the sampling defaults come from.
+        text_config = Config(config).section("text_config")
+        eos_values = [each.get("eos_token_id") for each in (config, text_config, own)]
+        eos_values.append(None if tokenizer is None else tokenizer.eos_token_id)
+        override = options.override_generation_config or {}
+        return GenerationDefaults.merge(
+            chosen,
+            override,
+            eos_values,
+            is_models_own=chosen is own,
+            vocab_size=self.description.spec.vocab_size,
+            max_positions=self.description.spec.max_positions,
+            has_tokenizer=tokenizer is not None,
+        )
+
+    def _holder_of(self, name: str) -> ModelFiles:
+        return self._named if (self._named.folder / name).exists() else self.files
+
+
+def _base_and_adapter(named: ModelFiles, lora: str | None) -> tuple[ModelFiles, Adapter | None]:
+    """As in transformers, a folder with only an adapter stands for its base model with it."""
+    if lora is not None:
+        return named, Adapter(dataclasses.replace(named, name=lora, revision=None))
+    if (named.folder / ADAPTER_CONFIG).exists() and not (named.folder / "config.json").exists():
+        adapter = Adapter(named)
+        if (base := adapter.base()) is not None:
+            try:
+                base.config()
+            except ModelError as error:
+                raise ModelError(
+                    f"{named.name} holds only an adapter, whose base model cannot be read "
+                    f"({error}): load the base model, and give this as `lora`"
+                ) from error
+            return base, adapter
+    return named, None

@@ -1,1 +1,0 @@
-"""The side of the engine that faces JAX: one runner and one step for every back end."""

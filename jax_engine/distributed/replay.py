@@ -1,0 +1,175 @@
+"""The leader says which programs it runs, and a follower runs the same, in the same order."""
+
+import collections
+import contextlib
+import hashlib
+import itertools
+from array import array
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jax_engine.distributed.group import Group
+from jax_engine.errors import EngineDeadError, first_line
+from jax_engine.pallas_kernels.settings import own_settings
+from jax_engine.programs.base import ProgramKey
+from jax_engine.requests.call import Progress
+from jax_engine.requests.interface import Request
+from jax_engine.runner.runner import ModelRunner
+
+Steps = Generator[Progress, None, None]
+
+
+class Member:
+    """One engine's part in the group."""
+
+    open_member: ClassVar["Member | None"] = None
+
+    def __init__(self, group: Group, runner: ModelRunner) -> None:
+        self.group, self._runner = group, runner
+        self._call_numbers = itertools.count()
+        Member.open_member = self
+
+    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+        """A script runs on every host, and each of its calls gives the leader's results."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """After a step that broke off, the hosts are out of step for good."""
+        try:
+            with own_settings():
+                yield
+        except EngineDeadError:
+            raise
+        except BaseException as error:
+            cause = f"a step failed on rank {self.group.peers.process_id}: {first_line(error)}"
+            raise self.group.explain(cause) from error
+
+
+def relay_to_followers(
+    group: Group, key: ProgramKey, inputs: tuple[Any, ...], batch: np.ndarray | None
+) -> None:
+    sparse = None
+    if batch is not None:  # Most of it is padding.
+        places = np.flatnonzero(batch != 0).astype(np.int32)  # Booleans scan faster.
+        sparse = places, batch[places]
+    group.send(("run", key, inputs, sparse))
+
+
+class Leader(Member):
+    """Rank 0, which alone has a scheduler at work."""
+
+    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+        number = next(self._call_numbers)
+        self.group.send(("call", number, _digest(requests)))
+
+        def told() -> Steps:
+            with contextlib.closing(steps):
+                for progress in steps:
+                    if progress.outputs:
+                        self.group.send(("outputs", number, tuple(progress)))
+                    yield progress
+
+        return told()
+
+    def warm_up(self) -> None:
+        """Returns when every rank has compiled every program."""
+        self.group.send(("warm up",))
+        with self.guard():
+            self._runner.warm_up()
+        self.group.share(None)
+
+    def close(self) -> None:
+        if Member.open_member is self:
+            Member.open_member = None
+            with contextlib.suppress(EngineDeadError):
+                self.group.send(("close",))
+
+
+class Follower(Member):
+    """It works on its caller's thread, so the caller's own collectives keep their order too."""
+
+    def __init__(self, group: Group, runner: ModelRunner) -> None:
+        super().__init__(group, runner)
+        self._digests: dict[int, str] = {}
+        self._unread: dict[int, collections.deque[Progress]] = {}  # For each open call.
+        self._unchecked: Any = None
+
+    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+        number = next(self._call_numbers)
+        unread = self._unread[number] = collections.deque()
+        while number not in self._digests:
+            self._obey_during_call()
+        if self._digests.pop(number) != _digest(requests):
+            rank = self.group.peers.process_id
+            self.group.fail(f"rank {rank} and rank 0 gave different prompts to call {number + 1}")
+            self.group.check()
+
+        def heard() -> Steps:
+            open_requests = len(requests)
+            try:
+                while open_requests:
+                    while not unread:
+                        self._obey_during_call()
+                    open_requests -= sum(output.finished for output in unread[0].outputs)
+                    yield unread.popleft()
+            finally:
+                del self._unread[number]
+
+        return heard()
+
+    def close(self) -> None:
+        """Follows the leader until it closes."""
+        try:
+            while Member.open_member is self:
+                self._obey()
+                self._digests.clear()
+        finally:
+            if Member.open_member is self:
+                Member.open_member = None
+
+    def _obey_during_call(self) -> None:
+        if Member.open_member is not self:
+            raise EngineDeadError("rank 0 has closed its engine")
+        self._obey()
+
+    def _obey(self) -> None:
+        with self.guard():
+            match self.group.receive():
+                case ("run", key, inputs, sparse):
+                    self._run(key, inputs, sparse)
+                case ("call", number, digest):
+                    self._digests[number] = digest
+                case ("outputs", number, progress) if number in self._unread:
+                    self._unread[number].append(Progress(*progress))
+                case ("warm up",):
+                    self._runner.warm_up()
+                    self.group.share(None)
+                case ("close",):
+                    Member.open_member = None
+                    jax.block_until_ready(self._runner.state)
+
+    def _run(self, key: ProgramKey, inputs: tuple[Any, ...], sparse: Any) -> None:
+        runner = self._runner
+        with runner.guard():
+            if sparse is None:
+                runner.run(key, *inputs)
+                return
+            batch = np.zeros(runner.format.num_words, np.int32)
+            batch[sparse[0]] = sparse[1]
+            # A device reports a failure only to whoever waits for its result.
+            earlier, self._unchecked = self._unchecked, runner.run(key, *inputs, batch=batch)
+            jax.block_until_ready(earlier)
+
+
+def _digest(requests: Sequence[Request[Any]]) -> str:
+    digest = hashlib.sha256()
+    for request in requests:
+        digest.update(array("i", [-1, *next(iter(request.completions)).seq.tokens]))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The step loop, its two drivers, and how an engine is built."""

@@ -1,0 +1,47 @@
+"""The requests of one call, and what is new in them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jax_engine.requests.interface import Request, SequenceOutput
+
+
+class Progress(NamedTuple):
+    outputs: list[Any]
+    new_tokens: int
+
+
+class Call:
+    def __init__(self, requests: Iterable[Request[Any]], *, stream: bool) -> None:
+        self.open_requests = {
+            request: len(request.completions) for request in requests
+        }  # With their open samples.
+        for place, part in enumerate(
+            part for request in self.open_requests for part in request.completions
+        ):
+            part.seq.place_in_call = place
+        self._stream = stream
+        self._changed: dict[Request[Any], dict[SequenceOutput, None]] = {}
+        self._new_tokens = 0
+
+    @property
+    def has_news(self) -> bool:
+        return self._new_tokens > 0
+
+    def hear(self, request: Request[Any], completion: SequenceOutput) -> None:
+        self._new_tokens += 1
+        if completion.finish_reason is not None:
+            self.open_requests[request] -= 1
+        if self._stream or not self.open_requests[request]:
+            self._changed.setdefault(request, {})[completion] = None
+
+    def collect(self) -> Progress:
+        """The new parts if it streams, or else the requests that have finished."""
+        progress = Progress([], self._new_tokens)
+        for request, changed in self._changed.items():
+            if finished := not self.open_requests[request]:
+                del self.open_requests[request]
+            shown = changed if self._stream else request.completions
+            progress.outputs.append(request.take_output(shown, finished=finished))
+        self._changed, self._new_tokens = {}, 0
+        return progress

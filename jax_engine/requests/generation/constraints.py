@@ -1,0 +1,54 @@
+"""The rules that depend on the output so far, and so are worked out on the host at each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jax_engine.errors import InvalidInputError
+from jax_engine.requests.grammar.matcher import GrammarMatcher
+from jax_engine.scheduler.runner_interface import TokenMask
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# By the length of a prefix: the tokens that would complete a bad word after each such prefix.
+BadWords = dict[int, dict[tuple[int, ...], list[int]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraints:
+    """One sample's rules."""
+
+    min_tokens: int
+    ending_ids: list[int]
+    bad_words: BadWords
+    matcher: GrammarMatcher | None = None
+
+    def mask(self, output: Sequence[int]) -> TokenMask | None:
+        banned = list(self.ending_ids) if len(output) < self.min_tokens else []
+        for length, endings in self.bad_words.items():
+            if length <= len(output):
+                banned += endings.get(tuple(output[len(output) - length :]), ())
+        allowed = None if self.matcher is None else self.matcher.mask()
+        return TokenMask(allowed, banned) if banned or allowed else None
+
+
+def tokenize_bad_words(words: Sequence[str], tokenizer: "PreTrainedTokenizerBase") -> BadWords:
+    """A word is tokenized differently after a space, so both spellings are ruled out."""
+
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+    table: BadWords = {}
+    for word in words:
+        bare = word.lstrip() or word
+        spellings = {encode(bare), encode(" " + bare)}
+        # SentencePiece puts a space before a text, so there the bare word needs a line before it.
+        line, both = encode("\n"), encode("\n" + bare)
+        if both[: len(line)] == line:
+            spellings.add(both[len(line) :])
+        if not any(spellings):
+            raise InvalidInputError(f"bad_words has {word!r}, which makes no token")
+        for *prefix, last in filter(None, spellings):
+            table.setdefault(len(prefix), {}).setdefault(tuple(prefix), []).append(last)
+    return table

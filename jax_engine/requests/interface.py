@@ -1,0 +1,56 @@
+"""What the engine asks of a caller's request, which generates or pools."""
+
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from jax_engine.scheduler.runner_interface import StepResult, TokenMask
+from jax_engine.scheduler.sequence import Sequence
+from jax_engine.utils import checks
+
+Output_co = TypeVar("Output_co", covariant=True)
+# A step waits this long for its masks. A sequence whose mask is late sits out steps.
+MASK_SECONDS = 0.01
+
+
+class PendingMask(NamedTuple):
+    """A mask that another thread is computing."""
+
+    done: Future[None]
+    is_slow: bool  # The last one was, so no step waits for this one.
+
+
+class SequenceOutput(Protocol):
+    """The output of one of a request's sequences, as it grows."""
+
+    seq: Sequence
+    finish_reason: str | None
+
+    def pending_mask(self) -> PendingMask | None: ...
+
+    def mask(self) -> TokenMask | None: ...
+
+    def fail(self, cause: str) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Request(Protocol[Output_co]):
+    """One prompt, with a sequence for each of its samples."""
+
+    request_id: str
+
+    @property
+    def completions(self) -> Collection[SequenceOutput]: ...
+
+    def receive(self, part: Any, result: StepResult, row: int | None, scored: range, /) -> None:
+        """Takes the `row` of a chunk that samples, and the chunk's `scored` rows, from `result`."""
+
+    def take_output(self, parts: Iterable[Any], /, *, finished: bool) -> Output_co:
+        """What the given parts have added since their last output."""
+
+
+def set_priority(request: Request[Any], priority: object) -> None:
+    checked = checks.integer()("priority", priority)
+    for part in request.completions:
+        part.seq.priority = checked

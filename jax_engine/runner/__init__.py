@@ -1,0 +1,1 @@
+"""Compiles programs and runs them on a mesh."""

@@ -1,0 +1,67 @@
+"""The sampler's part of the batch."""
+
+from array import array
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduler.runner_interface import Array
+from jax_engine.scheduler.sequence import Chunk, Sequence
+
+
+class SamplingMetadata(NamedTuple, Generic[Array]):
+    """The chunks that sample. Each array is [rows], and padding rows are zero."""
+
+    tokens: Array  # Where in the step's tokens the chunk ends.
+    slots: Array
+    positions: Array
+    key_high: Array
+    key_low: Array
+    uses_slot_tables: Array
+    wants_logprobs: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array
+    temperature: Array
+    repetition_penalty: Array
+    frequency_penalty: Array
+    presence_penalty: Array
+
+
+_FIRST_SETTING = SamplingMetadata._fields.index("key_high")
+_FLOAT_FIELDS = SamplingMetadata._fields[SamplingMetadata._fields.index("top_p") :]
+
+
+def uses_slot_tables(params: SamplingParams) -> bool:
+    penalizes = (
+        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    )
+    return bool(penalizes or params.logit_bias or params.allowed_token_ids)
+
+
+def row_views(table: Array) -> SamplingMetadata[Array]:
+    """Names the fields of `table` [fields of SamplingMetadata, rows]."""
+    fields = zip(SamplingMetadata._fields, table, strict=True)
+    return SamplingMetadata(
+        *(row.view(np.float32) if name in _FLOAT_FIELDS else row for name, row in fields)
+    )
+
+
+def fill_rows(table: np.ndarray, chunks: list[Chunk], last_tokens: np.ndarray) -> None:
+    """`table` is [fields of SamplingMetadata, max_num_seqs]."""
+    rows = table[:, : len(chunks)]
+    rows[:_FIRST_SETTING] = last_tokens, [c.slot for c in chunks], [c.end for c in chunks]
+    packed = [chunk.seq.packed_settings or _pack_settings(chunk.seq) for chunk in chunks]
+    settings = rows[_FIRST_SETTING:].T
+    settings[:] = np.frombuffer(b"".join(packed), np.int32).reshape(settings.shape)
+
+
+def _pack_settings(seq: Sequence) -> bytes:
+    """The fields of its row that never change."""
+    params = seq.params
+    flags = uses_slot_tables(params), params.logprobs is not None
+    integers = array("i", [*seq.noise_key, *flags, params.top_k])
+    floats = array("f", [getattr(params, name) for name in _FLOAT_FIELDS])
+    seq.packed_settings = integers.tobytes() + floats.tobytes()
+    return seq.packed_settings

@@ -1,0 +1,67 @@
+"""What the engine asks of a device. The tests put a fake behind it."""
+
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from jax_engine.scheduler.sequence import SchedulerOutput
+
+if TYPE_CHECKING:
+    import jax
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
+
+# In place of a sampled token.
+NON_FINITE_LOGITS = -1
+NO_TOKEN_ALLOWED = -2
+# A chunk's fault. Others are stages of the model: 0 is the embedding, and n + 1 is layer n.
+NO_FAULT = -1
+UNTRACED_FAULT = -2
+
+
+class TokenScores(NamedTuple, Generic[Array]):
+    """Log-probabilities, or logits, of one chosen token and the likeliest ones in each row."""
+
+    chosen: Array  # [rows]
+    ranks: Array  # [rows]
+    top_ids: Array  # [rows, max_logprobs]
+    top: Array  # [rows, max_logprobs]
+
+
+class StepResult(NamedTuple):
+    faults: list[int]  # For each chunk.
+    tokens: list[int]  # For each chunk that samples.
+    logprobs: TokenScores[np.ndarray] | None  # For each chunk that samples, if any asked.
+    prompt_logprobs: TokenScores[np.ndarray] | None  # For each scored position, chunk by chunk.
+    # A pooling model gives these in their place.
+    vectors: np.ndarray | None = None  # [chunks that sample, width]
+    token_vectors: np.ndarray | None = None  # [scored positions, width]
+
+
+class TokenMask(NamedTuple):
+    """What one sampling row may not draw next."""
+
+    grammar: bytes | None  # A bit for each token, lowest first, set where it is allowed.
+    banned: list[int]
+
+
+class Step(Protocol):
+    @property
+    def output(self) -> SchedulerOutput: ...
+
+    def sample(self, masks: dict[int, TokenMask]) -> None:
+        """Dispatches the sampler, with masks by row. Call it before the next step starts."""
+
+    def follow(self, output: SchedulerOutput) -> "Step":
+        """A step for chunks that this one has already computed, as drafts. It only samples."""
+
+    def read(self) -> StepResult:
+        """Waits for the device."""
+
+
+class Runner(Protocol):
+    def start(self, output: SchedulerOutput) -> Step:
+        """Dispatches the model's forward pass, without waiting for it."""
+
+    def reset(self) -> None:
+        """Drops the device's state, which a failed step may have left in any condition."""

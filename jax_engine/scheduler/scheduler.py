@@ -1,0 +1,178 @@
+"""Continuous batching."""
+
+from dataclasses import dataclass
+
+from jax_engine.kv_cache.manager import KVCacheManager
+from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.sequence import Chunk, SchedulerOutput, Sequence
+from jax_engine.scheduler.waiting import WaitingQueue
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    """The limits of one step."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int  # At least max_num_seqs.
+    chunked_prefill: bool = True  # An encoder must see all of a prompt in one step.
+    lookup: PromptLookup | None = None
+
+
+class Scheduler:
+    """Chooses the tokens of each step, as if the steps in flight had succeeded.
+
+    A page or a slot can be handed on as soon as it is freed, even while a step in flight still
+    uses it, because the device runs steps in order.
+    """
+
+    def __init__(self, config: SchedulerConfig, cache: KVCacheManager) -> None:
+        self.config, self.cache = config, cache
+        self.num_preemptions = 0
+        self._page_size = cache.config.page_size
+        self._waiting = WaitingQueue()
+        self._running: dict[Sequence, None] = {}  # By priority, and then oldest first.
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, seq: Sequence) -> None:
+        self._waiting.add(seq)
+
+    def schedule(self) -> SchedulerOutput:
+        chunks: list[Chunk] = []
+        budget, preemptions = self.config.max_num_batched_tokens, self.num_preemptions
+        for seq in list(self._running):
+            length = seq.length
+            if seq.slot is None or not seq.num_computed < length < seq.max_length:
+                continue
+            if length > seq.valid_length:
+                self._preempt(seq)
+            elif budget and not seq.is_paused and (length <= seq.capacity or self._grow(seq)):
+                chunks.append(chunk := self._cut_chunk(seq, budget))
+                budget -= chunk.end - chunk.start
+        admitted = self._admit(budget) if preemptions == self.num_preemptions else []
+        if (lookup := self.config.lookup) is not None:  # Drafts take only what no real token wants.
+            budget -= sum(chunk.end - chunk.start for chunk in admitted)
+            for index, chunk in enumerate(chunks):
+                if drafts := self._draft(lookup, chunk, budget):
+                    chunks[index], budget = chunk._replace(drafts=drafts), budget - len(drafts)
+        loaded = [chunk.seq for chunk in chunks if chunk.seq.needs_loading]
+        loaded += (chunk.seq for chunk in admitted)
+        for seq in loaded:
+            seq.needs_loading = False
+        return SchedulerOutput((*chunks, *admitted), tuple(loaded))
+
+    def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
+        """The next position of each chunk of a complete step whose first draft was drawn."""
+        chunks = [
+            self._cut_chunk(seq, 1)._replace(drafts=drafts[1:])
+            for seq, *_, drafts in done.chunks
+            if drafts and seq in self._running and not seq.is_paused and seq.tokens[-1] == drafts[0]
+        ]
+        return SchedulerOutput(tuple(chunks), ())
+
+    def pause(self, chunk: Chunk) -> Chunk:
+        """Takes back the last position of a chunk in flight, whose token will be thrown away.
+
+        Returns what is left, for `complete`. No step has the sequence until `resume`.
+        """
+        seq = chunk.seq
+        seq.is_paused = seq.needs_loading = True
+        seq.num_computed = chunk.end - 1
+        seq.unread_tokens -= 1
+        return chunk._replace(end=chunk.end - 1, samples=False)
+
+    def resume(self, seq: Sequence) -> None:
+        seq.is_paused = False
+
+    def complete(self, chunk: Chunk, token: int | None) -> None:
+        """Records a chunk that came back finite."""
+        seq = chunk.seq
+        seq.unread_steps -= 1
+        if token is not None:
+            seq.unread_tokens -= 1
+            seq.tokens.append(token)
+        if chunk.end // self._page_size > seq.num_committed:  # Most steps fill no block.
+            self.cache.commit(seq, chunk.end)
+
+    def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
+        """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""
+        self._waiting.discard(seq)
+        self.cache.free(seq, tainted=tainted)
+        if seq.slot is not None:
+            del self._running[seq]
+            self._free_slots.append(seq.slot)
+            seq.slot = None
+
+    def _cut_chunk(self, seq: Sequence, budget: int) -> Chunk:
+        assert seq.slot is not None
+        start, length = seq.num_computed, seq.length
+        samples = length - start <= budget
+        end = length if samples else start + budget
+        if scored := seq.unscored:
+            scored = scored[: max(0, end - scored.start)]
+            seq.unscored = seq.unscored[len(scored) :]
+        seq.num_computed = end
+        seq.unread_steps += 1
+        seq.unread_tokens += samples
+        return Chunk(seq, seq.slot, start, end, samples, scored)
+
+    def _draft(self, lookup: PromptLookup, chunk: Chunk, budget: int) -> tuple[int, ...]:
+        seq = chunk.seq
+        longest = min(seq.max_length - 1, seq.valid_length)
+        room = min(lookup.most_drafts, budget, longest - chunk.end)
+        if room < 1 or not chunk.samples or (start := lookup.continuation(seq.tokens)) is None:
+            return ()
+        start += chunk.end - len(seq.tokens)  # A token in flight is taken to have matched.
+        drafts = tuple(seq.tokens[start : start + room])
+        return drafts if self.cache.allocate(seq, chunk.start, chunk.end + len(drafts)) else ()
+
+    def _grow(self, seq: Sequence) -> bool:
+        """Finds room for the next chunk. The last in rank are preempted, up to `seq` itself."""
+        while not self.cache.allocate(seq, seq.num_computed, seq.length):
+            self._preempt(last := next(reversed(self._running)))
+            self.num_preemptions += 1
+            if last is seq:
+                return False
+        return True
+
+    def _preempt(self, seq: Sequence) -> None:
+        self.finish(seq)
+        self._waiting.put_back(seq)
+
+    def _admit(self, budget: int) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        held_slots = 0
+        for seq in self._waiting:
+            # A preempted sequence is recomputed from its tokens, so it waits until they are read.
+            if not budget or len(self._free_slots) <= held_slots or seq.unread_steps:
+                break
+            if not self.config.chunked_prefill and seq.length > budget:
+                break
+            if (num_cached := self.cache.match(seq, seq.num_reusable)) is None:
+                held_slots += 1
+                continue
+            # All of its pages at once: a prompt that could not finish would only be preempted.
+            if not self.cache.allocate(seq, num_cached, seq.length):
+                break
+            self._start(seq, num_cached)
+            chunks.append(self._cut_chunk(seq, budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        for chunk in chunks:
+            self._waiting.admit(chunk.seq)
+        return chunks
+
+    def _start(self, seq: Sequence, num_cached: int) -> None:
+        last = next(reversed(self._running), seq)
+        self._running[seq] = None
+        if seq.priority < last.priority:
+            self._running = dict.fromkeys(sorted(self._running, key=lambda each: each.priority))
+        seq.slot, seq.num_computed = self._free_slots.pop(), num_cached
+        if seq.num_cached_tokens is None:
+            seq.num_cached_tokens = num_cached

@@ -1,0 +1,85 @@
+"""The scheduler's record of a sequence, and what it decides for a step."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax_engine.kv_cache.manager import PagedSequence
+from jax_engine.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence(PagedSequence):
+    """One sample of one prompt."""
+
+    num_prompt_tokens: int
+    max_length: int
+    params: SamplingParams
+    noise_key: tuple[int, int]
+    # The positions that have still to report their own result: the log-probability of the next
+    # prompt token, or a pooling model's output.
+    unscored: range = range(0)
+    priority: int = 0  # The lowest goes first.
+    place_in_call: int = 0
+    pools_all_tokens: bool = False  # Then none can come from the prefix cache.
+    second_text: int | None = None  # Where the second text of a pair begins.
+
+    # Only the scheduler writes these.
+    num_computed: int = 0  # Counts the steps in flight too.
+    rank: tuple[int, int, int] = (0, 0, 0)  # In the queue: its priority, round and arrival.
+    is_paused: bool = False  # While its mask is late.
+    needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
+    num_cached_tokens: int | None = None  # At its first admission.
+    slot: int | None = None  # Its row of the device's state, while it runs.
+    unread_steps: int = 0
+    unread_tokens: int = 0
+
+    packed_settings: bytes = b""  # The batch keeps its sampling parameters here.
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread_tokens
+
+    @property
+    def num_reusable(self) -> int:
+        """The tokens that may come from the cache. The last and scored ones are computed."""
+        if self.pools_all_tokens:
+            return 0
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `end` of a sequence. Decoding is a chunk of length 1."""
+
+    seq: Sequence
+    slot: int
+    start: int
+    end: int
+    samples: bool  # It reaches the sequence's end, where a token is drawn or a vector is pooled.
+    scored: range
+    drafts: tuple[int, ...] = ()  # Guesses for the positions from `end` on, which are computed too.
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.end + len(self.drafts))
+
+    @property
+    def seq_len(self) -> int:
+        """Of the whole sequence, without drafts."""
+        return max(self.end, len(self.seq.tokens))
+
+
+@dataclass(frozen=True)
+class SchedulerOutput:
+    """The work of one step."""
+
+    chunks: tuple[Chunk, ...]
+    admitted: tuple[Sequence, ...]  # Those whose slot's tables are loaded in this step.
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(chunk.drafts for chunk in self.chunks)
+
+    @functools.cached_property
+    def sampling(self) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.samples]

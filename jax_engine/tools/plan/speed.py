@@ -1,0 +1,63 @@
+"""The speeds that bandwidth and arithmetic allow. No engine reaches them."""
+
+import time
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_engine.config.engine_config import EngineConfig
+from jax_engine.models_flax.params.specs import MatrixSpec
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedLimits:
+    """Upper limits, in tokens a second. They leave out attention and the links between devices."""
+
+    one_request: float  # Each token reads its weights once.
+    any_batch: float  # Each token multiplies by its weights.
+    bandwidth: float  # Of a device, in bytes a second.
+    flops: float
+    is_measured: bool  # Whether those two were measured here, or are the maker's.
+
+
+def find_limits(
+    config: EngineConfig, bandwidth: float, flops: float, *, is_measured: bool
+) -> SpeedLimits:
+    # Each matrix that a token meets, with the share of its stack that the token uses.
+    shares = [(param, 1.0) for param in jax.tree.leaves(config.model.output_head)]
+    for stack in config.model.stacks:
+        moe = stack.specs[0].moe
+        chosen = moe.top_k / moe.num_experts if moe else 1
+        for param in jax.tree.leaves(stack):
+            shares.append((param, chosen if param.entries > len(stack.numbers) else 1))
+    matrices = [(each, share) for each, share in shares if isinstance(each, MatrixSpec)]
+    read = sum(share * each.device_bytes for each, share in matrices)
+    multiplied = sum(share * each.entries * each.outputs * each.inputs for each, share in matrices)
+    return SpeedLimits(
+        one_request=bandwidth / read,
+        any_batch=flops / (2 * multiplied),
+        bandwidth=bandwidth,
+        flops=flops,
+        is_measured=is_measured,
+    )
+
+
+def measure_device(kernel: MatmulKernel) -> tuple[float, float]:
+    """Bandwidth and FLOP/s, as the best that the engine's own product reaches in a second or so."""
+
+    def seconds(rows: int, outputs: int, inputs: int) -> float:
+        packed = kernel.packed_format(outputs, inputs)
+        stack, x = jnp.zeros((1, *packed.shape), packed.dtype), jnp.ones((rows, inputs))
+        product = jax.jit(kernel.matmul, static_argnums=4)
+        times = []
+        for _ in range(6):
+            start = time.perf_counter()
+            product(x, stack, np.int32(0), np.full(1, rows, np.int32), outputs).block_until_ready()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    outputs = 2**29 // (4096 * kernel.dtype.itemsize)  # More than a cache holds.
+    return 2**29 / seconds(1, outputs, 4096), 2 * 512 * 4096 * 1024 / seconds(512, 4096, 1024)

@@ -1,0 +1,86 @@
+"""From a model's name to its spec, and then to its checkpoint."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jax_engine.errors import ModelError
+from jax_engine.loaders.checkpoint import Checkpoint, StoredCheckpoint
+from jax_engine.loaders.containers.pytorch import MapLocation
+from jax_engine.loaders.containers.weight_files import open_tensors
+from jax_engine.loaders.dummy import DummyCheckpoint
+from jax_engine.loaders.hub.model_files import ModelFiles
+from jax_engine.loaders.lora import Adapter
+from jax_engine.loaders.naming import locate, unwrap
+from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
+from jax_engine.loaders.quantization import read_scheme
+from jax_engine.loaders.quantization.scheme import Scheme
+from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.context import Layouts
+from jax_engine.models_flax.registry import read_spec
+from jax_engine.models_flax.spec import ModelSpec
+
+# A converted checkpoint's config.json has its format's version under this key.
+FORMAT_KEY = "jax_engine_format"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What config.json and the `quantization` option say of a model. No weight is needed."""
+
+    config: dict[str, Any]
+    quantization: str | None
+
+    def __post_init__(self) -> None:
+        if (version := Config(self.config).size(FORMAT_KEY, 1)) > FORMAT_VERSION:
+            raise ModelError(
+                f"the checkpoint is in format {version}, and this release of jax-engine reads "
+                f"formats up to {FORMAT_VERSION}: upgrade it"
+            )
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        return read_spec(self.config)
+
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        return read_scheme(self.config, self.spec, self.quantization)
+
+    @functools.cached_property
+    def layout(self) -> Layouts:
+        return functools.cache(self.scheme.expected_layout) if self.scheme else lambda _: None
+
+    def open(
+        self,
+        files: ModelFiles,
+        modules_files: ModelFiles,  # Those with sentence-transformers' modules.
+        load_format: str,
+        location: MapLocation,
+        token_id: Callable[[str], int],
+        adapter: Adapter | None,
+    ) -> Checkpoint:
+        if load_format == "dummy":
+            return DummyCheckpoint(self.spec, self.layout)
+        tensors = open_tensors(files, load_format, location)
+        if FORMAT_KEY not in self.config:  # A converted one lists its modules by their names.
+            unwrap(tensors)
+        if self.scheme is not None:
+            self.scheme.prepare(tensors)
+        spec = locate(self.spec, tensors)
+        if adapter is not None:
+            spec = adapter.merge_into(spec, tensors, location)
+        if spec.pooler is not None:
+            add_dense_modules(spec.pooler, tensors, modules_files, location)
+            spec = locate_pooler(spec, tensors, token_id)
+        scheme = read_scheme(self.config, spec, self.quantization)
+        return StoredCheckpoint(spec, tensors, scheme, may_hold_more=True)
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**config, **overrides}
+    if "text_config" in overrides:  # Its other keys would silently fall back to the defaults.
+        sections = (Config(each).section("text_config") for each in (config, overrides))
+        merged["text_config"] = {key: value for each in sections for key, value in each.items()}
+    return merged

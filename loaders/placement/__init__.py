@@ -1,0 +1,1 @@
+"""Puts weights on devices, and changes them there."""

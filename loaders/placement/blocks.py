@@ -1,0 +1,96 @@
+"""Makes one device's block of one entry of a recipe, on the host."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jax_engine.loaders.checkpoint import Contents
+from jax_engine.models_flax.params.specs import InputOrderSpec, MatrixSpec, ParamSpec
+from jax_engine.pallas_kernels.matmul.interface import PIECE_MULTIPLE
+from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+
+# A matrix is read and packed about this many weights at a time, which bounds the memory it takes.
+PIECE_WEIGHTS = 2**21
+
+
+def pieces_of(outputs: int, inputs: int) -> Iterator[slice]:
+    step = max(1, PIECE_WEIGHTS // (inputs * PIECE_MULTIPLE)) * PIECE_MULTIPLE
+    return (slice(start, min(start + step, outputs)) for start in range(0, outputs, step))
+
+
+def fill_tasks(
+    param: ParamSpec, contents: Contents, entry: int, device: int, block: np.ndarray
+) -> Iterator[Callable[[], int]]:
+    """Tasks that fill `block`, in any order. Each returns how many bytes it wrote."""
+
+    def write(start: int, make: Callable[[], np.ndarray]) -> int:
+        part = make()
+        block[start : start + len(part)] = part
+        return block[start : start + len(part)].nbytes
+
+    if isinstance(param, MatrixSpec):
+        for rows in pieces_of(param.outputs, param.inputs):
+            start = param.kernel.packed_format(rows.start, param.inputs).shape[0]
+            make = functools.partial(packed_rows, param, contents, entry, device, rows)
+            yield functools.partial(write, start, make)
+    elif isinstance(param, InputOrderSpec):
+        yield lambda: write(0, lambda: order(param, contents, entry, device))
+    else:
+        yield lambda: write(0, lambda: vector(param, contents, entry, device))
+
+
+def vector(param: ParamSpec, contents: Contents, entry: int, device: int) -> np.ndarray:
+    parts = []
+    for source in param.sources:
+        [axis], tensor = source.axes, contents.vectors.get(source.name_for(entry, device))
+        whole = np.broadcast_to(0 if tensor is None else tensor[()].ravel(), axis.size)
+        shard = axis.shard(device)
+        own = whole[shard.start : shard.stop].astype(np.float32)
+        parts.append(_padded(own, axis.shard_size))
+    return np.concatenate(parts)
+
+
+def order(param: InputOrderSpec, contents: Contents, entry: int, device: int) -> np.ndarray:
+    [source], given = param.sources, param.activations
+    places = np.empty(given.size, np.int32)
+    shards = given.shards or (range(given.size),)
+    for number, shard in enumerate(shards):
+        places[shard.start : shard.stop] = number * given.shard_size + np.arange(len(shard))
+    sorting = contents.matrices[source.name_for(entry, device)].order()
+    held = source.axes[1].shard(device)
+    own = (places if sorting is None else places[sorting])[held.start : held.stop]
+    nowhere = len(shards) * given.shard_size
+    return np.pad(own, (0, source.axes[1].shard_size - len(own)), constant_values=nowhere)
+
+
+def packed_rows(
+    param: MatrixSpec, contents: Contents, entry: int, device: int, rows: slice
+) -> np.ndarray:
+    """`rows` counts through the device's padded shards of all the sources. Absent ones are zero."""
+    parts: list[tuple[np.ndarray, ...]] = []
+    layout, inputs, first = param.kernel.quantization, param.inputs, 0
+    widths = [inputs] if layout is None else [inputs, layout.num_groups(inputs)]
+    dtypes = [param.kernel.dtype.name] if layout is None else ["uint8", "uint32"]
+    for source in param.sources:
+        size = source.axes[0].shard_size
+        start, stop = (min(max(edge - first, 0), size) for edge in (rows.start, rows.stop))
+        first += size
+        own, columns = source.axes[0].shard(device)[start:stop], source.axes[1].shard(device)
+        arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
+        if own and columns and (matrix := contents.matrices.get(source.name_for(entry, device))):
+            read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
+            arrays = (
+                read if isinstance(read, CodedMatrix) else (read.astype(dtypes[0], copy=False),)
+            )
+        if start < stop:
+            pairs = zip(arrays, widths, strict=True)
+            parts.append(tuple(_padded(array, stop - start, width) for array, width in pairs))
+    joined = parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))
+    return param.kernel.pack(joined[0] if layout is None else CodedMatrix(*joined))
+
+
+def _padded(array: np.ndarray, *shape: int) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])

@@ -1,0 +1,101 @@
+"""Turns a model's recipes into arrays on a mesh. A process reads only its own devices' shards."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_engine.loaders.checkpoint import Contents
+from jax_engine.loaders.placement.blocks import fill_tasks
+from jax_engine.models_flax.params.specs import ParamSpec
+from jax_engine.pallas_kernels.cpu.library import usable_cores
+
+# The host holds no more of an accelerator's array than this, or than one entry.
+STAGED_BYTES = 256 * 2**20
+_MOST_THREADS = 8
+
+
+def reading_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "jax-engine-load")
+
+
+@dataclass(frozen=True)
+class Placer:
+    contents: Contents
+    mesh: Mesh
+    threads: Executor
+    advance: Callable[[int], object]  # Hears of the bytes that have been read.
+
+    def place(self, param: ParamSpec) -> jax.Array:
+        local = set(self.mesh.local_devices)
+        pieces = [
+            self._place_share(param, number, device)
+            for number, device in enumerate(self.mesh.devices.flat)
+            if device in local
+        ]
+        return join(param, self.mesh, pieces)
+
+    def _place_share(self, param: ParamSpec, number: int, device: jax.Device) -> jax.Array:
+        step = max(1, STAGED_BYTES * param.entries // param.device_bytes)
+        if param.on_host or step >= param.entries or adopts_host_arrays(device):
+            return put(param, self._read(param, range(param.entries), number), device)
+
+        array = zeros(param, device)
+        for start in range(0, param.entries, step):
+            entries = self._read(param, range(param.entries)[start : start + step], number)
+            array = _write_in_place(array, entries, np.int32(start)).block_until_ready()
+        return array
+
+    def _read(self, param: ParamSpec, entries: range, number: int) -> np.ndarray:
+        stack = aligned_empty((len(entries), *param.block.shape), param.block.dtype)
+        tasks = [
+            task
+            for entry, block in zip(entries, stack, strict=True)
+            for task in fill_tasks(param, self.contents, entry, number, block)
+        ]
+        for written in self.threads.map(operator.call, tasks):
+            self.advance(written)
+        return stack
+
+
+def put(param: ParamSpec, stack: np.ndarray, device: jax.Device) -> jax.Array:
+    kind = "pinned_host" if param.on_host else None
+    target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
+    # Waiting lets the host's copy go before the next one is made.
+    return jax.device_put(stack, target, may_alias=True).block_until_ready()
+
+
+def zeros(param: ParamSpec, device: jax.Device) -> jax.Array:
+    # With only `device=`, JAX fills the array on the default device and then copies it.
+    with jax.default_device(device):
+        return jnp.zeros((param.entries, *param.block.shape), param.block.dtype, device=device)
+
+
+def join(param: ParamSpec, mesh: Mesh, shards: list[Any]) -> jax.Array:
+    whole = param.abstract(mesh)
+    return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
+
+
+def adopts_host_arrays(device: jax.Device) -> bool:
+    return device.platform == "cpu"
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_in_place(array: jax.Array, entries: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, entries, start, axis=0)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The CPU back end adopts a 64-byte aligned array with no copy, NumPy's huge pages and all."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)

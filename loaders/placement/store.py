@@ -1,0 +1,151 @@
+"""A model's arrays, which can be changed in place, moved to the host, or dropped."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_engine.loaders.checkpoint import Contents
+from jax_engine.loaders.placement import placer
+from jax_engine.loaders.placement.patches import Patch, find_patches
+from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.params.specs import ParamSpec, VectorSpec
+
+# One device's stack: where it is used, or waiting on the host, or dropped.
+Shard = jax.Array | np.ndarray | None
+Guard = Callable[
+    [ParamSpec, int], AbstractContextManager[None]
+]  # Takes the bytes placed before it.
+
+
+class WeightStore:
+    """No step may run between a change and the next call of `model`."""
+
+    def __init__(self, model: Decoder, arrays: list[jax.Array], mesh: Mesh, guard: Guard) -> None:
+        self._recipes, self._structure = jax.tree.flatten(model)
+        self._stacks: list[jax.Array | list[Shard]] = list(arrays)
+        self._mesh, self._guard = mesh, guard
+
+    def model(self) -> Decoder:
+        """Puts whatever waits on the host in its place."""
+        for index, param in enumerate(self._recipes):
+            if isinstance(shards := self._stacks[index], list):
+                with self._guarded(index):
+                    for number, device in enumerate(self._mesh.devices.flat):
+                        if isinstance(shard := shards[number], np.ndarray):
+                            shards[number] = placer.put(param, shard, device)
+                self._stacks[index] = placer.join(param, self._mesh, shards)
+        return jax.tree.unflatten(self._structure, self._stacks)
+
+    def write(self, contents: Contents) -> None:
+        with placer.reading_threads() as threads:
+            for index, param in enumerate(self._recipes):
+                if contents.names.isdisjoint(param.names):
+                    continue
+                shards = self._shares(index)
+                with self._guarded(index):
+                    for number, device in enumerate(self._mesh.devices.flat):
+                        patches = find_patches(param, contents, number, device, threads)
+                        _apply(patches, param, shards, number, device)
+
+    def lost_names(self) -> set[str]:
+        """Those of which a shard has been dropped, or was donated to a write that failed."""
+        return {
+            name
+            for param, shards in zip(self._recipes, self._stacks, strict=True)
+            if isinstance(shards, list) and any(map(_is_lost, shards))
+            for name in param.names
+        }
+
+    def leave_devices(self, *, keep: bool) -> None:
+        for index, param in enumerate(self._recipes):
+            # A trainer does not have the scales of an FP8 pool, so it could not replace them.
+            is_kept = keep or (isinstance(param, VectorSpec) and param.is_optional)
+            if is_kept and param.on_host:
+                continue
+            shards = self._shares(index)
+            for number, shard in enumerate(shards):
+                if not is_kept or _is_lost(shard):
+                    shards[number] = None
+                elif isinstance(shard, jax.Array):
+                    shards[number] = _copy_on_host(shard)
+                _delete(shard)
+
+    def free(self) -> None:
+        for array in jax.tree.leaves(self._stacks):
+            _delete(array)
+        self._stacks = []
+
+    def _shares(self, index: int) -> list[Shard]:
+        if isinstance(stack := self._stacks[index], list):
+            return stack
+        by_device = {shard.device: shard.data for shard in stack.addressable_shards}
+        shards: list[Shard] = [by_device[device] for device in self._mesh.devices.flat]
+        self._stacks[index] = shards
+        return shards
+
+    def _guarded(self, index: int) -> AbstractContextManager[None]:
+        placed = sum(each.device_bytes for each in self._recipes[:index] if not each.on_host)
+        return self._guard(self._recipes[index], placed)
+
+
+def _apply(
+    patches: Iterable[Patch], param: ParamSpec, shards: list[Shard], number: int, device: jax.Device
+) -> None:
+    is_cpu, shard = placer.adopts_host_arrays(device), shards[number]
+    if _is_lost(shard):
+        if is_cpu or param.on_host:
+            shape = param.entries, *param.block.shape
+            shard = shards[number] = placer.aligned_empty(shape, param.block.dtype)
+            shard.fill(0)
+        else:
+            shards[number] = placer.zeros(param, device)
+    elif isinstance(shard, jax.Array) and param.on_host and not is_cpu:
+        shards[number] = _copy_on_host(shard)
+        shard.delete()
+
+    for entry, start, part, mask in patches:
+        shard = shards[number]
+        if isinstance(shard, jax.Array) and not is_cpu:
+            # Waiting bounds the memory in flight, and lets the caller delete its own arrays.
+            written = _write(shard, part, mask, np.int32(entry), np.int32(start))
+            shards[number] = written.block_until_ready()
+        else:
+            stack = shard if isinstance(shard, np.ndarray) else _memory_of(shard)
+            np.copyto(stack[entry, start : start + len(part)], part, where=bool(mask.all()) or mask)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(
+    stack: jax.Array, part: jax.Array, mask: jax.Array, entry: jax.Array, start: jax.Array
+) -> jax.Array:
+    corner = [entry, start, *[jnp.int32(0)] * (part.ndim - 1)]
+    old = jax.lax.dynamic_slice(stack, corner, (1, *part.shape))
+    return jax.lax.dynamic_update_slice(stack, jnp.where(mask, part, old), corner)
+
+
+def _memory_of(shard: jax.Array | None) -> np.ndarray:
+    """A CPU's array, writable. XLA would copy all of a stack that it has adopted to change it."""
+    assert shard is not None
+    memory = (ctypes.c_uint8 * shard.nbytes).from_address(shard.unsafe_buffer_pointer())
+    return np.frombuffer(memoryview(memory), shard.dtype).reshape(shard.shape)
+
+
+def _copy_on_host(shard: jax.Array) -> np.ndarray:
+    copy = placer.aligned_empty(shard.shape, shard.dtype)
+    copy[...] = shard
+    return copy
+
+
+def _is_lost(shard: Shard) -> bool:
+    return shard is None or (isinstance(shard, jax.Array) and shard.is_deleted())
+
+
+def _delete(shard: Shard) -> None:
+    if isinstance(shard, jax.Array):
+        shard.delete()

@@ -1,0 +1,114 @@
+"""compressed-tensors, which llm-compressor writes."""
+
+import numpy as np
+
+from jax_engine.loaders.containers.tensors import Tensor, Tensors
+from jax_engine.loaders.matrices import (
+    Module,
+    StoredCodes,
+    by_row,
+    byte_codes,
+    read_fields,
+    words_for,
+)
+from jax_engine.loaders.quantization import sparse
+from jax_engine.loaders.quantization.fp8 import block_shape, scale_shapes
+from jax_engine.loaders.quantization.scheme import Scheme, checked, matches
+from jax_engine.models_flax.config import Config
+from jax_engine.pallas_kernels.matmul.quantization import Codes, Quantization
+
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "marlin-24")
+_INTEGERS: dict[int, Codes] = {2: "int2", 4: "int4", 8: "int8"}
+
+
+class CompressedTensors(Scheme):
+    method = "compressed-tensors"
+    markers = ("weight_scale", "scale_packed")
+
+    def layout(self, module: str) -> Quantization | None:
+        self.settings.refuse("transform_config")
+        sparsity = Config(self.settings.section("sparsity_config"))
+        sparsity.choice("format", ["dense", "sparse-24-bitmask"], "dense")
+        weights = self._weights_of(module)
+        if weights is None:
+            return None
+        is_float = weights.choice("type", ["int", "float"], "int") == "float"
+        bits = weights.choice("num_bits", [8] if is_float else _INTEGERS, 8)
+        strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
+        size = block_shape(weights, "block_structure")[1] if strategy == "block" else None
+        size = weights.size("group_size") if strategy == "group" else size
+        is_sorted = size is not None and weights.values.get("actorder") in (
+            True,
+            "group",
+            "dynamic",
+        )
+        is_symmetric = is_float or weights.flag("symmetric", True)
+        codes: Codes = "fp8" if is_float else _INTEGERS[bits]
+        return checked(Quantization(codes, size, "none" if is_symmetric else "point", is_sorted))
+
+    def expected_layout(self, module: str) -> Quantization | None:
+        if any(_names(target, module) for target in self.settings.items("ignore")):
+            return None
+        return super().expected_layout(module)
+
+    def prepare(self, tensors: Tensors) -> None:
+        sparse.expand_bitmasks(tensors)
+
+    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+        if module.has("scale_packed"):
+            return sparse.open_marlin_24(module, layout)
+        outputs, inputs, bits = module.outputs, module.inputs, layout.bits
+        weights = self._weights_of(module.name) or Config({})
+        is_blocks = weights.values.get("strategy") == "block"
+        block_rows = block_shape(weights, "block_structure")[0] if is_blocks else 1
+        shapes = scale_shapes(module, layout, block_rows)
+        scales = module.take("weight_scale", *shapes)
+        if module.has("weight_packed"):
+            weight = module.take_words("weight_packed", (outputs, words_for(inputs, bits)))
+        else:
+            dtype = "float8_e4m3fn" if layout.codes == "fp8" else "int8"
+            weight = module.take("weight", (outputs, inputs), dtypes=[dtype])
+        zeros = index = None
+        if layout.zeros == "point":
+            packed = (words_for(outputs, bits), layout.num_groups(inputs))
+            zeros = module.take("weight_zero_point", packed, *shapes, dtypes=["int32", "int8"])
+        if layout.sorted_inputs:
+            index = module.take("weight_g_idx", (inputs,), dtypes=["int32"])
+        module.ignore("weight_shape", "input_scale", "input_zero_point")
+
+        def codes(rows: slice, columns: slice) -> np.ndarray:
+            if weight.dtype == "int32":
+                return read_fields(lambda words: weight[rows, words], columns, bits)
+            return byte_codes(weight[rows, columns]) - np.uint8(128 - (1 << bits - 1))
+
+        def groups(rows: slice) -> np.ndarray:
+            points = None if zeros is None else _zero_points(zeros, rows, bits, block_rows)
+            return layout.group_words(by_row(scales, rows, block_rows), points)
+
+        return StoredCodes(module, layout, codes, groups, index)
+
+    def _weights_of(self, module: str) -> Config | None:
+        """An exact name counts before a pattern, and a pattern before a class."""
+        sections = Config(self.settings.section("config_groups"))
+        groups = [Config(sections.section(name)) for name in sections.values]
+        ranked = [
+            (target == "Linear", target != module, number)
+            for number, group in enumerate(groups)
+            for target in group.items("targets")
+            if group.section("weights") and (target == "Linear" or _names(target, module))
+        ]
+        if not ranked:
+            return None
+        group = groups[min(ranked)[-1]]
+        group.choice("format", [*_FORMATS, "dense"], self.settings.text("format", "dense"))
+        return Config(group.section("weights"))
+
+
+def _names(target: str, module: str) -> bool:
+    return matches(target[3:], module) if target.startswith("re:") else target == module
+
+
+def _zero_points(zeros: Tensor, rows: slice, bits: int, block_rows: int) -> np.ndarray:
+    if zeros.dtype == "int32":
+        return read_fields(lambda words: zeros[words].T, rows, bits).T
+    return by_row(zeros, rows, block_rows) + (1 << bits - 1)

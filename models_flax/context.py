@@ -1,0 +1,88 @@
+"""What modules are built from, and what they are called with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import jax
+
+from jax_engine.errors import ModelError
+from jax_engine.models_flax.names import Names
+from jax_engine.models_flax.params.sharding import Axis
+from jax_engine.models_flax.params.specs import Form, Source
+from jax_engine.models_flax.rope import Rotation
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel, AttentionMetadata
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.quantization import Quantization
+
+# How the matrix of a module, named as in the checkpoint, is quantized. None is dense.
+Layouts = Callable[[str], Quantization | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildContext:
+    """The engine's choices that shape a model: kernels, parallelism and placement."""
+
+    tp_size: int
+    matmul: MatmulKernel
+    attention: AttentionKernel  # Each layer sets its head size.
+    layouts: Layouts = field(repr=False)
+    offloaded_layers: int = 0  # The first ones keep their weights on the host.
+    expert_parallel: bool = False  # Or else each device has a shard of every expert.
+    hybrid_kv_cache: bool = False  # Whether sliding layers free the pages that they no longer see.
+    reduce_dtype: str = "float32"  # In which devices send each other their partial sums.
+    nests_loops: bool = True  # As in Platform.
+
+
+class NormSpec(NamedTuple):
+    """The kind of norm that a model has throughout."""
+
+    kind: Literal["rms", "rms_plus_one", "layer"]
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What a module's constructor takes: the settings that all share, and its tensors' prefixes."""
+
+    context: BuildContext
+    names: Names
+    hidden: Axis
+    norm: NormSpec
+    prefixes: tuple[str, ...]  # One for each layer, or expert, of the stack.
+    kv_prefixes: tuple[str, ...] = ()  # Of the layers that store those layers' keys and values.
+    form: Form = "plain"
+    ep_size: int = 1
+
+    def source(self, name: str, *axes: Axis) -> Source:
+        names = tuple(prefix + name for prefix in self.prefixes)
+        return Source(names, axes, self.form, self.ep_size)
+
+    def layout(self, name: str) -> Quantization | None:
+        first, *others = (prefix + name for prefix in self.prefixes)
+        layout = self.context.layouts(first)
+        for other in others:
+            if self.context.layouts(other) != layout:
+                raise ModelError(f"{first} and {other} must be quantized alike, and are not")
+        return layout
+
+
+class ModelInputs(NamedTuple):
+    """A step, as the model sees it."""
+
+    token_ids: jax.Array  # [tokens]
+    fields: dict[str, jax.Array]  # The model's batch fields, each [tokens].
+    metadata: AttentionMetadata  # With the first of the page tables.
+    page_tables: tuple[jax.Array, ...]  # Each [seqs, pages_per_seq].
+
+
+class LayerContext(NamedTuple):
+    """A step, as one layer sees it."""
+
+    layer_index: jax.Array  # []: in its stack
+    fields: dict[str, jax.Array]
+    metadata: AttentionMetadata
+    rotation: Rotation | None
+    window: jax.Array  # []
+    cache_index: jax.Array  # []: in its KVCache
+    layer_input: jax.Array | None  # [tokens, size]: its part of the spec's `layer_inputs`

@@ -1,0 +1,70 @@
+"""The interface of a block. A layer is a mixer, a feed-forward block and their wiring."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from jax_engine.kv_cache.layout import PageFormat
+from jax_engine.models_flax.batch_fields import BatchField
+from jax_engine.models_flax.context import LayerContext, Scope
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache
+
+
+class StepSize(NamedTuple):
+    """The largest step, for estimates of memory."""
+
+    tokens: int
+    seqs: int
+    copies: float  # Of an activation, which the platform's compiler keeps alive at once.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ABC):
+    """A block's settings. Layers whose specs are equal can be stacked."""
+
+    @abstractmethod
+    def build(self, scope: Scope) -> Any:
+        """Its module. A feed-forward one is called with [tokens, hidden] and a `LayerContext`."""
+
+    @abstractmethod
+    def temporaries(self, scope: Scope, step: StepSize) -> float:
+        """How many float32 values it holds at once for each token, on one device."""
+
+    @property
+    def batch_fields(self) -> tuple[BatchField, ...]:
+        return ()
+
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        """Of its matrices, beside the hidden size."""
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixerSpec(BlockSpec):
+    """The settings of a block that mixes tokens. It builds a `Mixer`."""
+
+    is_causal: bool = True  # If not, each text is computed in one step.
+
+    def page_format(self, scope: Scope) -> PageFormat | None:
+        """What it keeps in the KV cache, if anything."""
+        return None
+
+
+class Mixer(nnx.Module):
+    """Attention, or a block in its place."""
+
+    def prepare(self, metadata: AttentionMetadata) -> AttentionMetadata:
+        """Work that is done once for a step, and not in every layer."""
+        return metadata
+
+    def __call__(
+        self,
+        x: jax.Array,  # [tokens, hidden]
+        kv_cache: KVCache,  # Empty if it has no page format.
+        context: LayerContext,
+    ) -> tuple[jax.Array, KVCache]:
+        raise NotImplementedError

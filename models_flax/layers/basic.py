@@ -1,0 +1,106 @@
+"""Norms, projections and token tables. Activations are float32 between matmuls."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_engine.errors import ModelError
+from jax_engine.models_flax.context import Scope
+from jax_engine.models_flax.params import sharding
+from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_gather, all_reduce
+from jax_engine.models_flax.params.weights import Vector, Weight
+
+
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm, over the last axis."""
+
+    def __init__(self, scope: Scope, name: str, size: int | None = None) -> None:
+        axis = scope.hidden if size is None else Axis(size)
+        self.kind, self.eps = scope.norm
+        self.scale = Vector(scope.source(f"{name}.weight", axis))
+        has_bias = self.kind == "layer"
+        self.bias = nnx.data(Vector(scope.source(f"{name}.bias", axis)) if has_bias else None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (1,) * (x.ndim - 1) + (-1,)
+        scale = self.scale().reshape(shape)
+        if self.bias is None:
+            return unit_rms(x, self.eps) * (1 + scale if self.kind == "rms_plus_one" else scale)
+        centered = x - x.mean(axis=-1, keepdims=True)
+        return unit_rms(centered, self.eps) * scale + self.bias().reshape(shape)
+
+
+class Linear(nnx.Module):
+    """Projections of one input, fused into as few matmuls as their quantization allows.
+
+    There is a name for each axis of `outputs`, or one for a module that holds them end to end.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        names: Sequence[str],
+        outputs: Sequence[Axis],
+        inputs: Axis,
+        *,
+        bias: bool = False,
+    ) -> None:
+        if len(names) < len(outputs):
+            names, outputs = [*names] * len(outputs), sharding.end_to_end(outputs)
+        pairs = list(zip(names, outputs, strict=True))
+        layouts = {name: scope.layout(name) for name in names}
+
+        def fusion_key(pair: tuple[str, Axis]) -> object:
+            layout = layouts[pair[0]]  # Each module sorts its inputs in its own way.
+            return pair[0] if layout and layout.sorted_inputs else layout
+
+        weights = []
+        for _, fused in itertools.groupby(pairs, fusion_key):
+            members = list(fused)
+            sources = tuple(scope.source(name, axis, inputs) for name, axis in members)
+            kernel = replace(scope.context.matmul, quantization=layouts[members[0][0]])
+            weights.append(Weight(sources, kernel))
+        self.weights = nnx.List(weights)
+        biases = (scope.source(f"{name}.bias", axis) for name, axis in pairs)
+        self.bias = nnx.data(Vector(*biases) if bias else None)
+        self.is_row_parallel = len(inputs.shards) > 1
+        self.reduce_dtype = scope.context.reduce_dtype
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # [rows, inputs] -> [rows, outputs]
+        out = self.partial_sum(x)
+        if self.is_row_parallel:
+            out = all_reduce(out, self.reduce_dtype)
+        return out if self.bias is None else out + self.bias()
+
+    def partial_sum(self, x: jax.Array) -> jax.Array:
+        """What this device's shard of the inputs adds to the result."""
+        return jnp.concatenate([weight.matmul(x) for weight in self.weights], axis=1)
+
+
+class TokenTable(nnx.Module):
+    """A row for each token or position: an embedding, the output head, or both."""
+
+    def __init__(self, scope: Scope, name: str, rows: int, width: int) -> None:
+        scope, context = replace(scope, form="table"), scope.context
+        self.rows, self.reduce_dtype = rows, context.reduce_dtype
+        source = scope.source(name, Axis.split(rows, context.tp_size), Axis(width))
+        self.weight = Weight((source,), replace(context.matmul, quantization=scope.layout(name)))
+        if self.weight.kernel.quantization and source.names[0] != scope.names.head:
+            raise ModelError(f"{source.names[0]} is a quantized embedding, which is not supported")
+
+    def embed(self, tokens: jax.Array) -> jax.Array:  # [tokens] -> [tokens, width]
+        shard_size = self.weight.outputs
+        rows = self.weight.take_rows(tokens % shard_size)
+        is_here = tokens // shard_size == jax.lax.axis_index(MODEL_AXIS)
+        return all_reduce(jnp.where(is_here[:, None], rows, 0), self.reduce_dtype)
+
+    def logits(self, x: jax.Array) -> jax.Array:  # [rows, width] -> [rows, vocab]
+        return all_gather(self.weight.matmul(x))[:, : self.rows]

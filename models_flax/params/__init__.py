@@ -1,0 +1,1 @@
+"""Parameters: their specs, their shards, and the modules that hold them."""

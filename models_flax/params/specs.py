@@ -1,0 +1,115 @@
+"""Parameter specs stand in for a model's arrays until they are loaded. See docs/model-code.md.
+
+Each array is a stack, with an entry for each layer or for each of their experts, so that one loop
+body serves them all. The devices' shards of an entry lie side by side on axis 1.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis
+from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+
+# A checkpoint may hold a matrix as [inputs, outputs], and a token table with spare rows.
+Form = Literal["plain", "transposed", "table"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """For each entry of a stack, a vector's tensor or a matrix's module in the checkpoint."""
+
+    names: tuple[str, ...]
+    axes: tuple[Axis, ...]
+    form: Form = "plain"
+    # With expert parallelism, device `d` holds names `d`, `d + ep_size`, and so on.
+    ep_size: int = 1
+
+    def name_for(self, entry: int, device: int) -> str:
+        return self.names[entry * self.ep_size + device % self.ep_size]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParamSpec:
+    """A stacked parameter. A device's block is its shards of the sources, concatenated."""
+
+    sources: tuple[Source, ...]
+    on_host: bool = False
+
+    @property
+    def block(self) -> jax.ShapeDtypeStruct:
+        raise NotImplementedError
+
+    @property
+    def entries(self) -> int:
+        return len(self.sources[0].names) // self.sources[0].ep_size
+
+    @property
+    def names(self) -> list[str]:
+        return [name for source in self.sources for name in source.names]
+
+    @property
+    def outputs(self) -> int:
+        return sum(source.axes[0].shard_size for source in self.sources)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sources[0].ep_size > 1 or any(axis.shards for axis in self.sources[0].axes)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.entries * self.block.size * self.block.dtype.itemsize
+
+    def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
+        first, *rest = self.block.shape
+        shape = (self.entries, first * (mesh.shape[MODEL_AXIS] if self.is_sharded else 1), *rest)
+        partition = PartitionSpec(None, MODEL_AXIS) if self.is_sharded else PartitionSpec()
+        sharding = NamedSharding(
+            mesh, partition, memory_kind="pinned_host" if self.on_host else None
+        )
+        return jax.ShapeDtypeStruct(shape, self.block.dtype, sharding=sharding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorSpec(ParamSpec):
+    """A stack of vectors. They are small, and stay in float32."""
+
+    # Then it is zeros if the checkpoint lacks it, and one number may stand for all.
+    is_optional: bool = False
+
+    @property
+    def block(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.outputs,), jnp.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixSpec(ParamSpec):
+    """A stack of matrices, packed for their kernel."""
+
+    kernel: MatmulKernel
+
+    @property
+    def inputs(self) -> int:
+        return self.sources[0].axes[1].shard_size
+
+    @property
+    def block(self) -> jax.ShapeDtypeStruct:
+        return self.kernel.packed_format(self.outputs, self.inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOrderSpec(ParamSpec):
+    """For each input that a device's matrix holds, its place among all the devices' activations."""
+
+    activations: Axis
+
+    @property
+    def block(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.sources[0].axes[1].shard_size,), jnp.int32)

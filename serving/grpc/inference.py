@@ -1,0 +1,195 @@
+"""`jax_engine.v1.Inference`."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from jax_engine import (
+    Logprob,
+    OutputStream,
+    PoolingParams,
+    PoolingRequestOutput,
+    RequestOutput,
+)
+from jax_engine.serving.chat.conversation import ChatRequest, ReplyReader, start_chat
+from jax_engine.serving.core import limits, pooling
+from jax_engine.serving.core.failures import invalid
+from jax_engine.serving.core.handle import RequestHandle
+from jax_engine.serving.core.logprobs import Entry, likeliest
+from jax_engine.serving.core.service import Service
+from jax_engine.serving.grpc.methods import set_fields
+from jax_engine.serving.v1 import inference_pb2 as pb
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
+
+
+class Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(
+        self, request: pb.GenerateRequest, handle: RequestHandle
+    ) -> AsyncIterator[pb.Chunk]:
+        _schedule(request, handle)
+        prompt, sampling = await handle.prepare(
+            lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
+        )
+        stream = await handle.generate([prompt], {"max_tokens": None, **sampling})
+        readers = [ReplyReader()] * handle.sequences
+        async for chunk in _chunks(handle, stream, request.sampling_params, readers):
+            yield chunk
+
+    async def Chat(self, request: pb.ChatRequest, handle: RequestHandle) -> AsyncIterator[pb.Chunk]:
+        _schedule(request, handle)
+        chat, sampling = await handle.prepare(
+            lambda: (_chat_request(request), set_fields(request.sampling_params))
+        )
+        stream, readers = await start_chat(handle, chat, sampling)
+        async for chunk in _chunks(handle, stream, request.sampling_params, readers):
+            yield chunk
+
+    async def Embed(self, request: pb.PoolingRequest, handle: RequestHandle) -> pb.PoolingResponse:
+        return await _pool(request, handle, handle.llm.embed)
+
+    async def Classify(
+        self, request: pb.PoolingRequest, handle: RequestHandle
+    ) -> pb.PoolingResponse:
+        response = await _pool(request, handle, handle.llm.classify)
+        width = len(response.results[0].values)
+        response.labels.extend(pooling.labels_of(handle.llm, _pooling_params(request), width))
+        return response
+
+    async def Reward(self, request: pb.PoolingRequest, handle: RequestHandle) -> pb.PoolingResponse:
+        return await _pool(request, handle, handle.llm.reward)
+
+    async def Score(self, request: pb.ScoreRequest, handle: RequestHandle) -> pb.PoolingResponse:
+        handle.priority = request.priority
+        texts = list(request.queries), list(request.documents)
+        return _pooling_response(await pooling.score(handle, *texts, _pooling_params(request)))
+
+    async def GetModel(self, _: pb.GetModelRequest) -> pb.Model:
+        llm = self._service.llm
+        return pb.Model(
+            name=self._service.names[0],
+            tasks=llm.supported_tasks,
+            max_model_len=llm.max_model_len,
+            vocab_size=llm.info.vocab_size,
+        )
+
+
+def _schedule(
+    request: pb.GenerateRequest | pb.ChatRequest | pb.PoolingRequest, handle: RequestHandle
+) -> None:
+    handle.cache_salt, handle.priority = request.cache_salt or None, request.priority
+
+
+def _prompt(prompt: pb.Prompt) -> Any:
+    return (
+        {"prompt_token_ids": list(prompt.tokens.ids)} if prompt.HasField("tokens") else prompt.text
+    )
+
+
+def _chat_request(request: pb.ChatRequest) -> ChatRequest:
+    def message(given: pb.Message) -> dict[str, Any]:
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in given.tool_calls
+        ]
+        return {"content": "", **set_fields(given), "tool_calls": calls}
+
+    def tool(given: pb.Tool) -> dict[str, Any]:
+        schema = _json_object("a tool's parameters", given.parameters)
+        return {"type": "function", "function": {**set_fields(given), "parameters": schema}}
+
+    named = {"function": {"name": request.tool_name}} if request.HasField("tool_name") else None
+    return ChatRequest(
+        messages=list(map(message, request.messages)),
+        tools=list(map(tool, request.tools)),
+        tool_choice=named or request.tool_choice or None,
+        parallel_tool_calls=request.parallel_tool_calls
+        or not request.HasField("parallel_tool_calls"),
+        continue_final_message=request.continue_final_message,
+        template_variables=_json_object("chat_template_kwargs", request.chat_template_kwargs),
+    )
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    limits.check_values(sum(map(text.count, ",[{")))
+    try:
+        if isinstance(value := json.loads(text or "{}"), dict):
+            return value
+    except ValueError as error:
+        raise invalid(f"{name} is not JSON: {error}") from None
+    raise invalid(f"{name} must be a JSON object")
+
+
+async def _chunks(
+    handle: RequestHandle,
+    stream: OutputStream[RequestOutput],
+    params: pb.SamplingParams,
+    readers: list[ReplyReader],
+) -> AsyncIterator[pb.Chunk]:
+    is_first = True
+    async for output in stream:
+        for sample in output.outputs:
+            handle.check(sample)
+            reply, stop = readers[sample.index].push(sample), sample.stop_reason
+            chunk = pb.Chunk(
+                index=sample.index,
+                text=reply.content,
+                reasoning=reply.reasoning,
+                tool_calls=[pb.ToolCall(**vars(piece)) for piece in reply.calls],
+                token_ids=sample.token_ids,
+                logprobs=_logprobs(sample.token_ids, sample.logprobs, params.logprobs),
+                finish_reason=reply.finish_reason,
+                stop_string=stop if isinstance(stop, str) else None,
+                stop_token_id=stop if isinstance(stop, int) else None,
+                prompt_tokens=len(output.prompt_token_ids),
+                cached_tokens=output.num_cached_tokens,
+            )
+            if is_first and output.prompt_logprobs:
+                scored = output.prompt_token_ids[1:], output.prompt_logprobs[1:]
+                chunk.prompt_logprobs.extend(
+                    await asyncio.to_thread(_logprobs, *scored, params.prompt_logprobs)
+                )
+            is_first = False
+            yield chunk
+
+
+def _logprobs(tokens: list[int], entries: Any, count: int) -> list[pb.TokenLogprobs]:
+    def one(token: int, found: Logprob) -> pb.Logprob:
+        text = found.decoded_token
+        return pb.Logprob(token_id=token, logprob=found.logprob, rank=found.rank, text=text)
+
+    def position(token: int, entry: Entry) -> pb.TokenLogprobs:
+        top = [one(*each) for each in likeliest(entry, count)]
+        return pb.TokenLogprobs(chosen=one(token, entry[token]), likeliest=top)
+
+    return list(map(position, tokens, entries or ()))
+
+
+def _pooling_params(request: pb.PoolingRequest | pb.ScoreRequest) -> PoolingParams:
+    return PoolingParams(**set_fields(request.pooling_params))
+
+
+async def _pool(
+    request: pb.PoolingRequest, handle: RequestHandle, method: Callable[..., Any]
+) -> pb.PoolingResponse:
+    _schedule(request, handle)
+    handle.service.claim(handle, max(1, len(request.inputs)))
+    prompts, params = await handle.prepare(
+        lambda: (handle.salted(list(map(_prompt, request.inputs))), _pooling_params(request))
+    )
+    results = await handle.pool(
+        prompts, lambda: method(prompts, pooling_params=params, priority=handle.priority)
+    )
+    return await asyncio.to_thread(_pooling_response, results)
+
+
+def _pooling_response(results: list[PoolingRequestOutput]) -> pb.PoolingResponse:
+    response = pb.PoolingResponse()
+    for result in results:
+        data, tokens = result.outputs.data, len(result.prompt_token_ids)
+        response.results.add(values=data.ravel().tolist(), shape=data.shape, prompt_tokens=tokens)
+    return response

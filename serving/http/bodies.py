@@ -1,0 +1,211 @@
+"""The bodies of requests. A field works, cannot change a result, or is refused by name."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic
+
+from jax_engine import PoolingParams, SamplingParams
+from jax_engine.serving.chat.conversation import ChatRequest
+from jax_engine.serving.core.failures import invalid
+from jax_engine.serving.core.handle import RequestHandle
+
+_FOR_THE_CLIENTS_BOOKS = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+)
+_NEUTRAL: dict[str, Any] = {
+    "best_of": 1,
+    "echo": False,
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "suffix": "",
+    "use_beam_search": False,
+}
+# vLLM's older names for the fields of structured_outputs.
+_GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}
+_SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+_Texts = Annotated[list[str], pydantic.Field(fail_fast=True)]
+
+
+class Body(pydantic.BaseModel):
+    """The engine checks the fields in `passed_on`, so that each rule stands in one place."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    passed_on: ClassVar[set[str]] = set()
+
+    model: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # A null max_tokens asks for the rest of the context.
+        return {key: each for key, each in given.items() if each is not None or key == "max_tokens"}
+
+    def other_fields(self) -> dict[str, Any]:
+        others = self.model_extra or {}
+        for name, value in others.items():
+            is_neutral = name in _NEUTRAL and value == _NEUTRAL[name]
+            if not (is_neutral or name in self.passed_on or name in _FOR_THE_CLIENTS_BOOKS):
+                only = f"; only {_NEUTRAL[name]!r} is" if name in _NEUTRAL else ""
+                raise invalid(f"{name[:100]!r} is not supported{only}", name[:100])
+        return {name: _whole(value) for name, value in others.items() if name in self.passed_on}
+
+
+class StreamOptions(pydantic.BaseModel):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class GenerationBody(Body):
+    passed_on = {*_SAMPLING, *_GUIDED}
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def sampling(self) -> dict[str, Any]:
+        fields = self.other_fields()
+        if fields.get("stop") == "":
+            del fields["stop"]
+        given = [{_GUIDED[name]: fields.pop(name)} for name in _GUIDED if name in fields]
+        given += [self._format(), self.structured_outputs or {}]
+        given = [{key: v for key, v in each.items() if v is not None} for each in given if each]
+        if len(given) > 1:
+            raise invalid("give one of response_format, structured_outputs and the guided fields")
+        return {**fields, "structured_outputs": given[0] if given else None}
+
+    def _format(self) -> dict[str, Any]:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return {}
+            case {"type": "json_object"}:
+                return {"json_object": True}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
+                return {"json": {"x-guidance": {"lenient": True}, **schema}}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return {"json": schema}
+        raise invalid(
+            "response_format must be of type text, json_object, or json_schema with a schema",
+            "response_format",
+        )
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Conversation(pydantic.BaseModel):
+    messages: list[dict[str, Any]] = []
+    tools: list[Any] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+    def chat_request(self) -> ChatRequest:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return ChatRequest(
+            messages=self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_variables={**effort, **self.chat_template_kwargs},
+        )
+
+
+class ChatBody(GenerationBody, Conversation):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_special_tokens: bool = False
+    include_reasoning: bool = True
+
+    def sampling(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
+        fields = {**super().sampling(), "logprobs": self.top_logprobs if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
+        return fields
+
+
+class TokenizeBody(Body, Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = pydantic.Field(fail_fast=True)
+
+
+class PoolingBody(Body):
+    passed_on = {field.name for field in dataclasses.fields(PoolingParams)}
+
+    def pooling_params(self) -> PoolingParams:
+        return PoolingParams(**self.other_fields())
+
+
+class ClassifyBody(PoolingBody):
+    input: Any
+
+
+class EmbeddingBody(ClassifyBody):
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class EncodeBody(EmbeddingBody):
+    task: str | None = None
+
+
+class ScoreBody(PoolingBody):
+    queries: str | _Texts = pydantic.Field(
+        validation_alias=pydantic.AliasChoices("text_1", "queries", "data_1")
+    )
+    documents: str | _Texts = pydantic.Field(
+        validation_alias=pydantic.AliasChoices("text_2", "documents", "items", "data_2")
+    )
+    encoding_format: Literal["float"] = "float"
+
+
+class Document(pydantic.BaseModel):
+    text: str
+
+
+class RerankBody(PoolingBody):
+    query: str
+    documents: list[str | Document] = pydantic.Field(fail_fast=True)
+    top_n: pydantic.NonNegativeInt = 0
+    return_documents: bool = True
+
+
+def prompts_of(handle: RequestHandle, name: str, given: Any) -> list[Any]:
+    """A text, token ids, or a list of either."""
+    is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
+    items = [given] if is_one else given
+    handle.service.claim(handle, max(1, len(items)))
+    if not all(isinstance(item, str | list) for item in items):
+        raise invalid(f"{name} must be a string, a list of token ids, or a list of these", name)
+    return [item if isinstance(item, str) else {"prompt_token_ids": item} for item in items]
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one type of number, so 4.0 is an integer too."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
