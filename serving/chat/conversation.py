@@ -15,7 +15,7 @@ from jax_engine.serving.chat.tool_calls import (
 )
 from jax_engine.serving.chat.tools import Tool
 from jax_engine.serving.core.failures import invalid
-from jax_engine.serving.core.handle import RequestHandle, Sampling
+from jax_engine.serving.core.service import RequestHandle, Sampling
 
 # transformers takes these itself. A client must not reach them, least of all the template.
 _NOT_TEMPLATE_VARIABLES = {

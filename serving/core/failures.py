@@ -12,6 +12,8 @@ _LONGEST_MESSAGE = 600  # gRPC clients drop a status that is too long, and escap
 
 
 class RequestError(Exception):
+    """An error for the client, with an HTTP status and OpenAI's `code` and `param`."""
+
     def __init__(
         self, status: HTTPStatus, code: str | None, message: str, param: str | None = None
     ) -> None:
@@ -30,12 +32,6 @@ def too_large(message: str) -> RequestError:
 
 def unavailable(message: str) -> RequestError:
     return RequestError(HTTPStatus.SERVICE_UNAVAILABLE, "unavailable", message)
-
-
-def raise_if_failed(cause: str | None) -> None:
-    """Takes the `error` of an output."""
-    if cause is not None:
-        raise RequestError(HTTPStatus.INTERNAL_SERVER_ERROR, "request_failed", cause)
 
 
 def explain(error: Exception, max_model_len: int) -> RequestError:

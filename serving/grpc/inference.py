@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 from jax_engine import (
@@ -13,11 +13,10 @@ from jax_engine import (
     RequestOutput,
 )
 from jax_engine.serving.chat.conversation import ChatRequest, ReplyReader, start_chat
-from jax_engine.serving.core import limits, pooling
+from jax_engine.serving.core import limits
 from jax_engine.serving.core.failures import invalid
-from jax_engine.serving.core.handle import RequestHandle
 from jax_engine.serving.core.logprobs import Entry, likeliest
-from jax_engine.serving.core.service import Service
+from jax_engine.serving.core.service import PoolingMethod, RequestHandle, Service
 from jax_engine.serving.grpc.methods import set_fields
 from jax_engine.serving.v1 import inference_pb2 as pb
 
@@ -57,7 +56,7 @@ class Inference:
     ) -> pb.PoolingResponse:
         response = await _pool(request, handle, handle.llm.classify)
         width = len(response.results[0].values)
-        response.labels.extend(pooling.labels_of(handle.llm, _pooling_params(request), width))
+        response.labels.extend(self._service.class_labels(_pooling_params(request), width))
         return response
 
     async def Reward(self, request: pb.PoolingRequest, handle: RequestHandle) -> pb.PoolingResponse:
@@ -66,7 +65,7 @@ class Inference:
     async def Score(self, request: pb.ScoreRequest, handle: RequestHandle) -> pb.PoolingResponse:
         handle.priority = request.priority
         texts = list(request.queries), list(request.documents)
-        return _pooling_response(await pooling.score(handle, *texts, _pooling_params(request)))
+        return _pooling_response(await handle.score(*texts, _pooling_params(request)))
 
     async def GetModel(self, _: pb.GetModelRequest) -> pb.Model:
         llm = self._service.llm
@@ -174,16 +173,14 @@ def _pooling_params(request: pb.PoolingRequest | pb.ScoreRequest) -> PoolingPara
 
 
 async def _pool(
-    request: pb.PoolingRequest, handle: RequestHandle, method: Callable[..., Any]
+    request: pb.PoolingRequest, handle: RequestHandle, method: PoolingMethod
 ) -> pb.PoolingResponse:
     _schedule(request, handle)
-    handle.service.claim(handle, max(1, len(request.inputs)))
+    handle.claim(len(request.inputs))
     prompts, params = await handle.prepare(
-        lambda: (handle.salted(list(map(_prompt, request.inputs))), _pooling_params(request))
+        lambda: (list(map(_prompt, request.inputs)), _pooling_params(request))
     )
-    results = await handle.pool(
-        prompts, lambda: method(prompts, pooling_params=params, priority=handle.priority)
-    )
+    results = await handle.pool(method, prompts, pooling_params=params)
     return await asyncio.to_thread(_pooling_response, results)
 
 

@@ -94,7 +94,7 @@ def _handler(service: Service, descriptor: MethodDescriptor, method: Callable[..
         if "handle" not in takes:
             return method(_parse(request_type, data), *[tenant] * ("tenant" in takes))
         handle = stack.enter_context(service.admit(tenant))
-        service.claim_bytes(handle, len(data))
+        handle.claim_bytes(len(data))
         return method(await handle.prepare(lambda: _parse(request_type, data)), handle)
 
     async def behaviour(data: bytes, context: Context) -> bytes | None:

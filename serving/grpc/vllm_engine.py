@@ -18,8 +18,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 import jax_engine
 from jax_engine.serving.core.failures import RequestError
-from jax_engine.serving.core.handle import RequestHandle
-from jax_engine.serving.core.service import Service
+from jax_engine.serving.core.service import RequestHandle, Service
 from jax_engine.serving.grpc import vllm_generate
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -35,8 +34,8 @@ class VllmEngine:
 
     async def Embed(self, request: pb.EmbedRequest, handle: RequestHandle) -> pb.EmbedResponse:
         handle.client_id = request.request_id
-        prompts: Any = [{"prompt_token_ids": list(request.tokenized.input_ids)}]
-        [result] = await handle.pool(prompts, lambda: handle.llm.embed(prompts))
+        prompt = {"prompt_token_ids": list(request.tokenized.input_ids)}
+        [result] = await handle.pool(handle.llm.embed, [prompt])
         vector = result.outputs.embedding
         return pb.EmbedResponse(
             embedding=vector, prompt_tokens=len(result.prompt_token_ids), embedding_dim=len(vector)

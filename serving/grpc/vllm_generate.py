@@ -11,8 +11,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jax_engine import CompletionOutput, RequestOutput
 from jax_engine.serving.chat.reasoning import REASONING_PARSERS
 from jax_engine.serving.core.failures import RequestError, invalid
-from jax_engine.serving.core.handle import RequestHandle
 from jax_engine.serving.core.logprobs import Entry, likeliest
+from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.grpc.methods import set_fields
 
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}

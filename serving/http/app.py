@@ -13,8 +13,7 @@ from starlette.types import ASGIApp
 
 import jax_engine
 from jax_engine.serving.core.failures import RequestError, unavailable
-from jax_engine.serving.core.handle import RequestHandle
-from jax_engine.serving.core.service import Service
+from jax_engine.serving.core.service import RequestHandle, Service
 from jax_engine.serving.http import generation, parsing, pooling, tokens
 from jax_engine.serving.http.gate import Gate
 from jax_engine.serving.http.responses import Json, error_response

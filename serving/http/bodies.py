@@ -8,7 +8,7 @@ import pydantic
 from jax_engine import PoolingParams, SamplingParams
 from jax_engine.serving.chat.conversation import ChatRequest
 from jax_engine.serving.core.failures import invalid
-from jax_engine.serving.core.handle import RequestHandle
+from jax_engine.serving.core.service import RequestHandle
 
 _FOR_THE_CLIENTS_BOOKS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -200,7 +200,7 @@ def prompts_of(handle: RequestHandle, name: str, given: Any) -> list[Any]:
     """A text, token ids, or a list of either."""
     is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
     items = [given] if is_one else given
-    handle.service.claim(handle, max(1, len(items)))
+    handle.claim(len(items))
     if not all(isinstance(item, str | list) for item in items):
         raise invalid(f"{name} must be a string, a list of token ids, or a list of these", name)
     return [item if isinstance(item, str) else {"prompt_token_ids": item} for item in items]

@@ -8,8 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jax_engine.serving.core.failures import RequestError, too_large
-from jax_engine.serving.core.handle import RequestHandle
-from jax_engine.serving.core.service import Service
+from jax_engine.serving.core.service import RequestHandle, Service
 from jax_engine.serving.http.responses import error_response
 
 OPEN_PATHS = ("/health", "/metrics")
@@ -81,7 +80,7 @@ class Gate:
                         raise _ClientGoneError
                     body += message.get("body", b"")
                     self._check_size(len(body))
-                    self._service.claim_bytes(handle, len(body) - handle.size)
+                    handle.claim_bytes(len(body) - handle.size)
                     has_more = message.get("more_body", False)
         except TimeoutError:
             cause = f"the body did not arrive in {self._patience:g} seconds (--client-timeout)"

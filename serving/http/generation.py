@@ -10,8 +10,8 @@ from starlette.responses import Response
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
 from jax_engine.serving.chat.conversation import Reply, start_chat
 from jax_engine.serving.chat.tool_calls import CallPiece
-from jax_engine.serving.core.handle import RequestHandle
 from jax_engine.serving.core.logprobs import Entry
+from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import ChatBody, CompletionBody, GenerationBody, prompts_of
 from jax_engine.serving.http.logprobs import LogprobWriter, for_prompt
 from jax_engine.serving.http.offsets import TextOffsets

@@ -8,8 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from jax_engine import PoolingOutput, PoolingRequestOutput
-from jax_engine.serving.core import pooling
-from jax_engine.serving.core.handle import RequestHandle
+from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http import bodies
 from jax_engine.serving.http.responses import Json, json_response
 
@@ -30,7 +29,7 @@ async def encode(handle: RequestHandle, body: bodies.EncodeBody) -> Response:
 
 async def classify(handle: RequestHandle, body: bodies.ClassifyBody) -> Response:
     results = await _encode(handle, body, "classify")
-    labels = pooling.labels_of(handle.llm, body.pooling_params(), len(results[0].outputs.data))
+    labels = handle.service.class_labels(body.pooling_params(), len(results[0].outputs.data))
 
     def item(out: PoolingOutput) -> Json:
         return {"label": labels[out.data.argmax()], "probs": out.probs, "num_classes": len(labels)}
@@ -42,14 +41,14 @@ async def score(handle: RequestHandle, body: bodies.ScoreBody) -> Response:
     queries, documents = (
         [each] if isinstance(each, str) else each for each in (body.queries, body.documents)
     )
-    results = await pooling.score(handle, queries, documents, body.pooling_params())
+    results = await handle.score(queries, documents, body.pooling_params())
     return await _listing(handle, results, lambda out: {"object": "score", "score": out.score})
 
 
 async def rerank(handle: RequestHandle, body: bodies.RerankBody) -> Response:
-    handle.service.claim(handle, max(1, len(body.documents)))
+    handle.claim(len(body.documents))
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    results = await pooling.score(handle, [body.query], texts, body.pooling_params())
+    results = await handle.score([body.query], texts, body.pooling_params())
     scores = [result.outputs.score for result in results]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
     ranked = [
@@ -63,12 +62,9 @@ async def rerank(handle: RequestHandle, body: bodies.RerankBody) -> Response:
 async def _encode(
     handle: RequestHandle, body: bodies.ClassifyBody, task: str | None
 ) -> list[PoolingRequestOutput]:
-    prompts = handle.salted(bodies.prompts_of(handle, "input", body.input))
+    prompts = bodies.prompts_of(handle, "input", body.input)
     params = await handle.prepare(body.pooling_params)
-    return await handle.pool(
-        prompts,
-        lambda: handle.llm.encode(prompts, params, pooling_task=task, priority=handle.priority),
-    )
+    return await handle.pool(handle.llm.encode, prompts, pooling_params=params, pooling_task=task)
 
 
 def _values(output: PoolingOutput, body: bodies.EmbeddingBody) -> Any:

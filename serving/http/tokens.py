@@ -5,7 +5,7 @@ from starlette.responses import Response
 from jax_engine.serving.chat.conversation import render
 from jax_engine.serving.core import limits
 from jax_engine.serving.core.failures import invalid
-from jax_engine.serving.core.handle import RequestHandle
+from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import DetokenizeBody, TokenizeBody
 from jax_engine.serving.http.responses import Json, json_response
 
