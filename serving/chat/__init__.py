@@ -1,1 +1,1 @@
-"""Conversations, reasoning and tool calls, for both protocols."""
+"""Reasoning parsers, tool parsers and the grammars of tool calls. They work on text alone."""

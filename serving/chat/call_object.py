@@ -16,9 +16,9 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CallObject:
-    """With the name first, as models write it, the arguments are known as they come.
+    """An incremental parser of one JSON object, which is a tool call if `name` ends up set.
 
-    Any other object is judged when it ends, and it is a call if `name` is then set.
+    If the name comes first, as models write it, the arguments stream. Otherwise they come last.
     """
 
     def __init__(self, names: Collection[str] | None) -> None:

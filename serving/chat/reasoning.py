@@ -1,13 +1,11 @@
-"""Parts a model's thinking from its answer."""
+"""Separates a model's reasoning from its answer."""
 
 import enum
 from dataclasses import dataclass
 
-from jax_engine.serving.chat.markers import partial_marker
-
 
 class Thinking(enum.Enum):
-    """Where a prompt leaves the model."""
+    """Whether, after the prompt, the model may start reasoning, is reasoning, or has finished."""
 
     OPTIONAL = enum.auto()
     OPEN = enum.auto()
@@ -16,6 +14,8 @@ class Thinking(enum.Enum):
 
 @dataclass(frozen=True)
 class ThoughtMarkers:
+    """The tags around a model's reasoning."""
+
     start: str
     end: str
 
@@ -27,7 +27,7 @@ class ThoughtMarkers:
         return Thinking.OVER if own_words or tail.endswith(self.end) else Thinking.OPTIONAL
 
     def grammar_fields(self, thinking: Thinking) -> dict[str, str]:
-        """Those of StructuredOutputsParams that put the grammar after the thought."""
+        """The fields of StructuredOutputsParams that start the grammar after the reasoning."""
         return {
             Thinking.OPTIONAL: {"thinking_start": self.start, "thinking_end": self.end},
             Thinking.OPEN: {"thinking_end": self.end},
@@ -39,7 +39,7 @@ REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "qwen3"), ThoughtMarkers("<thi
 
 
 class ThoughtReader:
-    """The result does not depend on how the text is cut into pieces."""
+    """A streaming reasoning parser. Its result does not depend on how the text is chunked."""
 
     def __init__(self, markers: ThoughtMarkers, thinking: Thinking) -> None:
         self._markers, self._thinking = markers, thinking
@@ -64,7 +64,7 @@ class ThoughtReader:
         if self._thinking is Thinking.OPEN:
             thought, found, text = text.partition(end)
             if not found:
-                safe = len(thought) if final else partial_marker(thought, end)
+                safe = len(thought) if final else _partial_marker(thought, end)
                 self._held = thought[safe:]
                 return thought[:safe], ""
             self._thinking, self._is_after_thought = Thinking.OVER, True
@@ -72,3 +72,9 @@ class ThoughtReader:
             text = text.lstrip("\n")
             self._is_after_thought = not text
         return thought, text
+
+
+def _partial_marker(text: str, marker: str) -> int:
+    """Where the end of `text` starts to spell `marker`, or the length of `text`."""
+    starts = range(max(0, len(text) - len(marker) + 1), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))

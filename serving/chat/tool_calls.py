@@ -9,6 +9,8 @@ from jax_engine.serving.chat.call_object import CallObject
 
 @dataclass(frozen=True, kw_only=True)
 class CallStyle:
+    """A model family's format for tool calls."""
+
     # With an opener, a call may come anywhere. Without, only before any other text.
     opener: str = ""
     closer: str = ""
@@ -25,7 +27,7 @@ TOOL_CALL_PARSERS = {
 
 @dataclass
 class CallPiece:
-    """A call's first piece has its id and name. The arguments of its pieces add up."""
+    """A tool call's delta. The first has the id and the name, and the arguments concatenate."""
 
     index: int
     id: str | None
@@ -34,7 +36,7 @@ class CallPiece:
 
 
 class CallReader:
-    """The result does not depend on how the text is cut. What is no call stays content."""
+    """A streaming tool parser, whose result is the same for any chunking. The rest is content."""
 
     def __init__(self, style: CallStyle, names: Collection[str], *, parallel: bool) -> None:
         self.calls = 0

@@ -1,4 +1,4 @@
-"""A request's tools, and the grammars, in Lark, that hold a model to them."""
+"""A request's tools, and the grammars, in Lark, that constrain a model to calls of them."""
 
 import json
 import re
@@ -7,33 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_engine.serving.chat.tool_calls import CallStyle
-from jax_engine.serving.core.failures import invalid
 
 _ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = r"/(.|\n)*/"
 _LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # With back references and word boundaries.
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     schema: dict[str, Any]
     is_strict: bool
-
-    @classmethod
-    def read(cls, index: int, given: object) -> "Tool":
-        match given:
-            case {"function": {"name": str(name), **function}, **rest} if (
-                name and rest.get("type", "function") == "function"
-            ):
-                schema = function.get("parameters") or _NO_ARGUMENTS
-                if isinstance(schema, dict):
-                    return cls(name, {**_ANY_OBJECT, **schema}, bool(function.get("strict")))
-        raise invalid(
-            f"tools[{index}] must be a function, with a name and with a JSON schema as parameters",
-            "tools",
-        )
 
 
 def forced_calls(tools: list[Tool], *, parallel: bool) -> str:
@@ -79,9 +65,9 @@ def _call_rule(tools: list[Tool], arguments_key: str, *, all_strict: bool) -> st
 
 
 def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:
-    """Each schema is a document of its own, so its references hold.
+    """Each schema is a document of its own, so its references resolve.
 
-    If it is `lenient`, the keywords that a grammar cannot hold are left to the model.
+    If it is `lenient`, the keywords that a grammar cannot enforce are left to the model.
     """
     settings = {"whitespace_pattern": " ?", "lenient": lenient, "coerce_one_of": lenient}
     schema = _without_lookarounds(schema) if lenient else schema

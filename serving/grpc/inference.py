@@ -12,8 +12,8 @@ from jax_engine import (
     PoolingRequestOutput,
     RequestOutput,
 )
-from jax_engine.serving.chat.conversation import ChatRequest, ReplyReader, start_chat
 from jax_engine.serving.core import limits
+from jax_engine.serving.core.chat import ChatRequest, ReplyReader, start_chat
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.logprobs import Entry, likeliest
 from jax_engine.serving.core.service import PoolingMethod, RequestHandle, Service
@@ -102,14 +102,14 @@ def _chat_request(request: pb.ChatRequest) -> ChatRequest:
         return {"type": "function", "function": {**set_fields(given), "parameters": schema}}
 
     named = {"function": {"name": request.tool_name}} if request.HasField("tool_name") else None
-    return ChatRequest(
+    return ChatRequest.model_construct(
         messages=list(map(message, request.messages)),
         tools=list(map(tool, request.tools)),
         tool_choice=named or request.tool_choice or None,
         parallel_tool_calls=request.parallel_tool_calls
         or not request.HasField("parallel_tool_calls"),
         continue_final_message=request.continue_final_message,
-        template_variables=_json_object("chat_template_kwargs", request.chat_template_kwargs),
+        chat_template_kwargs=_json_object("chat_template_kwargs", request.chat_template_kwargs),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from jax_engine import PoolingParams, SamplingParams
-from jax_engine.serving.chat.conversation import ChatRequest
+from jax_engine.serving.core.chat import ChatRequest
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.service import RequestHandle
 
@@ -106,30 +106,7 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
 
-class Conversation(pydantic.BaseModel):
-    messages: list[dict[str, Any]] = []
-    tools: list[Any] = []
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
-
-    def chat_request(self) -> ChatRequest:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return ChatRequest(
-            messages=self.messages,
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            template_variables={**effort, **self.chat_template_kwargs},
-        )
-
-
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, ChatRequest):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -146,7 +123,7 @@ class ChatBody(GenerationBody, Conversation):
         return fields
 
 
-class TokenizeBody(Body, Conversation):
+class TokenizeBody(Body, ChatRequest):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from starlette.responses import Response
 
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
-from jax_engine.serving.chat.conversation import Reply, start_chat
 from jax_engine.serving.chat.tool_calls import CallPiece
+from jax_engine.serving.core.chat import Reply, start_chat
 from jax_engine.serving.core.logprobs import Entry
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import ChatBody, CompletionBody, GenerationBody, prompts_of
@@ -68,7 +68,7 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
 async def chat(handle: RequestHandle, body: ChatBody) -> Response:
     stream, readers = await start_chat(
         handle,
-        body.chat_request(),
+        body,
         body.sampling(),
         add_special_tokens=body.add_special_tokens,
         truncate_prompt_tokens=body.truncate_prompt_tokens,

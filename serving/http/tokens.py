@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from jax_engine.serving.chat.conversation import render
 from jax_engine.serving.core import limits
+from jax_engine.serving.core.chat import render
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import DetokenizeBody, TokenizeBody
@@ -15,7 +15,7 @@ async def tokenize(handle: RequestHandle, body: TokenizeBody) -> Response:
     body.other_fields()
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
-    text = await render(handle, body.chat_request()) if body.prompt is None else body.prompt
+    text = await render(handle, body) if body.prompt is None else body.prompt
     limits.check_conversion(text, handle.llm.max_model_len)
     adds = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     ids = await handle.llm.tokenize(text, add_special_tokens=adds)

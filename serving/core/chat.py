@@ -1,7 +1,9 @@
 """From a chat request to a prompt and a grammar, and from the output to a reply."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+import pydantic
 
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
 from jax_engine.serving.chat import tools as grammars
@@ -23,22 +25,25 @@ _NOT_TEMPLATE_VARIABLES = {
     *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-@dataclass(kw_only=True)
-class ChatRequest:
-    messages: list[dict[str, Any]]  # As OpenAI has them, and so are the tools and the choice.
-    tools: list[Any] = field(default_factory=list)
+class ChatRequest(pydantic.BaseModel):
+    """The fields of OpenAI's chat request that decide the prompt and the tool calls."""
+
+    messages: list[dict[str, Any]] = []
+    tools: list[Any] = []
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    template_variables: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
 
 
 @dataclass
 class Reply:
-    """What a sample has added."""
+    """A delta of one sample, split into content, reasoning and tool calls."""
 
     content: str
     reasoning: str
@@ -48,7 +53,7 @@ class Reply:
 
 @dataclass
 class ReplyReader:
-    """Reads one sample."""
+    """Runs the reasoning parser and the tool parser over one sample's deltas."""
 
     thoughts: ThoughtReader | None = None
     calls: CallReader | None = None
@@ -73,10 +78,10 @@ class ReplyReader:
 async def start_chat(
     handle: RequestHandle, request: ChatRequest, sampling: Sampling, **encoding: Any
 ) -> tuple[OutputStream[RequestOutput], list[ReplyReader]]:
-    """Returns a reader for each sample."""
+    """Starts generating. Returns the outputs, and a parser for each sample."""
 
     def plan() -> tuple[list[Tool], CallStyle | None, dict[str, Any] | None]:
-        tools = [Tool.read(index, tool) for index, tool in enumerate(request.tools)]
+        tools = [_read_tool(index, tool) for index, tool in enumerate(request.tools)]
         return tools, *_plan_calls(handle, request, tools, sampling.get("structured_outputs"))
 
     tools, style, structure = await handle.prepare(plan)
@@ -85,8 +90,8 @@ async def start_chat(
     markers = REASONING_PARSERS.get(handle.options.reasoning_parser or "")
     needed = [style.opener, style.closer] if style else []
     if markers is not None:
-        own_words = request.continue_final_message and request.messages[-1].get("content")
-        thinking = markers.after(prompt, str(own_words or ""))
+        prefill = request.continue_final_message and request.messages[-1].get("content")
+        thinking = markers.after(prompt, str(prefill or ""))
         structure = structure and {**markers.grammar_fields(thinking), **structure}
         needed += [markers.start, markers.end]
     fields = {"max_tokens": None, **sampling, "structured_outputs": structure}
@@ -107,7 +112,8 @@ async def start_chat(
 
 
 async def render(handle: RequestHandle, request: ChatRequest) -> str:
-    variables = request.template_variables
+    effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    variables = effort | request.chat_template_kwargs
     if reserved := variables.keys() & _NOT_TEMPLATE_VARIABLES:
         raise invalid(f"chat_template_kwargs cannot set {min(reserved)!r}", "chat_template_kwargs")
     template = str(handle.options.chat_template or handle.llm.get_tokenizer().chat_template)
@@ -121,6 +127,20 @@ async def render(handle: RequestHandle, request: ChatRequest) -> str:
         tools=request.tools or None,
         chat_template_kwargs=variables,
         split_special_tokens=handle.options.split_special_tokens,
+    )
+
+
+def _read_tool(index: int, given: object) -> Tool:
+    match given:
+        case {"function": {"name": str(name), **function}, **rest} if (
+            name and rest.get("type", "function") == "function"
+        ):
+            schema = function.get("parameters") or _NO_ARGUMENTS
+            if isinstance(schema, dict):
+                return Tool(name, {"type": "object", **schema}, bool(function.get("strict")))
+    raise invalid(
+        f"tools[{index}] must be a function, with a name and with a JSON schema as parameters",
+        "tools",
     )
 
 
@@ -142,7 +162,7 @@ def _plan_calls(
         raise invalid("tool_choice asks for a tool that is not in tools", "tool_choice")
     if structure is not None and _schema_of(structure) is None:
         raise invalid("a required tool call excludes structured_outputs", "tool_choice")
-    # A response_format is for an answer, and this reply is to have none.
+    # response_format applies to content, and a forced call has none.
     return BARE, {"grammar": grammars.forced_calls(tools, parallel=parallel)}
 
 
