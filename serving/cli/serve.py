@@ -27,8 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     peers = jax_engine.EngineOptions.from_keywords(**engine_options).peers()
     with exits.needing_serve_extra():
         from jax_engine.serving.core.service import Service
-        from jax_engine.serving.follower import FollowerServer
-        from jax_engine.serving.lifecycle import Server
+        from jax_engine.serving.lifecycle import FollowerServer, Server
 
     model, timeout = arguments.model, options.step_timeout
     server: Server | FollowerServer

@@ -1,1 +1,1 @@
-"""The one request path behind both protocols, and the life of the process."""
+"""The request path that HTTP and gRPC share."""

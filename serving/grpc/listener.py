@@ -15,6 +15,8 @@ from jax_engine.serving.core.service import Service
 from jax_engine.serving.grpc import inference, vllm_engine
 from jax_engine.serving.grpc.methods import KeyCheck, add_service
 
+Listener = contextlib.AbstractAsyncContextManager[int]  # Yields the port.
+
 LIVENESS = "liveness"
 _SERVICES = (inference.DESCRIPTOR.full_name, vllm_engine.DESCRIPTOR.full_name)
 _FLUSH_SECONDS = 1
@@ -28,7 +30,7 @@ _SETTINGS = [
 
 
 class Health:
-    """The standard health service. Every name tells of readiness, except "liveness"."""
+    """The standard health service. Every name reports readiness, except "liveness"."""
 
     def __init__(self) -> None:
         self.servicer: Any = health.aio.HealthServicer()
@@ -40,8 +42,7 @@ class Health:
             await self.servicer.set(name, states.SERVING if is_well else states.NOT_SERVING)
 
 
-def listen(service: Service, status: Health) -> contextlib.AbstractAsyncContextManager[int]:
-    """Yields the port."""
+def listen(service: Service, status: Health) -> Listener:
     options = service.options
     server = grpc.aio.server(
         interceptors=[KeyCheck(service)],
@@ -59,9 +60,7 @@ def listen(service: Service, status: Health) -> contextlib.AbstractAsyncContextM
     return _running(server, status, options.host, options.grpc_port, _credentials(options))
 
 
-def listen_for_probes(
-    host: str, port: int, status: Health
-) -> contextlib.AbstractAsyncContextManager[int]:
+def listen_for_probes(host: str, port: int, status: Health) -> Listener:
     """Kubernetes' gRPC probes cannot speak TLS."""
     settings = [*_SETTINGS, ("grpc.max_receive_message_length", _PROBE_BYTES)]
     return _running(grpc.aio.server(options=settings), status, host, port, None)
