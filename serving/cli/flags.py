@@ -29,11 +29,11 @@ _FLAG = re.compile(r"--[a-z][\w-]*(?==|\Z)")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser, "engine options", EngineOptions, _ENGINE, _helps(EngineOptions))
+    _add_flags(parser, "engine options", EngineOptions, _ENGINE)
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser, "server options", ServerOptions, _SERVER, _helps(ServerOptions))
+    _add_flags(parser, "server options", ServerOptions, _SERVER)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,10 +82,6 @@ def server_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return _given(arguments, _SERVER)
 
 
-def _helps(definition: Any) -> dict[str, str]:
-    return {field.name: field.metadata["help"] for field in dataclasses.fields(definition)}
-
-
 def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
     items = vars(arguments).items()
     return {name.removeprefix(prefix): value for name, value in items if name.startswith(prefix)}
@@ -94,10 +90,12 @@ def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
 def _add_flags(
     parser: argparse.ArgumentParser,
     title: str,
-    definition: type,
+    definition: Any,
     prefix: str,
-    helps: dict[str, str],
+    helps: dict[str, str] | None = None,
 ) -> None:
+    """Without `helps`, every field gets a flag, with the help in its metadata."""
+    helps = helps or {each.name: each.metadata["help"] for each in dataclasses.fields(definition)}
     group = parser.add_argument_group(title)
     hints = typing.get_type_hints(definition)
     for name, help_text in helps.items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jax_engine
-from jax_engine.serving.cli import bench, convert, doctor, exits, flags, plan, serve, text
+from jax_engine.serving.cli import bench, exits, flags, serve, text, tools
 
 _COMMANDS = {
     "generate": (
@@ -16,27 +16,25 @@ _COMMANDS = {
         text.generate,
     ),
     "chat": ("Talk with a model", text.add_chat_arguments, text.chat),
-    "serve": ("Serve a model over gRPC and HTTP", serve.add_arguments, serve.run),
+    "serve": ("Serve a model over gRPC and HTTP", flags.add_server_flags, serve.run),
     "plan": (
         "Tell whether a model fits, and how fast it could be",
-        plan.add_arguments,
-        plan.run,
+        tools.add_plan_arguments,
+        tools.plan,
     ),
-    "convert": (
-        "Write a model as an Orbax checkpoint",
-        convert.add_arguments,
-        convert.run,
-    ),
+    "convert": ("Write a model as an Orbax checkpoint", tools.add_convert_arguments, tools.convert),
     "bench": ("Measure throughput or latency", bench.add_arguments, bench.run),
     "doctor": (
         "Show versions, devices and kernels, and the cure for each fault",
-        doctor.add_arguments,
-        doctor.run,
+        tools.add_doctor_arguments,
+        tools.doctor,
     ),
 }
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that reports an error in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jax-engine: error: {message} (see `{self.prog} --help`)\n")
 

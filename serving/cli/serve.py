@@ -16,10 +16,6 @@ from jax_engine.serving.cli import exits, flags
 from jax_engine.serving.core.options import ServerOptions
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_server_flags(parser)
-
-
 def run(arguments: argparse.Namespace) -> None:
     options = ServerOptions(**flags.server_options(arguments))
     engine_options = flags.engine_options(arguments)
@@ -43,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    _share_the_process()
+    _tune_process()
     loop = asyncio.new_event_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, server.stop)
@@ -59,10 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
         service.llm.close()
 
 
-def _share_the_process() -> None:
-    # The engine's thread waits this long for the GIL, several times a step, behind a busy one.
+def _tune_process() -> None:
+    # Behind a busy thread, the engine's thread waits this long for the GIL several times a step.
     sys.setswitchinterval(0.0005)
-    # Connections must not use up the files before their deadlines close them.
+    # Connections must not use up the file descriptors before their timeouts close them.
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

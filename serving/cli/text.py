@@ -9,7 +9,7 @@ from typing import Any
 
 import jax_engine
 from jax_engine import InvalidInputError, JaxEngineError, RequestOutput, SamplingParams
-from jax_engine.serving.cli import flags
+from jax_engine.serving.cli import exits, flags
 from jax_engine.serving.cli.files import command as files
 
 _DEFAULT_MAX_TOKENS = 512
@@ -63,16 +63,14 @@ def chat(arguments: argparse.Namespace) -> None:
         for line in _user_lines():
             asked = [*history, {"role": "user", "content": line}]
             try:
-                history = [
-                    *asked,
-                    {"role": "assistant", "content": _print(llm.stream(asked, params))},
-                ]
+                answer = _print(llm.stream(asked, params))
+                history = [*asked, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 continue  # Ends this answer, and not the conversation.
             except InvalidInputError as error:
                 if not sys.stdin.isatty():
                     raise
-                print(f"jax-engine: error: {error}", file=sys.stderr)
+                exits.report(error)
 
 
 def _sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from jax_engine.serving.core.logprobs import for_json
 
 BAD_LINES, FAILED_LINES = 2, 1
 # The options that a resumed run must keep. The others may change, as after running out of memory.
-_DECISIVE = (
+_AFFECT_RESULTS = (
     *("revision", "tokenizer", "tokenizer_revision", "lora", "hf_overrides", "seed", "dtype"),
     *("quantization", "kv_cache_dtype", "generation_config", "override_generation_config"),
     *("logprobs_mode", "skip_tokenizer_init"),
@@ -39,33 +39,35 @@ def run(arguments: argparse.Namespace, sampling: dict[str, Any]) -> int:
     lines = dict(_with_keys(read_lines(arguments.input)))
     folder = Path(arguments.model).expanduser()
     model = str(folder.resolve()) if folder.is_dir() else arguments.model
-    decisive = [getattr(options, name) for name in _DECISIVE]
-    settings = _digest(model, decisive, options.load_format == "dummy", sampling, arguments.chat)
+    fixed = [getattr(options, name) for name in _AFFECT_RESULTS]
+    settings = _digest(model, fixed, options.load_format == "dummy", sampling, arguments.chat)
 
     with open_results(arguments.output, settings) as results:
         if done := lines.keys() & results.done:
-            _tell(f"{arguments.output} already has {len(done)} of the {len(lines)} results")
+            _log(f"{arguments.output} already has {len(done)} of the {len(lines)} results")
         if stale := results.done - done:
-            _tell(f"it also has {len(stale)} for lines that have since changed; they are kept")
+            _log(f"it also has {len(stale)} for lines that have since changed; they are kept")
         if not (open_lines := {key: line for key, line in lines.items() if key not in done}):
             return 0
         llm = jax_engine.AsyncLLM(arguments.model, **engine_options)
         try:
             if arguments.output not in (None, "-"):
-                results.keep_to(model_digest(arguments.model, options))
+                results.set_model(model_digest(arguments.model, options))
             params = dataclasses.replace(llm.get_default_sampling_params(), **sampling)
             with tqdm(total=len(lines), initial=len(done), unit="prompt", disable=None) as bar:
-                job = _Job(arguments, options.seed, llm, params, results, bar)
-                asyncio.run(job.run(iter(open_lines.items())))
+                runner = _BatchRunner(arguments, options.seed, llm, params, results, bar)
+                asyncio.run(runner.run(iter(open_lines.items())))
         finally:
             llm.close()
-    if job.failures:
-        _tell(f"{len(job.failures)} of {len(lines)} lines have no result")
-    return max(job.failures, default=0)
+    if runner.failures:
+        _log(f"{len(runner.failures)} of {len(lines)} lines have no result")
+    return max(runner.failures, default=0)
 
 
 @dataclasses.dataclass
-class _Job:
+class _BatchRunner:
+    """Runs the lines concurrently, and writes each result as it finishes."""
+
     arguments: argparse.Namespace
     seed: int | None
     llm: "jax_engine.AsyncLLM"
@@ -84,22 +86,25 @@ class _Job:
                     self._fail(line, str(error).removeprefix("prompt 0: "), BAD_LINES)
                 self.bar.update()
 
-        # Twice what runs at once, so that a place is never left empty.
+        # Twice what runs at once, so that the batch is always full.
         await asyncio.gather(*(work() for _ in range(2 * self.llm.info.max_num_seqs)))
 
     async def _answer(self, key: str, line: Line) -> None:
-        task = parse(line, as_chat=self.arguments.chat)
-        for name in task.unused_keys:
+        request = parse(line, as_chat=self.arguments.chat)
+        for name in request.unused_keys:
             if name not in self.unused_keys:
                 self.unused_keys.add(name)
-                _tell(f"the key {name!r} is no sampling parameter, and is only copied")
-        # A seed that follows from the line gives the same result after an interruption.
+                _log(f"the key {name!r} is no sampling parameter, and is only copied")
+        # A seed derived from the line gives the same result after an interruption.
         seed = None if self.seed is None else int(_digest(self.seed, key), 16)
-        params, prompt = task.params(self.params, seed), task.prompt
-        if task.chat_options:
-            prompt = await self.llm.render_chat(prompt, **task.chat_options)
+        params, prompt = request.params(self.params, seed), request.prompt
+        if request.chat_options:
+            prompt = await self.llm.render_chat(prompt, **request.chat_options)
         with await self.llm.submit(
-            prompt, params, add_special_tokens=not task.chat_options, cache_salt=task.cache_salt
+            prompt,
+            params,
+            add_special_tokens=not request.chat_options,
+            cache_salt=request.cache_salt,
         ) as stream:
             [result] = await stream.finish()
         if cause := next((each.error for each in result.outputs if each.error), None):
@@ -107,15 +112,15 @@ class _Job:
             return
         whole = dataclasses.asdict(result, dict_factory=_for_json)
         own = {name: each for name, each in whole.items() if name in ("outputs", "prompt_logprobs")}
-        self.results.write(line.number, key, {"input": task.given, **own})
+        self.results.write(line.number, key, {"input": request.given, **own})
 
     def _fail(self, line: Line, cause: str, status: int) -> None:
         self.failures.append(status)
-        _tell(f"error: {self.arguments.input}, line {line.number}: {cause}")
+        _log(f"error: {self.arguments.input}, line {line.number}: {cause}")
 
 
 def _with_keys(lines: list[Line]) -> Iterator[tuple[str, Line]]:
-    """A key outlasts edits of other lines, and tells a line's repeats apart."""
+    """A key survives edits to other lines, and tells a line's repeats apart."""
     seen = collections.Counter[str]()
     for line in lines:
         seen[line.text] += 1
@@ -131,5 +136,5 @@ def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return given | {"logprob": for_json(given["logprob"])} if "logprob" in given else given
 
 
-def _tell(message: str) -> None:
+def _log(message: str) -> None:
     tqdm.write(f"jax-engine: {message}", sys.stderr)

@@ -24,12 +24,16 @@ codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
 class Line(NamedTuple):
+    """A line of the input file."""
+
     number: int
     text: str
     is_json: bool
 
 
-class Task(NamedTuple):
+class LineRequest(NamedTuple):
+    """The prompt and the parameters that a line asks for."""
+
     given: Any  # The line's text, or its JSON value.
     prompt: Any  # As the engine takes it. A list is a conversation.
     sampling: dict[str, Any]
@@ -65,7 +69,7 @@ def read_lines(name: str) -> list[Line]:
     return [Line(number, each, is_json) for number, each in lines]
 
 
-def parse(line: Line, *, as_chat: bool) -> Task:
+def parse(line: Line, *, as_chat: bool) -> LineRequest:
     if _DAMAGE.search(line.text):
         raise InvalidInputError("it is not valid Unicode: save the file as UTF-8")
     try:
@@ -93,7 +97,7 @@ def parse(line: Line, *, as_chat: bool) -> Task:
         if isinstance(prompt, list) and isinstance(fields.get(key), kind)
     }
     unused = [key for key in fields if key not in _PROMPT_KEYS]
-    return Task(given, prompt, sampling, chat_options, salt, unused)
+    return LineRequest(given, prompt, sampling, chat_options, salt, unused)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

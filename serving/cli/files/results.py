@@ -16,14 +16,16 @@ _START = b'{"line": '
 
 
 class ResultFile:
+    """The JSONL output, from which an interrupted run resumes."""
+
     def __init__(self, file: BinaryIO, name: str, settings: str) -> None:
         self.done: set[str] = set()  # The keys of the results that it has.
         self._file, self._name, self._settings = file, name, settings
         self._models: set[str] = set()  # The digests in those results.
         self._model: dict[str, str] = {}
 
-    def keep_to(self, model: str) -> None:
-        """`model` is a digest of the model's files."""
+    def set_model(self, model: str) -> None:
+        """Refuses to mix results of different models. `model` is a digest of the model's files."""
         if self._models - {model}:
             raise InvalidInputError(
                 f"{self._name} has results of another model, as the files under this name have "
@@ -45,20 +47,20 @@ class ResultFile:
             raise JaxEngineError(f"cannot write {self._name}: {error.strerror}") from None
 
     def resume(self) -> None:
-        """Nothing is removed but the start of a result that was cut off."""
+        """Reads the results of earlier runs. It removes only a last one that was cut off."""
         with os.fdopen(os.dup(self._file.fileno()), "rb") as earlier:
             earlier.seek(end := 0)
             last = b"\n"
             for number, text in enumerate(earlier, 1):
-                if not self._note(text, number):
+                if not self._read_record(text, number):
                     self._file.truncate(end)
                     break
                 end, last = end + len(text), text
         if not last.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def _note(self, text: bytes, number: int) -> bool:
-        """False if it was cut off."""
+    def _read_record(self, text: bytes, number: int) -> bool:
+        """Returns False if the record was cut off."""
         if not text.strip():
             return True
         try:
@@ -84,7 +86,7 @@ class ResultFile:
 
 @contextlib.contextmanager
 def open_results(name: str | None, settings: str) -> Iterator[ResultFile]:
-    """`settings` is a digest of what the results depend on, but for their own lines."""
+    """`settings` is a digest of what the results depend on, apart from the input lines."""
     if name in (None, "-"):
         yield ResultFile(sys.stdout.buffer, "standard output", settings)
         return
