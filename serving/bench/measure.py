@@ -8,51 +8,47 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jax_engine import (
-    InvalidInputError,
-    JaxEngineError,
-    RequestOutput,
-    SamplingParams,
-    TokensPrompt,
-)
+from jax_engine import InvalidInputError, JaxEngineError, SamplingParams, TokensPrompt
 from jax_engine.serving.bench.workloads import TEXT_COUNTS, BenchRequest, Workload, texts
 
 if TYPE_CHECKING:
     from jax_engine import LLM
 
+Row = dict[str, object]  # A row of the report.
+
 PERCENTILES = (10, 50, 90, 99)
 
 
-def time_jobs(llm: "LLM", jobs: list[BenchRequest]) -> float:
+def time_requests(llm: "LLM", requests: list[BenchRequest]) -> float:
     """The wall time of one whole `generate` call."""
-    arguments = _arguments(llm, jobs)
+    arguments = _arguments(llm, requests)
     start = time.perf_counter()
     results = llm.generate(*arguments, use_tqdm=False)
     seconds = time.perf_counter() - start
-    _require_success(results)
+    _require_success(result.outputs[0].error for result in results)
     return seconds
 
 
-def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[dict[str, object]]:
-    """Workloads take turns, so that a slow spell of the machine falls on them all."""
+def throughput(llm: "LLM", workloads: dict[str, Workload], runs: int) -> list[Row]:
+    """Workloads alternate, so that a slow spell of the machine affects them all."""
     rng, vocab = random.Random(0), llm.info.vocab_size
     samples = {name: workload(rng, vocab) for name, workload in workloads.items()}
-    for jobs in samples.values():
-        _arguments(llm, jobs)
+    for requests in samples.values():
+        _arguments(llm, requests)
     times: dict[str, list[float]] = {name: [] for name in workloads}
     for _ in range(runs):
         for name, workload in workloads.items():
-            times[name].append(time_jobs(llm, workload(rng, vocab)))
-    return [throughput_row(name, jobs, times[name]) for name, jobs in samples.items()]
+            times[name].append(time_requests(llm, workload(rng, vocab)))
+    return [throughput_row(name, requests, times[name]) for name, requests in samples.items()]
 
 
-def throughput_row(name: str, jobs: list[BenchRequest], runs: list[float]) -> dict[str, object]:
+def throughput_row(name: str, requests: list[BenchRequest], runs: list[float]) -> Row:
     seconds = statistics.median(runs)
-    tokens_in = sum(len(job.prompt) for job in jobs)
-    tokens_out = sum(job.params["max_tokens"] for job in jobs)
+    tokens_in = sum(len(request.prompt) for request in requests)
+    tokens_out = sum(request.params["max_tokens"] for request in requests)
     return {
         "workload": name,
-        "requests": len(jobs),
+        "requests": len(requests),
         "tokens_in": tokens_in,
         "tokens_out": tokens_out,
         "seconds": seconds,
@@ -62,7 +58,7 @@ def throughput_row(name: str, jobs: list[BenchRequest], runs: list[float]) -> di
     }
 
 
-def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[dict[str, object]]:
+def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[Row]:
     """The time includes tokenizing."""
     rng = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in names}
@@ -73,8 +69,7 @@ def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[dict
         results = llm.encode(prompts, truncate_prompt_tokens=-1, use_tqdm=False)
         times[name].append(time.perf_counter() - start)
         tokens[name] = sum(len(result.prompt_token_ids) for result in results)
-        if error := next((result.error for result in results if result.error), None):
-            raise JaxEngineError(f"a benchmark request failed: {error}")
+        _require_success(result.error for result in results)
     return [
         {
             "workload": name,
@@ -88,7 +83,7 @@ def pooling_throughput(llm: "LLM", names: Iterable[str], runs: int) -> list[dict
     ]
 
 
-def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]]:
+def latency(llm: "LLM", workload: Workload, runs: int) -> list[Row]:
     """Percentiles over every request of every run."""
     rng = random.Random(0)
     first: list[float] = []
@@ -100,7 +95,7 @@ def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]
         start = time.perf_counter()
         for result in llm.stream(*arguments):
             now = time.perf_counter()
-            _require_success([result])
+            _require_success([result.outputs[0].error])
             gaps = between if result.request_id in latest else first
             gaps.append(now - latest.get(result.request_id, start))
             latest[result.request_id] = now
@@ -117,8 +112,8 @@ def latency(llm: "LLM", workload: Workload, runs: int) -> list[dict[str, object]
     ]
 
 
-def require_room(jobs: list[BenchRequest], max_model_len: int) -> None:
-    longest = max(len(job.prompt) + job.params["max_tokens"] for job in jobs)
+def require_room(requests: list[BenchRequest], max_model_len: int) -> None:
+    longest = max(len(request.prompt) + request.params["max_tokens"] for request in requests)
     if longest > max_model_len:  # The output would be cut short, and the rate overstated.
         raise InvalidInputError(
             f"the workload needs {longest} tokens, but max_model_len is {max_model_len}"
@@ -126,14 +121,14 @@ def require_room(jobs: list[BenchRequest], max_model_len: int) -> None:
 
 
 def _arguments(
-    llm: "LLM", jobs: list[BenchRequest]
+    llm: "LLM", requests: list[BenchRequest]
 ) -> tuple[list[TokensPrompt], list[SamplingParams]]:
-    require_room(jobs, llm.max_model_len)
-    prompts = [TokensPrompt(prompt_token_ids=job.prompt) for job in jobs]
-    return prompts, [SamplingParams(**job.params) for job in jobs]
+    require_room(requests, llm.max_model_len)
+    prompts = [TokensPrompt(prompt_token_ids=request.prompt) for request in requests]
+    return prompts, [SamplingParams(**request.params) for request in requests]
 
 
-def _require_success(results: Iterable[RequestOutput]) -> None:
-    for result in results:
-        if (error := result.outputs[0].error) is not None:
+def _require_success(errors: Iterable[str | None]) -> None:
+    for error in errors:
+        if error is not None:
             raise JaxEngineError(f"a benchmark request failed: {error}")

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class BenchRequest(NamedTuple):
+    """One request of a workload."""
+
     prompt: list[int]
     # SamplingParams fields, which vLLM takes too. End-of-text is always ignored.
     params: dict[str, Any]
@@ -24,19 +26,16 @@ def uniform(requests: int, tokens_in: int, tokens_out: int, params: dict[str, An
 
 
 def _mixed(rng: random.Random, vocab: int) -> list[BenchRequest]:
-    """48 requests of 16 to 768 tokens, every other one behind the same 256."""
+    """48 requests of 16 to 768 tokens, every other one with a shared prefix of 256."""
     lengths = random.Random(0)  # The same in every run.
     shared = _ids(rng, vocab, 256)
-    jobs = []
+    requests = []
     for index in range(48):
         prefix = shared if index % 2 else []
         prompt = prefix + _ids(rng, vocab, lengths.randint(16, 768 - len(prefix)))
-        jobs.append(
-            BenchRequest(
-                prompt, {"top_p": 0.9, "max_tokens": lengths.randint(8, 192), "ignore_eos": True}
-            )
-        )
-    return jobs
+        params = {"top_p": 0.9, "max_tokens": lengths.randint(8, 192), "ignore_eos": True}
+        requests.append(BenchRequest(prompt, params))
+    return requests
 
 
 def _ids(rng: random.Random, vocab: int, count: int) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 import jax_engine
 from jax_engine import InvalidInputError
 from jax_engine.serving.bench import measure
+from jax_engine.serving.bench.measure import Row
 from jax_engine.serving.bench.workloads import GREEDY, TEXT_COUNTS, WORKLOADS, Workload, uniform
 from jax_engine.serving.cli import exits, flags
 from jax_engine.serving.core.options import read_keys
@@ -39,18 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    wants_latency = arguments.input_len or arguments.output_len or arguments.batch_size
-    if wants_latency and arguments.workload:
-        raise InvalidInputError("--workload excludes --input-len, --output-len and --batch-size")
+    custom = None  # One shape, whose latency is wanted.
+    if arguments.input_len or arguments.output_len or arguments.batch_size:
+        if arguments.workload:
+            raise InvalidInputError(
+                "--workload excludes --input-len, --output-len and --batch-size"
+            )
+        shape = arguments.batch_size or 1, arguments.input_len or 128, arguments.output_len or 128
+        custom = uniform(*shape, GREEDY)
     if arguments.server is not None:
-        rows = asyncio.run(_measure_server(arguments, bool(wants_latency)))
+        rows = asyncio.run(_measure_server(arguments, custom))
         served = {"model": arguments.model, "server": arguments.server, "results": rows}
         print(json.dumps(served, indent=2) if arguments.json else "\n".join(_table(rows)))
         return
     if arguments.api_key or arguments.ca_file or arguments.max_concurrency:
         raise InvalidInputError("--api-key, --ca-file and --max-concurrency need --server")
     with jax_engine.LLM(arguments.model, **flags.engine_options(arguments)) as llm:
-        results = _measure(llm, arguments, bool(wants_latency))
+        results = _measure(llm, arguments, custom)
         report = {
             "model": arguments.model,
             **dataclasses.asdict(llm.info),
@@ -63,43 +69,36 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _measure(
-    llm: "jax_engine.LLM", arguments: argparse.Namespace, wants_latency: bool
-) -> list[dict[str, object]]:
+    llm: "jax_engine.LLM", arguments: argparse.Namespace, custom: Workload | None
+) -> list[Row]:
     pools = "generate" not in llm.supported_tasks
     offered = TEXT_COUNTS if pools else WORKLOADS
-    if (pools and wants_latency) or not set(arguments.workload or ()) <= offered.keys():
+    if (pools and custom) or not set(arguments.workload or ()) <= offered.keys():
         raise InvalidInputError(f"this model's workloads are: {', '.join(offered)}")
     llm.warmup()
     if pools:
         return measure.pooling_throughput(llm, arguments.workload or ["embed"], arguments.runs)
     measure.throughput(llm, {"warm-up": uniform(2, 1, 1, GREEDY)}, runs=1)
-    if wants_latency:
-        return measure.latency(llm, _one_shape(arguments), arguments.runs)
+    if custom is not None:
+        return measure.latency(llm, custom, arguments.runs)
     chosen = {name: WORKLOADS[name] for name in arguments.workload or WORKLOADS}
     return measure.throughput(llm, chosen, arguments.runs)
 
 
-async def _measure_server(
-    arguments: argparse.Namespace, wants_latency: bool
-) -> list[dict[str, object]]:
+async def _measure_server(arguments: argparse.Namespace, custom: Workload | None) -> list[Row]:
     with exits.needing_serve_extra():
-        from jax_engine.serving.bench import remote, served
+        from jax_engine.serving.bench import remote
     if given := flags.engine_options(arguments):
         raise InvalidInputError(f"{min(given)} is for the server to set, so --server excludes it")
     if not set(arguments.workload or ()) <= WORKLOADS.keys():
         raise InvalidInputError(f"a server's workloads are: {', '.join(WORKLOADS)}")
     chosen = {name: WORKLOADS[name] for name in arguments.workload or WORKLOADS}
-    if wants_latency:
-        chosen = {"custom": _one_shape(arguments)}
+    if custom is not None:
+        chosen = {"custom": custom}
     keys = read_keys(arguments.api_key and [arguments.api_key])
     key = keys[0] if keys else None
     async with remote.connect(arguments.server, arguments.model, key, arguments.ca_file) as server:
-        return await served.measure(server, chosen, arguments.runs, arguments.max_concurrency)
-
-
-def _one_shape(arguments: argparse.Namespace) -> Workload:
-    shape = arguments.batch_size or 1, arguments.input_len or 128, arguments.output_len or 128
-    return uniform(*shape, GREEDY)
+        return await remote.measure(server, chosen, arguments.runs, arguments.max_concurrency)
 
 
 def _count(text: str) -> int:
@@ -113,7 +112,7 @@ def _peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _table(results: list[dict[str, Any]]) -> list[str]:
+def _table(results: list[Row]) -> list[str]:
     def cell(value: object) -> str:
         return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
 
