@@ -2,11 +2,11 @@
 
 from jax_engine import Logprob
 
-Entry = dict[int, Logprob]
+PositionLogprobs = dict[int, Logprob]  # At one position, by token id.
 
 
-def likeliest(entry: Entry, count: int) -> list[tuple[int, Logprob]]:
-    """An entry also holds the chosen token, wherever it ranks. A count of -1 takes them all."""
+def likeliest(entry: PositionLogprobs, count: int) -> list[tuple[int, Logprob]]:
+    """The top `count`, or all for -1. The input also has the chosen token, whatever its rank."""
     ranked = sorted(entry.items(), key=lambda item: item[1].rank)
     return ranked if count < 0 else ranked[:count]
 

@@ -18,6 +18,8 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
+    """The Prometheus registry, and the collector of the engine's gauges."""
+
     def __init__(self, model_name: str) -> None:
         self.llm: AsyncLLM | None = None
         self.labels = labels = {"model_name": model_name, "engine": "0"}
@@ -79,7 +81,7 @@ class Metrics(Collector):
 
 
 class Recorder:
-    """Follows the outputs of one call, as the engine delivers them."""
+    """Records one request's metrics as the engine delivers its outputs."""
 
     def __init__(self, metrics: Metrics, arrival: float) -> None:
         self._metrics, self._arrival = metrics, arrival

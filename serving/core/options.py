@@ -21,6 +21,8 @@ def _option(default: Any, help: str, *, low: float = 0, high: float = math.inf) 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ServerOptions:
+    """The options of `jax-engine serve`, beside the engine's."""
+
     host: str = _option("127.0.0.1", "The address to listen on")
     port: int = _option(8000, "The HTTP port; 0 picks a free one", high=65535)
     grpc_port: int = _option(50051, "The gRPC port; 0 picks a free one", high=65535)
@@ -85,7 +87,7 @@ class ServerOptions:
 def read_keys(given: list[str] | None) -> list[str] | None:
     keys = given or [os.environ[name] for name in KEY_VARIABLES if name in os.environ][:1]
     keys = [key.strip() for key in keys]  # A secret made from a file often ends in a line break.
-    # An empty key is more likely a secret that went missing than a wish for an open server.
+    # An empty key more likely means a missing secret than an open server.
     if not all(key and key.isascii() and key.isprintable() for key in keys):
         raise InvalidInputError("an API key must be printable ASCII, and not empty")
     return keys or None

@@ -15,7 +15,7 @@ from jax_engine import (
 from jax_engine.serving.core import limits
 from jax_engine.serving.core.chat import ChatRequest, ReplyReader, start_chat
 from jax_engine.serving.core.failures import invalid
-from jax_engine.serving.core.logprobs import Entry, likeliest
+from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
 from jax_engine.serving.core.service import PoolingMethod, RequestHandle, Service
 from jax_engine.serving.grpc.methods import set_fields
 from jax_engine.serving.v1 import inference_pb2 as pb
@@ -24,13 +24,15 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
 class Inference:
+    """The servicer of the engine's own API, which takes and returns text."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
     async def Generate(
         self, request: pb.GenerateRequest, handle: RequestHandle
     ) -> AsyncIterator[pb.Chunk]:
-        _schedule(request, handle)
+        _set_salt_and_priority(request, handle)
         prompt, sampling = await handle.prepare(
             lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
         )
@@ -40,7 +42,7 @@ class Inference:
             yield chunk
 
     async def Chat(self, request: pb.ChatRequest, handle: RequestHandle) -> AsyncIterator[pb.Chunk]:
-        _schedule(request, handle)
+        _set_salt_and_priority(request, handle)
         chat, sampling = await handle.prepare(
             lambda: (_chat_request(request), set_fields(request.sampling_params))
         )
@@ -77,7 +79,7 @@ class Inference:
         )
 
 
-def _schedule(
+def _set_salt_and_priority(
     request: pb.GenerateRequest | pb.ChatRequest | pb.PoolingRequest, handle: RequestHandle
 ) -> None:
     handle.cache_salt, handle.priority = request.cache_salt or None, request.priority
@@ -161,7 +163,7 @@ def _logprobs(tokens: list[int], entries: Any, count: int) -> list[pb.TokenLogpr
         text = found.decoded_token
         return pb.Logprob(token_id=token, logprob=found.logprob, rank=found.rank, text=text)
 
-    def position(token: int, entry: Entry) -> pb.TokenLogprobs:
+    def position(token: int, entry: PositionLogprobs) -> pb.TokenLogprobs:
         top = [one(*each) for each in likeliest(entry, count)]
         return pb.TokenLogprobs(chosen=one(token, entry[token]), likeliest=top)
 
@@ -175,7 +177,7 @@ def _pooling_params(request: pb.PoolingRequest | pb.ScoreRequest) -> PoolingPara
 async def _pool(
     request: pb.PoolingRequest, handle: RequestHandle, method: PoolingMethod
 ) -> pb.PoolingResponse:
-    _schedule(request, handle)
+    _set_salt_and_priority(request, handle)
     handle.claim(len(request.inputs))
     prompts, params = await handle.prepare(
         lambda: (list(map(_prompt, request.inputs)), _pooling_params(request))

@@ -13,7 +13,7 @@ from jax_engine import JaxEngineError
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.core.service import Service
 from jax_engine.serving.grpc import inference, vllm_engine
-from jax_engine.serving.grpc.methods import KeyCheck, add_service
+from jax_engine.serving.grpc.methods import AuthInterceptor, add_service
 
 Listener = contextlib.AbstractAsyncContextManager[int]  # Yields the port.
 
@@ -45,7 +45,7 @@ class Health:
 def listen(service: Service, status: Health) -> Listener:
     options = service.options
     server = grpc.aio.server(
-        interceptors=[KeyCheck(service)],
+        interceptors=[AuthInterceptor(service)],
         options=[
             *_SETTINGS,
             ("grpc.max_receive_message_length", options.max_body_bytes),

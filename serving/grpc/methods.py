@@ -19,7 +19,7 @@ from jax_engine.serving.core.service import Service
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _OPEN_METHODS = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck")
-_VALUES_IN_A_MESSAGE = 15  # What an empty one counts as, because it takes that much memory.
+_VALUES_IN_A_MESSAGE = 15  # An empty message takes the memory of this many values.
 _CODES = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
@@ -33,7 +33,9 @@ _CODES = {
 }
 
 
-class KeyCheck(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses a call without a valid API key before its request is read."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -127,7 +129,7 @@ def _tenant(service: Service, metadata: Iterable[Any] | None) -> int:
 
 
 def _parse(kind: type[Message], data: bytes) -> Message:
-    """Its lists are counted before any becomes Python's."""
+    """Checks the sizes of the lists before any is converted to Python objects."""
     request = kind.FromString(data)
     unseen, count = [request], 0
     while unseen:
@@ -145,12 +147,12 @@ def _parse(kind: type[Message], data: bytes) -> Message:
 
 
 async def _write(service: Service, context: Context, response: Message) -> None:
-    patience = service.options.client_timeout
+    timeout = service.options.client_timeout
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await context.write(response.SerializeToString())
     except TimeoutError:
-        cause = f"the client read nothing for {patience:g} seconds (--client-timeout)"
+        cause = f"the client read nothing for {timeout:g} seconds (--client-timeout)"
         raise RequestError(HTTPStatus.REQUEST_TIMEOUT, None, cause) from None
     except grpc.aio.BaseError:  # The client left during the write.
         raise asyncio.CancelledError from None

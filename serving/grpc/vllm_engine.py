@@ -27,6 +27,8 @@ _DEFAULT_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 
 
 class VllmEngine:
+    """The servicer of vLLM's gRPC API, which takes and returns token ids."""
+
     Generate = staticmethod(vllm_generate.generate)
 
     def __init__(self, service: Service) -> None:

@@ -11,7 +11,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jax_engine import CompletionOutput, RequestOutput
 from jax_engine.serving.chat.reasoning import REASONING_PARSERS
 from jax_engine.serving.core.failures import RequestError, invalid
-from jax_engine.serving.core.logprobs import Entry, likeliest
+from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.grpc.methods import set_fields
 
@@ -131,7 +131,7 @@ def _fields(
     return fields
 
 
-def _tops(entries: Sequence[Entry | None], count: int) -> list[pb.TopLogProbs]:
+def _tops(entries: Sequence[PositionLogprobs | None], count: int) -> list[pb.TopLogProbs]:
     tops = (dict(likeliest(entry or {}, count)) for entry in entries if count)
     return [
         pb.TopLogProbs(token_ids=list(top), values=[each.logprob for each in top.values()])

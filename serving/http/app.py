@@ -14,8 +14,8 @@ from starlette.types import ASGIApp
 import jax_engine
 from jax_engine.serving.core.failures import RequestError, unavailable
 from jax_engine.serving.core.service import RequestHandle, Service
-from jax_engine.serving.http import generation, parsing, pooling, tokens
-from jax_engine.serving.http.gate import Gate
+from jax_engine.serving.http import bodies, generation, pooling, tokens
+from jax_engine.serving.http.gate import AdmissionMiddleware
 from jax_engine.serving.http.responses import Json, error_response
 
 Route = Callable[[RequestHandle, Any], Awaitable[Response]]
@@ -69,12 +69,12 @@ def make_app(service: Service) -> ASGIApp:
 
     for kind in (RequestError, jax_engine.JaxEngineError, HTTPException):
         app.add_exception_handler(kind, handle)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(AdmissionMiddleware, service=service)
     return app
 
 
 class _Post(APIRoute):
-    """FastAPI describes the route, but it would parse the body on the event loop."""
+    """A route that parses its own body, because FastAPI would do so on the event loop."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         route = _POSTS[self.path]
@@ -83,7 +83,7 @@ class _Post(APIRoute):
         async def endpoint(request: Request) -> Response:
             handle: RequestHandle = request.scope["handle"]
             data = await request.body()
-            body = await handle.prepare(lambda: parsing.parse(kind, data))
+            body = await handle.prepare(lambda: bodies.parse(kind, data))
             handle.service.check_model(body.model)
             handle.cache_salt, handle.priority = body.cache_salt, body.priority
             return await route(handle, body)

@@ -1,19 +1,23 @@
-"""The bodies of requests. A field works, cannot change a result, or is refused by name."""
+"""Request bodies. Each field is applied, or cannot affect the result, or is refused by name."""
 
 import dataclasses
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
 from jax_engine import PoolingParams, SamplingParams
+from jax_engine.serving.core import limits
 from jax_engine.serving.core.chat import ChatRequest
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.service import RequestHandle
 
-_FOR_THE_CLIENTS_BOOKS = (
+# Fields that do not affect generation.
+_IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction"),
 )
+# Accepted only at vLLM's default; any other value is an error.
 _NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "echo": False,
@@ -25,11 +29,17 @@ _NEUTRAL: dict[str, Any] = {
 # vLLM's older names for the fields of structured_outputs.
 _GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+# The JSON parser holds the GIL except while it calls Python code, which these make it do.
+_PYTHON_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+    "object_hook": lambda fields: fields,
+}
 _Texts = Annotated[list[str], pydantic.Field(fail_fast=True)]
 
 
 class Body(pydantic.BaseModel):
-    """The engine checks the fields in `passed_on`, so that each rule stands in one place."""
+    """The fields of every request. Those in `passed_on` are left to the engine to check."""
 
     model_config = pydantic.ConfigDict(extra="allow")
     passed_on: ClassVar[set[str]] = set()
@@ -50,18 +60,22 @@ class Body(pydantic.BaseModel):
         others = self.model_extra or {}
         for name, value in others.items():
             is_neutral = name in _NEUTRAL and value == _NEUTRAL[name]
-            if not (is_neutral or name in self.passed_on or name in _FOR_THE_CLIENTS_BOOKS):
+            if not (is_neutral or name in self.passed_on or name in _IGNORED):
                 only = f"; only {_NEUTRAL[name]!r} is" if name in _NEUTRAL else ""
                 raise invalid(f"{name[:100]!r} is not supported{only}", name[:100])
         return {name: _whole(value) for name, value in others.items() if name in self.passed_on}
 
 
 class StreamOptions(pydantic.BaseModel):
+    """Whether a stream reports usage."""
+
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
 class GenerationBody(Body):
+    """The fields that completions and chat completions share."""
+
     passed_on = {*_SAMPLING, *_GUIDED}
 
     stream: bool = False
@@ -100,6 +114,8 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
+    """A request to /v1/completions."""
+
     prompt: Any
     echo: bool = False
     logprobs: int | None = None
@@ -107,6 +123,8 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody, ChatRequest):
+    """A request to /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -124,16 +142,22 @@ class ChatBody(GenerationBody, ChatRequest):
 
 
 class TokenizeBody(Body, ChatRequest):
+    """A request to /tokenize."""
+
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
+    """A request to /detokenize."""
+
     tokens: list[int] = pydantic.Field(fail_fast=True)
 
 
 class PoolingBody(Body):
+    """The fields that all pooling requests share."""
+
     passed_on = {field.name for field in dataclasses.fields(PoolingParams)}
 
     def pooling_params(self) -> PoolingParams:
@@ -141,18 +165,26 @@ class PoolingBody(Body):
 
 
 class ClassifyBody(PoolingBody):
+    """A request to /classify."""
+
     input: Any
 
 
 class EmbeddingBody(ClassifyBody):
+    """A request to /v1/embeddings."""
+
     encoding_format: Literal["float", "base64"] = "float"
 
 
 class EncodeBody(EmbeddingBody):
+    """A request to /pooling."""
+
     task: str | None = None
 
 
 class ScoreBody(PoolingBody):
+    """A request to /score."""
+
     queries: str | _Texts = pydantic.Field(
         validation_alias=pydantic.AliasChoices("text_1", "queries", "data_1")
     )
@@ -163,14 +195,36 @@ class ScoreBody(PoolingBody):
 
 
 class Document(pydantic.BaseModel):
+    """A document to rerank, in Cohere's form."""
+
     text: str
 
 
 class RerankBody(PoolingBody):
+    """A request to /rerank."""
+
     query: str
     documents: list[str | Document] = pydantic.Field(fail_fast=True)
     top_n: pydantic.NonNegativeInt = 0
     return_documents: bool = True
+
+
+def parse(kind: type[Body], data: bytes) -> Body:
+    # Every value but the first follows one of these. Those inside strings count too.
+    limits.check_values(sum(map(data.count, (b",", b"[", b"{"))))
+    try:
+        fields = json.loads(data, **_PYTHON_HOOKS)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the body is not JSON: {getattr(error, 'msg', error)}") from None
+    if isinstance(fields, dict):
+        limits.check_entries(fields)
+    try:
+        return kind.model_validate(fields)
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = [str(part) for part in first["loc"]]
+        cause = f"{'.'.join(place) or 'the body'}: {first['msg']}"
+        raise invalid(cause, next(iter(place), None)) from None
 
 
 def prompts_of(handle: RequestHandle, name: str, given: Any) -> list[Any]:

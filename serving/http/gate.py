@@ -1,4 +1,4 @@
-"""What every HTTP request passes first: the key, the limits, and the watch on its client."""
+"""What every HTTP request passes through before its route."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,15 @@ _PIECE_BYTES = 2**16
 
 
 class _ClientGoneError(Exception):
-    pass
+    """The client disconnected, or stopped reading."""
 
 
-class Gate:
+class AdmissionMiddleware:
+    """Checks the API key, the body's size and the timeouts, and cancels on a disconnect."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
-        self._patience = service.options.client_timeout
+        self._timeout = service.options.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_answered = False
@@ -74,7 +76,7 @@ class Gate:
     async def _read_body(self, receive: Receive, handle: RequestHandle) -> bytes:
         body, has_more = bytearray(), True
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 while has_more:
                     if (message := await receive())["type"] == "http.disconnect":
                         raise _ClientGoneError
@@ -83,7 +85,7 @@ class Gate:
                     handle.claim_bytes(len(body) - handle.size)
                     has_more = message.get("more_body", False)
         except TimeoutError:
-            cause = f"the body did not arrive in {self._patience:g} seconds (--client-timeout)"
+            cause = f"the body did not arrive in {self._timeout:g} seconds (--client-timeout)"
             raise RequestError(HTTPStatus.REQUEST_TIMEOUT, None, cause) from None
         return bytes(body)
 
@@ -92,13 +94,13 @@ class Gate:
             raise too_large(f"the body has more than the {most} bytes of --max-body-bytes")
 
     async def _send(self, send: Send, message: Message) -> None:
-        """In pieces, so that a client that does not read holds its place and not our memory."""
+        """Sends in pieces, so that a client that does not read cannot fill the send buffer."""
         body, has_more = message.get("body", b""), message.get("more_body", False)
         try:
             for start in range(0, len(body) or 1, _PIECE_BYTES):
                 end = start + _PIECE_BYTES
                 piece = {"body": body[start:end], "more_body": has_more or end < len(body)}
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     await send({**message, **piece} if body else message)
         except TimeoutError:
             self._service.metrics.count_error(HTTPStatus.REQUEST_TIMEOUT)

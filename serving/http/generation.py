@@ -10,7 +10,7 @@ from starlette.responses import Response
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
 from jax_engine.serving.chat.tool_calls import CallPiece
 from jax_engine.serving.core.chat import Reply, start_chat
-from jax_engine.serving.core.logprobs import Entry
+from jax_engine.serving.core.logprobs import PositionLogprobs
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import ChatBody, CompletionBody, GenerationBody, prompts_of
 from jax_engine.serving.http.logprobs import LogprobWriter, for_prompt
@@ -26,7 +26,7 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
     wants_prompt_logprobs = "prompt_logprobs" in sampling
     if body.echo and body.logprobs is not None:
         sampling.setdefault("prompt_logprobs", body.logprobs)
-    # That is how evaluations score a text. The engine needs a token to make, which is dropped.
+    # Evaluation harnesses score a text this way. The engine needs one token, which is dropped.
     if only_echoes := body.echo and sampling["max_tokens"] == 0:
         sampling["max_tokens"] = 1
     stream = await handle.generate(
@@ -43,7 +43,7 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
 
     def choice(output: RequestOutput, sample: CompletionOutput, index: int, is_first: bool) -> Json:
         text, tokens = sample.text, sample.token_ids
-        entries: list[Entry | None] = [*(sample.logprobs or ())]
+        entries: list[PositionLogprobs | None] = [*(sample.logprobs or ())]
         ids, echoed = [], ""
         if is_first and body.echo:
             ids = output.prompt_token_ids
@@ -61,8 +61,8 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
             result["prompt_token_ids"] = output.prompt_token_ids
         return result
 
-    answer = _Answer(handle, body, stream, choice, drops_output=only_echoes)
-    return await answer.respond("cmpl", "text_completion")
+    builder = _ResponseBuilder(handle, body, stream, choice, drops_output=only_echoes)
+    return await builder.respond("cmpl", "text_completion")
 
 
 async def chat(handle: RequestHandle, body: ChatBody) -> Response:
@@ -94,8 +94,8 @@ async def chat(handle: RequestHandle, body: ChatBody) -> Response:
             fields["prompt_logprobs"] = for_prompt(output.prompt_logprobs)
         return fields
 
-    answer = _Answer(handle, body, stream, choice, about_prompt)
-    return await answer.respond("chatcmpl", "chat.completion" + ".chunk" * body.stream)
+    builder = _ResponseBuilder(handle, body, stream, choice, about_prompt)
+    return await builder.respond("chatcmpl", "chat.completion" + ".chunk" * body.stream)
 
 
 def _message(reply: Reply, *, is_delta: bool, is_first: bool) -> Json:
@@ -116,7 +116,7 @@ def _message(reply: Reply, *, is_delta: bool, is_first: bool) -> Json:
 
 
 @dataclass
-class _Answer:
+class _ResponseBuilder:
     """What the two routes share: the envelope, the order of the choices, and the usage."""
 
     handle: RequestHandle

@@ -20,12 +20,14 @@ _FLUSH_SECONDS = 1
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves the signals to its caller."""
+
     capture_signals = staticmethod(contextlib.nullcontext)  # type: ignore[assignment]
 
 
-def _impatient_protocol(seconds: float) -> type[H11Protocol]:
+def _protocol_with_timeout(seconds: float) -> type[H11Protocol]:
     class Protocol(H11Protocol):
-        """uvicorn would wait for ever for a request's headers, or for a refused request's end."""
+        """Adds timeouts: uvicorn would wait forever for headers, or for a refused body's end."""
 
         _deadline: asyncio.TimerHandle | None = None
 
@@ -75,7 +77,7 @@ async def listen(service: Service) -> AsyncIterator[int]:
     bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     config = uvicorn.Config(
         make_app(service),
-        http=_impatient_protocol(options.client_timeout),
+        http=_protocol_with_timeout(options.client_timeout),
         lifespan="off",
         ws="none",
         log_config=None,

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jax_engine import Logprob
-from jax_engine.serving.core.logprobs import Entry, for_json, likeliest
+from jax_engine.serving.core.logprobs import PositionLogprobs, for_json, likeliest
 from jax_engine.serving.core.service import Service
 from jax_engine.serving.http.responses import Json
 
 
 @dataclass(frozen=True)
 class LogprobWriter:
+    """Formats logprobs for a response, naming tokens by their text or by their ids."""
+
     service: Service
     as_ids: bool
 
@@ -20,14 +23,16 @@ class LogprobWriter:
             service.llm.get_token_bytes(token) if service.has_tokenizer else b"token_id:%d" % token
         )
 
-    def for_chat(self, tokens: Sequence[int], entries: Sequence[Entry], count: int) -> Json:
+    def for_chat(
+        self, tokens: Sequence[int], entries: Sequence[PositionLogprobs], count: int
+    ) -> Json:
         def item(token: int, found: Logprob) -> Json:
             spelling = self.bytes_of(token)
             if found.decoded_token is not None and not found.decoded_token.startswith(" "):
                 spelling = spelling.removeprefix(b" ")  # SentencePiece's, at the start of a reply.
             return {
                 "token": self._name(token, found),
-                "logprob": _value(found),
+                "logprob": for_json(found.logprob),
                 "bytes": list(spelling),
             }
 
@@ -40,18 +45,20 @@ class LogprobWriter:
         ]
         return {"content": content}
 
-    def for_completion(self, tokens: Sequence[int], entries: Sequence[Entry | None]) -> Json:
+    def for_completion(
+        self, tokens: Sequence[int], entries: Sequence[PositionLogprobs | None]
+    ) -> Json:
         result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
         for token, entry in zip(tokens, entries, strict=True):
             result["tokens"].append(self._name(token, entry[token] if entry else None))
-            result["token_logprobs"].append(_value(entry[token]) if entry else None)
+            result["token_logprobs"].append(for_json(entry[token].logprob) if entry else None)
             result["top_logprobs"].append(entry and self._by_name(entry))
         return result
 
-    def _by_name(self, entry: Entry) -> dict[str, float]:
+    def _by_name(self, entry: PositionLogprobs) -> dict[str, float]:
         values: dict[str, float] = {}
         for token, found in likeliest(entry, -1):  # Parts of characters can share a name.
-            values.setdefault(self._name(token, found), _value(found))
+            values.setdefault(self._name(token, found), for_json(found.logprob))
         return values
 
     def _name(self, token: int, found: Logprob | None) -> str:
@@ -62,14 +69,8 @@ class LogprobWriter:
         return self.bytes_of(token).decode(errors="replace")
 
 
-def for_prompt(entries: Sequence[Entry | None]) -> list[Json | None]:
-    return [
-        None
-        if entry is None
-        else {str(token): {**vars(each), "logprob": _value(each)} for token, each in entry.items()}
-        for entry in entries
-    ]
+def for_prompt(entries: Sequence[PositionLogprobs | None]) -> list[Any]:
+    def item(found: Logprob) -> Json:
+        return {**vars(found), "logprob": for_json(found.logprob)}
 
-
-def _value(found: Logprob) -> float:
-    return for_json(found.logprob)
+    return [entry and {str(token): item(entry[token]) for token in entry} for entry in entries]

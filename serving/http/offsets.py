@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 
 class TextOffsets:
-    """Follows one choice. A token that adds no text starts where the next one does."""
+    """Computes one choice's `text_offset`. A token with no text starts where the next does."""
 
     def __init__(self, bytes_of: Callable[[int], bytes], special: Collection[int]) -> None:
         self._bytes_of, self._special = bytes_of, special

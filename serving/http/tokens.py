@@ -11,7 +11,7 @@ from jax_engine.serving.http.responses import Json, json_response
 
 
 async def tokenize(handle: RequestHandle, body: TokenizeBody) -> Response:
-    """It counts, so a text may be longer than the model can take."""
+    """Clients use it to count tokens, so the text may be longer than `max_model_len`."""
     body.other_fields()
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
