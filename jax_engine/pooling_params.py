@@ -1,5 +1,7 @@
 """How a pooling model's outputs are made. docs/pooling.md describes each field."""
 
+# ruff: noqa: RUF009 (`checked` returns a dataclasses.field.)
+
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -8,52 +10,41 @@ from typing import Any
 
 from jax_engine.errors import InvalidInputError
 from jax_engine.utils import checks
-from jax_engine.utils.checks import Check, integer, one_of, optional
+from jax_engine.utils.checks import checked, integer, one_of
 
 POOLING_TYPES = ("LAST", "CLS", "MEAN", "MAX", "MEAN_SQRT_LEN", "WEIGHTED_MEAN")
 _OF_TOKENS = ("ALL", "STEP")
-_CHECKS: dict[str, Check[Any]] = {
-    "use_activation": checks.flag,
-    "dimensions": integer(1),
-    "step_tag_id": integer(0),
-    "returned_token_ids": checks.list_of(integer(0)),
-    "truncate_prompt_tokens": checks.token_limit,
-    "pooling_type": one_of(*POOLING_TYPES, *_OF_TOKENS),
-    "seq_pooling_type": one_of(*POOLING_TYPES),
-    "tok_pooling_type": one_of(*_OF_TOKENS),
-    "logit_mean": checks.number(-1e30, 1e30),
-    "logit_sigma": checks.number(0, math.inf, open_below=True),
-}
 
 
 @dataclass(kw_only=True)
-class _Outputs:
-    use_activation: bool | None = None
-    dimensions: int | None = None
-    step_tag_id: int | None = None
-    returned_token_ids: list[int] | None = None
+class _OutputOptions:
+    """The fields that an engine sets and a request may override."""
+
+    use_activation: bool | None = checked(None, checks.flag)
+    dimensions: int | None = checked(None, integer(1))
+    step_tag_id: int | None = checked(None, integer(0))
+    returned_token_ids: list[int] | None = checked(None, checks.list_of(integer(0)))
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            setattr(self, name, optional(_CHECKS[name])(name, value))
+        checks.check_fields(self)
 
 
 @dataclass(kw_only=True)
-class PoolingParams(_Outputs):
-    """For one request. A field left at None takes the engine's `PoolerConfig`, or the model's."""
+class PoolingParams(_OutputOptions):
+    """A request's pooling options. None takes the `PoolerConfig`'s value, or the model's."""
 
-    truncate_prompt_tokens: int | None = None
+    truncate_prompt_tokens: int | None = checked(None, checks.token_limit)
 
 
 @dataclass(kw_only=True)
-class PoolerConfig(_Outputs):
-    """For an engine. A field left at None is as the checkpoint has it."""
+class PoolerConfig(_OutputOptions):
+    """An engine's pooling options. None takes the checkpoint's value."""
 
-    pooling_type: str | None = None
-    seq_pooling_type: str | None = None
-    tok_pooling_type: str | None = None
-    logit_mean: float | None = None
-    logit_sigma: float | None = None
+    pooling_type: str | None = checked(None, one_of(*POOLING_TYPES, *_OF_TOKENS))
+    seq_pooling_type: str | None = checked(None, one_of(*POOLING_TYPES))
+    tok_pooling_type: str | None = checked(None, one_of(*_OF_TOKENS))
+    logit_mean: float | None = checked(None, checks.number(-1e30, 1e30))
+    logit_sigma: float | None = checked(None, checks.number(0, math.inf, open_below=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,6 @@
 """Checks of users' values. Each takes a name and a value, and returns the value in plain form."""
 
+import dataclasses
 import math
 import numbers
 import os
@@ -20,7 +21,7 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 
 def integer(low: float = -math.inf) -> Check[int]:
     def check(name: str, value: Any) -> int:
-        # The first test spares most values the second, which is slow.
+        # The second test is slow, and most values skip it.
         if type(value) is not int and (
             isinstance(value, bool) or not isinstance(value, numbers.Integral)
         ):
@@ -102,13 +103,25 @@ def list_of(check_item: Check[T]) -> Check[list[T]]:
 
 
 def token_ids(name: str, value: Any) -> list[int]:
-    if type(value) is list and set(map(type, value)) <= {int}:  # Spares naming each entry.
+    if type(value) is list and set(map(type, value)) <= {int}:  # The fast path.
         return list(value)
     return list_of(integer())(name, value)
 
 
 def optional(check: Check[T]) -> Check[T | None]:
     return lambda name, value: None if value is None else check(name, value)
+
+
+def checked(default: Any, check: Check[Any]) -> Any:
+    """A dataclass field for `check_fields`. If its default is None, it is optional."""
+    check = optional(check) if default is None else check
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+def check_fields(params: Any) -> None:
+    for field in dataclasses.fields(params):
+        if check := field.metadata.get("check"):
+            setattr(params, field.name, check(field.name, getattr(params, field.name)))
 
 
 def in_vocabulary(name: str, ids: Iterable[int], vocab_size: int) -> None:
