@@ -18,9 +18,10 @@ Prompt = str | Sequence[int]
 
 
 class Client:
-    """Its methods raise `grpc.RpcError`. `timeout` is the deadline of each call, in seconds.
+    """A blocking gRPC client, whose methods raise `grpc.RpcError`.
 
-    `tls` is True to trust the system's authorities, or the PEM bytes of those to trust.
+    `timeout` is the deadline of each call, in seconds. `tls` is True to trust the system's
+    certificate authorities, or the PEM bytes of those to trust.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the engine shows to a person: notices and progress bars."""
+"""What the engine shows to the user: notices and progress bars."""
 
 import functools
 import logging

@@ -7,7 +7,7 @@ _ALLOCATION_FAILURE = re.compile(r"^RESOURCE_EXHAUSTED|Out of memory|Cannot allo
 
 
 class JaxEngineError(Exception):
-    """The base of them all."""
+    """The base class of the engine's errors."""
 
 
 class InvalidInputError(JaxEngineError, ValueError):

@@ -25,7 +25,7 @@ _SCORED_AT_ONCE = 512
 
 @register_model("jax-engine")
 class JaxEngineLM(TemplateLM):  # type: ignore[misc]
-    """`pretrained` is a model's name, with `LLM`'s options, or an `LLM` that is loaded already.
+    """The harness's model. `pretrained` is a name, with `LLM`'s options, or a loaded `LLM`.
 
     The harness's batch size and device are unused: the engine batches, on JAX's devices.
     """
@@ -50,7 +50,7 @@ class JaxEngineLM(TemplateLM):  # type: ignore[misc]
         if self.llm._options.logprobs_mode != "raw_logprobs":
             raise InvalidInputError("the harness needs logprobs_mode='raw_logprobs'")
         self.tokenizer: Any = self.llm.get_tokenizer()
-        # The harness scores one token more than this, and the engine must then draw another.
+        # The harness scores one token more than this, and the engine must then sample another.
         longest = self.llm.max_model_len - 2
         self.max_length = longest if max_length is None else max_length
         if not 0 < self.max_length <= longest:
@@ -164,9 +164,8 @@ class JaxEngineLM(TemplateLM):  # type: ignore[misc]
 
 def _score(result: RequestOutput, continuation: list[int]) -> tuple[float, bool]:
     """The continuation's log-probability, and whether each of its tokens is the likeliest."""
-    entries: Any = (result.prompt_logprobs or [])[
-        len(result.prompt_token_ids) - len(continuation) :
-    ]
+    start = len(result.prompt_token_ids) - len(continuation)
+    entries: Any = (result.prompt_logprobs or [])[start:]
     own = [entry[token] for entry, token in zip(entries, continuation, strict=True)]
     return sum((each.logprob for each in own), 0.0), all(each.rank == 1 for each in own)
 

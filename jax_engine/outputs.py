@@ -13,6 +13,8 @@ _SHOWN_VALUES = 6
 
 @dataclass
 class Logprob:
+    """A token's log-probability and rank at one position."""
+
     logprob: float
     rank: int  # 1 for the likeliest token.
     decoded_token: str | None
@@ -38,6 +40,8 @@ class CompletionOutput(Tabular):
 
 @dataclass(kw_only=True)
 class RequestOutput(Tabular):
+    """The output of one generation request."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -53,6 +57,8 @@ class RequestOutput(Tabular):
 
 @dataclass(eq=False)
 class PoolingOutput:
+    """An embedding, class probabilities, a score or rewards."""
+
     data: "np.ndarray"  # float32: [width] for a whole text, or [tokens, width].
 
     @property
@@ -70,6 +76,8 @@ class PoolingOutput:
 
 @dataclass(eq=False, kw_only=True)
 class PoolingRequestOutput(Tabular):
+    """The output of one pooling request."""
+
     request_id: str
     prompt_token_ids: list[int]
     num_cached_tokens: int

@@ -39,7 +39,7 @@ from jax_engine.requests.pooling import calls as pooling
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.utils import checks
 from jax_engine.utils.deadlines import DeadlineIterator
-from jax_engine.utils.threads import Preparers
+from jax_engine.utils.threads import InputThreads
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ _SECONDS_TO_STOP = 30
 
 
 class AsyncLLM(LoadedModel):
-    """`LLM` for asyncio. Making one blocks while the model loads.
+    """`LLM` for asyncio. The constructor blocks while the model loads.
 
     If a step raises, or runs for longer than `step_timeout` seconds, the engine is dead: open and
     later calls raise `EngineDeadError`.
@@ -64,7 +64,8 @@ class AsyncLLM(LoadedModel):
     ) -> None:
         checks.optional(checks.number(0, math.inf, open_below=True))("step_timeout", step_timeout)
         self._thread = EngineThread(self._load(model, mesh, options), step_timeout)
-        self._preparers, self._masks, self._step_timeout = Preparers(), MaskThreads(), step_timeout
+        self._input_threads, self._masks = InputThreads(), MaskThreads()
+        self._step_timeout = step_timeout
         self._builder: GrammarBuilder | None = None
         if isinstance(factory := self._requests, GenerationFactory) and factory.grammars:
             factory.mask_threads, self._builder = self._masks, GrammarBuilder(factory.grammars)
@@ -108,7 +109,7 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
         on_output: Callable[[RequestOutput], None] | None = None,
     ) -> OutputStream[RequestOutput]:
-        """Checks all the prompts, starts them, and returns the stream of what they add.
+        """Checks all the prompts, starts them, and returns the stream of their deltas.
 
         `on_output` sees each step's output as it arrives, even if the stream is not being read.
         """
@@ -157,13 +158,10 @@ class AsyncLLM(LoadedModel):
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
     ) -> list[PoolingRequestOutput]:
-        """Like the other pooling methods, it is `LLM`'s, and cancelling it aborts its requests."""
-        factory = self._pooling
-        task = factory.default_task if pooling_task is None else pooling_task
-        arguments = task, as_list(prompts), pooling_params, truncate_prompt_tokens
-        return await self._pool(
-            lambda: pooling.prepare(factory, *arguments), arguments[1], priority
-        )
+        """The pooling methods work as `LLM`'s do. Cancelling one aborts its requests."""
+        arguments = pooling_task, as_list(prompts), pooling_params, truncate_prompt_tokens
+        prepare = functools.partial(pooling.prepare, self._pooling, *arguments)
+        return await self._pool(prepare, arguments[1], priority)
 
     async def embed(
         self, prompts: Prompt | Iterable[Prompt], **options: Any
@@ -197,13 +195,12 @@ class AsyncLLM(LoadedModel):
         priority: int = 0,
     ) -> list[PoolingRequestOutput]:
         scoring = pooling.ScoreCall(self._pooling, as_list(queries), as_list(documents))
-        return scoring.scores(
-            await self._pool(
-                lambda: scoring.requests(pooling_params, truncate_prompt_tokens, chat_template),
-                scoring.queries + scoring.documents,
-                priority,
-            )
+        results = await self._pool(
+            lambda: scoring.requests(pooling_params, truncate_prompt_tokens, chat_template),
+            scoring.queries + scoring.documents,
+            priority,
         )
+        return scoring.scores(results)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the calls that were given these ids. An id that is not open is ignored."""
@@ -219,7 +216,7 @@ class AsyncLLM(LoadedModel):
         if (builder := self._builder) is not None:
             # The first grammar indexes the vocabulary, and holds the GIL while it does.
             params = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
-            with contextlib.suppress(InvalidInputError):  # Requests that need it will hear why.
+            with contextlib.suppress(InvalidInputError):  # Requests that need it get the error.
                 settings = await self._off_the_loop(lambda: self._factory.settings(params))
                 assert settings.grammar is not None
                 await builder.build(settings.grammar)
@@ -229,7 +226,7 @@ class AsyncLLM(LoadedModel):
         return True
 
     async def update_weights(self, source: Any) -> None:
-        """Like `sleep` and `wake_up`, it is `LLM`'s. Calls that come later wait for it."""
+        """It works as `LLM`'s does, as do `sleep` and `wake_up`. Later calls wait for it."""
         with contextlib.ExitStack() as stack:
             is_lazy = isinstance(source, Iterable) and not isinstance(source, Collection)
             if is_lazy and not hasattr(source, "state_dict"):
@@ -267,9 +264,9 @@ class AsyncLLM(LoadedModel):
         return self._thread.stats()
 
     def close(self) -> None:
-        """Fails the open calls, and gives the device's memory back when the step has ended."""
+        """Fails the open calls, and frees the device's memory once the step has ended."""
         self._thread.end(_CLOSED)
-        self._preparers.close()
+        self._input_threads.close()
         if self._builder is not None:
             self._builder.close()
         if self._thread.join(_SECONDS_TO_STOP):
@@ -286,7 +283,7 @@ class AsyncLLM(LoadedModel):
 
     async def _off_the_loop(self, work: Callable[[], T], given: object = None) -> T:
         self._thread.check_health()
-        return await asyncio.wrap_future(self._preparers.submit(work, given))
+        return await asyncio.wrap_future(self._input_threads.submit(work, given))
 
     async def _pool(
         self, prepare: Callable[[], Sequence[Request[Any]]], prompts: object, priority: int
@@ -322,8 +319,8 @@ class AsyncLLM(LoadedModel):
 
         mailbox, registered = Mailbox(len(requests), on_output), contextlib.ExitStack()
 
-        def deliver(news: Any) -> None:
-            mailbox.put(news)
+        def deliver(outputs: Any) -> None:
+            mailbox.put(outputs)
             if mailbox.error or not mailbox.open_requests:
                 registered.close()
 

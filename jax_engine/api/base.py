@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: the built engine, its facts, and the checks of a call."""
+"""What `LLM` and `AsyncLLM` share: the built engine, its properties, and input processing."""
 
 import copy
 import os
@@ -30,6 +30,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LoadedModel:
+    """The base of `LLM` and `AsyncLLM`."""
+
     def _load(
         self, model: str | os.PathLike[str], mesh: Mesh | None, options: Mapping[str, Any]
     ) -> "EngineCore":
@@ -123,7 +125,7 @@ class LoadedModel:
     def _prepare_any(
         self, prompts: Any, params: Params, cache_salt: str | None = None, **encoding: Any
     ) -> list[GenerationRequest]:
-        """Takes prompts, which `encoding` is for, or one conversation."""
+        """Takes prompts or one conversation. `encoding` goes to `PromptEncoder.encode`."""
         items, encoder = as_list(prompts), self._factory.encoder
         if items and isinstance(items[0], Mapping) and "role" in items[0]:
             items = [encoder.render_chat(items, {"add_generation_prompt": True})]

@@ -48,9 +48,8 @@ class LLM(LoadedModel):
         refuse_adapter(lora_request)
         requests = self._prepare(as_list(prompts), self._factory.encoder.encode, sampling_params)
         if priority is not None:
-            for request, own in zip(
-                requests, one_for_each(requests, priority, "priorities"), strict=True
-            ):
+            priorities = one_for_each(requests, priority, "priorities")
+            for request, own in zip(requests, priorities, strict=True):
                 set_priority(request, own)
         return self._finish(requests, use_tqdm)
 
@@ -176,17 +175,15 @@ class LLM(LoadedModel):
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """Any of `supported_tasks`, in `outputs.data`. By default it is the model's own."""
-        factory = self._pooling
-        task = factory.default_task if pooling_task is None else pooling_task
         requests = pooling.prepare(
-            factory, task, as_list(prompts), pooling_params, truncate_prompt_tokens
+            self._pooling, pooling_task, as_list(prompts), pooling_params, truncate_prompt_tokens
         )
         return self._finish(requests, use_tqdm)
 
     def warmup(self) -> None:
         """Compiles every program now, so that no request waits for the compiler."""
         if not self._options.enforce_eager:
-            with self._driver.turn():  # It refuses a closed engine. Other threads may go on.
+            with self._driver.turn():  # Raises if closed. The lock is not held while compiling.
                 runner = self._runner
             runner.warm_up()
 
@@ -211,7 +208,7 @@ class LLM(LoadedModel):
         self._driver.when_idle(self._weights.wake_up)
 
     def close(self) -> None:
-        """Gives the device's memory back. On a follower, it first works until the leader closes."""
+        """Frees the device's memory. A follower first replays steps until the leader closes."""
         self._driver.close()
         try:
             if self._member is not None:
@@ -232,7 +229,7 @@ class LLM(LoadedModel):
         if self._member is None:
             return steps
         with self._driver.turn():
-            return self._member.share_call(requests, steps)
+            return self._member.sync_call(requests, steps)
 
     def _finish(self, requests: Sequence[Request[Output]], use_tqdm: bool) -> list[Output]:
         results: dict[str, Output] = {}

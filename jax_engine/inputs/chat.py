@@ -83,6 +83,8 @@ def render_chat(
 
 @dataclass(frozen=True)
 class _Template:
+    """A chat template with its options, which can find out what the template leaves out."""
+
     tokenizer: "PreTrainedTokenizerBase"
     options: dict[str, Any]
 

@@ -16,18 +16,20 @@ _SLOW_CHARACTERS = 100_000
 
 
 class EncodedText(NamedTuple):
+    """The token ids of a pooling model's text, or of a pair of texts."""
+
     ids: list[int]
-    second_text: int | None = None  # Where the tokens of type 1 begin.
+    second_text: int | None = None  # Where the tokens of type id 1 begin.
     cache_salt: str | None = None
 
 
 class TextEncoder:
-    """Each method takes `keep`, the request's `truncate_prompt_tokens`."""
+    """Tokenizes a pooling model's inputs. `keep` is the request's `truncate_prompt_tokens`."""
 
     def __init__(self, prompts: PromptEncoder, *, prefix: str, lower_case: bool) -> None:
         self._prompts, self._prefix, self._lower_case = prompts, prefix, lower_case
         self._truncating = threading.Lock()  # A tokenizer keeps its truncation as state.
-        # Slow texts take turns at a copy of it, so that the others never wait for them.
+        # Long texts use a copy of it, one at a time, so that short ones never wait for them.
         self._slow_lane = threading.Lock()
         self._slow_tokenizer: Any = None
 
@@ -37,7 +39,7 @@ class TextEncoder:
         if ids is None:
             tokens = self._tokenize(keep, self._prefix + checks.text("the prompt", text))
             return tokens._replace(cache_salt=salt)
-        if isinstance(ids, list):  # Before the slower look at each entry.
+        if isinstance(ids, list):  # Before the slower check of each id.
             self._check_length(len(ids := ids[:keep]))
         return self._checked(
             EncodedText(checks.token_ids("prompt_token_ids", ids)[:keep], None, salt)
@@ -117,7 +119,7 @@ class TextEncoder:
         return most if keep == -1 else keep
 
     def _clipped(self, keep: int | None, *texts: str, keep_end: bool) -> tuple[str, ...]:
-        """Without what truncation would surely drop. If there is to be none, that is refused."""
+        """Drops what truncation would surely drop. Without truncation, such a text is refused."""
 
         def count(text: str) -> int:
             return len(self._call(text, add_special_tokens=False)[0])

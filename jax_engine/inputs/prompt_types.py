@@ -5,11 +5,15 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
+    """A prompt as text."""
+
     prompt: str
     cache_salt: NotRequired[str | None]
 
 
 class TokensPrompt(TypedDict):
+    """A prompt as token ids."""
+
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str | None]
 
@@ -26,6 +30,8 @@ class ChatPrompt(str):
 
 
 class EncodedPrompt(NamedTuple):
+    """A checked and tokenized prompt."""
+
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None

@@ -24,6 +24,8 @@ _LONGEST_SALT = 1024
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """Renders, tokenizes and checks the prompts of generation."""
+
     tokenizer: "PreTrainedTokenizerBase | None"
     vocab_size: int
     max_model_len: int
@@ -38,7 +40,7 @@ class PromptEncoder:
         opens_reply = isinstance(text, ChatPrompt) and text.opens_reply
         if ids is None:
             ids = self._tokenize_what_is_kept(text, add_special_tokens, keep_last)
-        elif isinstance(ids, list):  # Before the slower look at each entry.
+        elif isinstance(ids, list):  # Before the slower check of each id.
             ids = ids if keep_last is None else ids[-keep_last - 1 :]
             self._check_length(min(len(ids), keep_last or len(ids)))
         text = None if text is None else str(checks.text("prompt", text))
@@ -138,7 +140,7 @@ def parse_prompt(prompt: object) -> tuple[Any, Any, str | None]:
 
 
 def with_salt(prompt: object, cache_salt: str | None) -> object:
-    """A prompt's own salt comes first."""
+    """A prompt's own salt takes precedence."""
     if cache_salt is None or not isinstance(prompt, str | Mapping):
         return prompt
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -153,7 +155,7 @@ def one_for_each(items: list[Any], params: Any, name: str) -> Sequence[Any]:
 
 
 def once_per_object(check: Callable[[object], T]) -> Callable[[object], T]:
-    """One object of parameters often serves thousands of prompts. The caller keeps each alive."""
+    """Caches by identity, as thousands of prompts may share parameters. Keep each one alive."""
     results: dict[int, T] = {}
 
     def remembering(given: object) -> T:

@@ -21,6 +21,8 @@ _ROLE = checks.one_of("system", "developer", "user", "assistant", "tool", "funct
 
 
 class Escaper:
+    """Marks the special tokens in users' text, and tokenizes the marked ones as plain text."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         from tokenizers import Tokenizer
 

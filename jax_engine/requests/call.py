@@ -7,19 +7,21 @@ from jax_engine.requests.interface import Request, SequenceOutput
 
 
 class Progress(NamedTuple):
+    """The outputs and the number of tokens since the last `Call.collect`."""
+
     outputs: list[Any]
     new_tokens: int
 
 
 class Call:
+    """The requests of one API call. It collects their outputs between steps."""
+
     def __init__(self, requests: Iterable[Request[Any]], *, stream: bool) -> None:
-        self.open_requests = {
-            request: len(request.completions) for request in requests
-        }  # With their open samples.
-        for place, part in enumerate(
-            part for request in self.open_requests for part in request.completions
-        ):
-            part.seq.place_in_call = place
+        # Each has the number of its unfinished samples.
+        self.open_requests = {request: len(request.completions) for request in requests}
+        completions = (each for request in self.open_requests for each in request.completions)
+        for place, completion in enumerate(completions):
+            completion.seq.place_in_call = place
         self._stream = stream
         self._changed: dict[Request[Any], dict[SequenceOutput, None]] = {}
         self._new_tokens = 0
@@ -36,7 +38,7 @@ class Call:
             self._changed.setdefault(request, {})[completion] = None
 
     def collect(self) -> Progress:
-        """The new parts if it streams, or else the requests that have finished."""
+        """The deltas if it streams, or else the requests that have finished."""
         progress = Progress([], self._new_tokens)
         for request, changed in self._changed.items():
             if finished := not self.open_requests[request]:

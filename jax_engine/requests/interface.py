@@ -9,7 +9,7 @@ from jax_engine.scheduler.sequence import Sequence
 from jax_engine.utils import checks
 
 Output_co = TypeVar("Output_co", covariant=True)
-# A step waits this long for its masks. A sequence whose mask is late sits out steps.
+# A step waits this long for its masks. A sequence whose mask is late skips steps.
 MASK_SECONDS = 0.01
 
 
@@ -17,7 +17,7 @@ class PendingMask(NamedTuple):
     """A mask that another thread is computing."""
 
     done: Future[None]
-    is_slow: bool  # The last one was, so no step waits for this one.
+    is_slow: bool  # The previous mask was slow, so no step waits for this one.
 
 
 class SequenceOutput(Protocol):
@@ -43,14 +43,16 @@ class Request(Protocol[Output_co]):
     @property
     def completions(self) -> Collection[SequenceOutput]: ...
 
-    def receive(self, part: Any, result: StepResult, row: int | None, scored: range, /) -> None:
+    def receive(
+        self, completion: Any, result: StepResult, row: int | None, scored: range, /
+    ) -> None:
         """Takes the `row` of a chunk that samples, and the chunk's `scored` rows, from `result`."""
 
-    def take_output(self, parts: Iterable[Any], /, *, finished: bool) -> Output_co:
-        """What the given parts have added since their last output."""
+    def take_output(self, completions: Iterable[Any], /, *, finished: bool) -> Output_co:
+        """What the given completions have added since their last output."""
 
 
 def set_priority(request: Request[Any], priority: object) -> None:
     checked = checks.integer()("priority", priority)
-    for part in request.completions:
-        part.seq.priority = checked
+    for completion in request.completions:
+        completion.seq.priority = checked

@@ -19,7 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    """Asks the tokenizer about each token once, when it first occurs."""
+    """The bytes of each token, looked up on first use and cached."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""Reads a caller's iterator without handing it the engine's thread."""
+"""Reads a caller's iterator without letting it block the engine's thread."""
 
 import queue
 import threading
@@ -9,11 +9,11 @@ from jax_engine.errors import JaxEngineError, first_line
 
 
 class DeadlineIterator:
-    """Each item is made on another thread, when it is asked for. Leaving `with` ends any wait."""
+    """Gets each item on another thread, with a timeout. Leaving `with` ends any wait."""
 
     def __init__(self, source: Iterable[Any], seconds: float | None) -> None:
         self._source, self._seconds = source, seconds
-        self._wishes = queue.SimpleQueue[bool]()
+        self._demands = queue.SimpleQueue[bool]()
         self._results = queue.SimpleQueue[tuple[Any, BaseException | None]]()
 
     def __enter__(self) -> Self:
@@ -21,14 +21,14 @@ class DeadlineIterator:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._wishes.put(False)
+        self._demands.put(False)
         self._results.put((None, JaxEngineError("the update was cancelled")))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        self._wishes.put(True)
+        self._demands.put(True)
         try:
             item, error = self._results.get(timeout=self._seconds)
         except queue.Empty:
@@ -43,7 +43,7 @@ class DeadlineIterator:
 
     def _produce(self) -> None:
         items = None
-        while self._wishes.get():
+        while self._demands.get():
             try:
                 items = iter(self._source) if items is None else items
                 self._results.put((next(items), None))

@@ -12,7 +12,7 @@ _WRAPPED = "white-space:pre-wrap;margin:0;background:none"
 
 
 class Shown:
-    """A notebook shows it as `str` does, where it shows no HTML."""
+    """An object whose plain-text form in a notebook is its `str`."""
 
     def __init_subclass__(cls) -> None:
         # IPython prefers a dataclass's own __repr__ to a method that is only inherited.
@@ -20,7 +20,7 @@ class Shown:
 
 
 class Tabular(Shown):
-    """A result, which is some rows of a table."""
+    """A result that is displayed as rows of a table."""
 
     def _rows(self) -> list[dict[str, object]]:
         raise NotImplementedError
@@ -36,7 +36,7 @@ Result = TypeVar("Result", bound=Tabular)
 
 
 class Results(Shown, list[Result]):
-    """A list that is shown as one table."""
+    """A list of results that is displayed as one table."""
 
     def __str__(self) -> str:
         if not self._is_tabular:

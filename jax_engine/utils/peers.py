@@ -1,4 +1,4 @@
-"""Finds this process's place in a group of hosts. It asks no metadata server."""
+"""Finds this process's rank in a group of hosts. It asks no metadata server."""
 
 import os
 import re
@@ -7,13 +7,15 @@ from typing import NamedTuple
 from jax_engine.errors import InvalidInputError
 from jax_engine.utils import checks
 
-# Beside JAX's own 8482, which a program that has started JAX's runtime already is using.
+# Next to JAX's own 8482, which is taken if the program has already started JAX's runtime.
 DEFAULT_PORT = 8483
 SECRET_VARIABLE = "JAX_ENGINE_GROUP_SECRET"
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?")
 
 
 class Peers(NamedTuple):
+    """This process's rank, its group's size, and the coordinator's address."""
+
     coordinator_address: str | None
     num_processes: int
     process_id: int
@@ -27,7 +29,7 @@ def check_address(name: str, value: object) -> str:
 
 
 def group_secret() -> bytes:
-    """It is no option, because options are printed, compared between hosts and shown by `ps`."""
+    """Not an option, because options are printed, compared between hosts and shown by `ps`."""
     return os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
 
 

@@ -1,4 +1,4 @@
-"""Threads for work that must give way to the engine's."""
+"""Threads for work that must not slow the engine's thread."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,8 @@ T = TypeVar("T")
 _LARGE, _MANY = 100_000, 512
 
 
-class Preparers:
-    """Large inputs take turns, which bounds their memory. A small one never waits for them."""
+class InputThreads:
+    """Threads that process inputs. Large ones run one at a time, and never delay small ones."""
 
     def __init__(self) -> None:
         self._small = background_threads(16, "prepare", niceness=0)
@@ -29,7 +29,7 @@ class Preparers:
 
 
 def _size_of(value: object, depth: int = 5) -> int:
-    """Roughly, and quickly."""
+    """A quick estimate, in characters, token ids or items."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, Mapping) and len(value) > _MANY:

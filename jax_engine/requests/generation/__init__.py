@@ -1,1 +1,1 @@
-"""A user's request, from its checks to its outputs. Nothing here imports JAX."""
+"""Generation requests: their checks, stop conditions and text."""

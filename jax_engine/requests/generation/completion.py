@@ -14,6 +14,8 @@ from jax_engine.scheduler.sequence import Sequence
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Completion:
+    """The output of one sampled sequence. It detokenizes, and checks the stop conditions."""
+
     index: int
     seq: Sequence
     eos_ids: frozenset[int]  # Empty with ignore_eos.

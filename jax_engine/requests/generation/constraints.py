@@ -17,7 +17,7 @@ BadWords = dict[int, dict[tuple[int, ...], list[int]]]
 
 @dataclass(frozen=True, kw_only=True)
 class Constraints:
-    """One sample's rules."""
+    """One sample's token mask: `min_tokens`, `bad_words` and its grammar."""
 
     min_tokens: int
     ending_ids: list[int]

@@ -48,6 +48,8 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationDefaults:
+    """The default sampling parameters and the end-of-text ids of a model."""
+
     fields: Mapping[str, Any]  # For a call that passes no SamplingParams.
     max_tokens_cap: int | None  # For every call.
     eos_ids: frozenset[int]

@@ -9,7 +9,7 @@ _LONGEST_PARTIAL_CHARACTER = 3
 
 
 class Detokenizer:
-    """The text is what the tokens add to the prompt's. Part of a character waits for the rest."""
+    """An incremental detokenizer, which holds back an incomplete UTF-8 character."""
 
     def __init__(
         self,

@@ -36,6 +36,8 @@ class GenerationSettings(NamedTuple):
 
 
 class GenerationFactory:
+    """Checks sampling parameters against the model, and creates generation requests."""
+
     def __init__(
         self,
         encoder: PromptEncoder,
@@ -58,7 +60,7 @@ class GenerationFactory:
             self.grammars = GrammarCompiler(encoder.tokenizer, encoder.vocab_size, self._eos_ids)
 
     def settings(self, params: object) -> GenerationSettings:
-        """Many prompts can share the result. Like `max_tokens`, it only checks."""
+        """Many prompts can share the result. Like `max_tokens`, it consumes no seed or id."""
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
         params = dataclasses.replace(params)  # Checks it again, in case it was changed.

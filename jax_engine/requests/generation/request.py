@@ -1,4 +1,4 @@
-"""One prompt with its `n` samples."""
+"""A generation request and its logprobs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from jax_engine.scheduler.runner_interface import StepResult, TokenScores
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class GenerationRequest:
+    """One prompt with its `n` samples. It turns step results into a `RequestOutput`."""
+
     request_id: str
     prompt: EncodedPrompt
     params: SamplingParams
@@ -33,14 +35,16 @@ class GenerationRequest:
             for index in scored:
                 token = self.prompt.token_ids[len(self._prompt_logprobs)]
                 self._prompt_logprobs.append(
-                    self._entry(token, result.prompt_logprobs, index, self.params.prompt_logprobs)
+                    self._logprobs_at(
+                        token, result.prompt_logprobs, index, self.params.prompt_logprobs
+                    )
                 )
         if row is not None:
             token, scores, count = result.tokens[row], result.logprobs, self.params.logprobs
             entry = None
             if scores is not None and count is not None:
                 is_first = self.starts_text and not completion.tokens
-                entry = self._entry(token, scores, row, count, starts_text=is_first)
+                entry = self._logprobs_at(token, scores, row, count, starts_text=is_first)
             completion.add(token, entry)
 
     def take_output(self, completions: Iterable[Completion], *, finished: bool) -> RequestOutput:
@@ -55,7 +59,7 @@ class GenerationRequest:
             finished=finished,
         )
 
-    def _entry(
+    def _logprobs_at(
         self,
         token: int,
         scores: TokenScores[np.ndarray],

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class _Table(NamedTuple):
+    """The stop strings, indexed for searching."""
+
     ordered: list[str]
     members: frozenset[str]
     lengths: list[int]  # Shortest first.

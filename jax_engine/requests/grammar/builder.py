@@ -25,7 +25,7 @@ from jax_engine.utils.threads import background_threads
 
 _WORKERS = 2
 _POLL_SECONDS = 0.05
-_EXCESSES = {
+_LIMIT_ERRORS = {
     -signal.SIGPROF: f"it takes more than {grammar_worker.CPU_SECONDS} seconds to build",
     -signal.SIGABRT: f"it takes more than {grammar_worker.MEMORY_BYTES >> 20} MiB to build",
     -signal.SIGSEGV: "its rules or references are nested too deeply",
@@ -33,6 +33,8 @@ _EXCESSES = {
 
 
 class GrammarBuilder:
+    """Builds grammars off the event loop, each after a trial in a worker process."""
+
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
         self._threads = background_threads(_WORKERS, "grammars", niceness=10)
@@ -73,7 +75,7 @@ class GrammarBuilder:
 
 
 class _Worker:
-    """Its process starts when it is needed, and again after a grammar has ended it."""
+    """A worker process. It starts on demand, and again after a grammar has killed it."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
@@ -89,9 +91,9 @@ class _Worker:
         if not reply.endswith("\n"):
             status = self._process.wait()
             self.stop()
-            if status not in _EXCESSES:
+            if status not in _LIMIT_ERRORS:
                 raise JaxEngineError(f"the process that builds grammars ended with status {status}")
-            raise ValueError(_EXCESSES[status])
+            raise ValueError(_LIMIT_ERRORS[status])
         if "error" in (result := json.loads(reply)):
             raise ValueError(result["error"])
         return result["grammar"]

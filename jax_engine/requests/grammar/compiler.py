@@ -21,7 +21,7 @@ from jax_engine.sampling_params import StructuredOutputsParams
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Grammars that no request uses are kept up to these. Their memory follows the time that they took.
+# Grammars that no request uses are kept up to these. Build time stands in for memory.
 _KEPT_GRAMMARS, _KEPT_SECONDS = 128, 2.0
 # llguidance recurses along a chain of rules, and an overflow would end the process.
 _LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES = 2**26, 4096, 2**32
@@ -30,6 +30,8 @@ _sizing_stacks = threading.Lock()
 
 @dataclass(eq=False)
 class Grammar:
+    """A structured-output grammar, which the requests that use it share."""
+
     source: str  # Its fields, as JSON.
     # Building sets the first two, or else the error.
     matcher: LLMatcher | None = None  # At the start. Copy it before use.
@@ -48,6 +50,8 @@ class Grammar:
 
 
 class GrammarCompiler:
+    """Compiles grammars with llguidance, and caches them."""
+
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, eos_ids: Collection[int]
     ) -> None:
@@ -59,7 +63,7 @@ class GrammarCompiler:
         self._kept = OrderedDict[Grammar, None]()  # Least recently used first.
 
     def find(self, params: StructuredOutputsParams) -> Grammar:
-        """It is quick, and the result may have still to be built."""
+        """A quick lookup. The result may not be built yet."""
         self.guidance_tokenizer  # noqa: B018 (It refuses a model that it does not support.)
         fields = vars(params).copy()
         for name in ("thinking_start", "thinking_end"):
@@ -79,7 +83,7 @@ class GrammarCompiler:
         def work() -> None:
             start = time.thread_time()
             try:
-                text = (translate or _translate_here)(grammar.source)
+                text = (translate or worker.translate)(grammar.source)
                 matcher, grammar.first_mask = worker.build(self.guidance_tokenizer, text)
                 grammar.matcher, grammar.seconds = matcher, time.thread_time() - start
             except ValueError as error:
@@ -125,10 +129,6 @@ class GrammarCompiler:
                 or sum(each.seconds for each in self._kept) > _KEPT_SECONDS
             ):
                 self._kept.popitem(last=False)
-
-
-def _translate_here(source: str) -> str:
-    return worker.translate(json.loads(source))
 
 
 def _on_a_large_stack(work: Callable[[], None], characters: int) -> None:

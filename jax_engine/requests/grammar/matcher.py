@@ -12,7 +12,7 @@ from jax_engine.utils.threads import background_threads
 
 
 class MaskThreads:
-    """Samples whose last mask was slow take turns on one thread, so they hold up no others."""
+    """Threads that compute masks. Slow samples share one, so that they delay no others."""
 
     def __init__(self) -> None:
         self.quick = background_threads(4, "masks", niceness=3)
@@ -24,7 +24,7 @@ class MaskThreads:
 
 
 class GrammarMatcher:
-    """One sample's place in a grammar. Without `threads`, a mask is computed when it is read."""
+    """One sample's state in a grammar. Without `threads`, a mask is computed when it is read."""
 
     def __init__(self, grammar: Grammar, threads: MaskThreads | None) -> None:
         self.grammar = grammar

@@ -1,7 +1,7 @@
 """Turns structured_outputs into an llguidance matcher.
 
-Run as a script, it tries each grammar on its input within limits on time and memory, and dies of
-one that passes them. It imports nothing of the engine, so that it starts quickly.
+Run as a script, it tries each grammar on its input within limits on time and memory, and dies on
+one that exceeds them. It imports nothing of the engine, so that it starts quickly.
 """
 
 import contextlib
@@ -20,13 +20,14 @@ from llguidance import LLMatcher, LLTokenizer
 CPU_SECONDS = 5
 MEMORY_BYTES = 256 * 2**20
 _STACK_BYTES = 8 * 2**20
-# Room for any usual layout, but not for a model that has lost its way to pad without end.
+# Allows any usual indentation, but keeps a model from generating endless white space.
 _JSON_WHITESPACE = r"[ \t]?|(\r?\n){1,2}[ \t]{0,32}"
 _SOURCE_LINES = re.compile(r"^ *\d+ \|.*|^ *\^+$|<non-verbose/>|^at \d+\(\d+\):", re.MULTILINE)
 
 
-def translate(fields: dict[str, Any]) -> str:
-    """From the fields of StructuredOutputsParams, with the thought's markers spelled in Lark."""
+def translate(source: str) -> str:
+    """`source` is StructuredOutputsParams as JSON, with the reasoning tags spelled in Lark."""
+    fields = json.loads(source)
     try:
         grammar = _answer(fields)
     except (TypeError, RecursionError) as error:
@@ -90,7 +91,7 @@ def _main() -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            build(tokenizer, grammar := translate(json.loads(line)))
+            build(tokenizer, grammar := translate(line))
             print(json.dumps({"grammar": grammar}), flush=True)
         except ValueError as error:
             print(json.dumps({"error": str(error)}), flush=True)

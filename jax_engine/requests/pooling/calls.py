@@ -32,7 +32,7 @@ def methods_of(factory: PoolingFactory) -> str:
 
 def prepare(
     factory: PoolingFactory,
-    task: str,
+    task: str | None,  # None is the model's own.
     items: list[Any],
     params: Params,
     keep: int | None,
@@ -40,6 +40,7 @@ def prepare(
     encode: Callable[[Any, int | None], EncodedText] | None = None,
     use_activation: bool | None = None,  # Like `keep`, for `params` that leave it at None.
 ) -> list[PoolingRequest]:
+    task = factory.default_task if task is None else task
     if checks.one_of(*_METHODS)("pooling_task", task) not in factory.tasks:
         raise InvalidInputError(f"this model cannot do {task!r}: use {methods_of(factory)}")
     shared = PoolingParams(truncate_prompt_tokens=keep, use_activation=use_activation)
@@ -62,7 +63,7 @@ def prepare(
 def reward_requests(
     factory: PoolingFactory, items: list[Any], params: Params, keep: int | None
 ) -> list[PoolingRequest]:
-    """A classifier's reward is its raw score. A model of tokens or steps has one for each."""
+    """A classifier's reward is its raw score. A token or step model has one for each position."""
     task = factory.default_task
     if factory.pooler.task != "classify":
         raise InvalidInputError("this model has no reward head: use embed()")
@@ -72,6 +73,8 @@ def reward_requests(
 
 @dataclasses.dataclass(frozen=True)
 class ScoreCall:
+    """One `score` call: pairs for a cross-encoder, or the cosines of an embedding model."""
+
     factory: PoolingFactory
     queries: list[Any]
     documents: list[Any]

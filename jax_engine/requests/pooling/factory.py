@@ -29,6 +29,8 @@ class PoolingSettings(NamedTuple):
 
 
 class PoolingFactory:
+    """Checks pooling parameters against the model, and creates pooling requests."""
+
     def __init__(
         self, prompts: PromptEncoder, pooler: "PoolerSpec", config: PoolerConfig, hidden_size: int
     ) -> None:

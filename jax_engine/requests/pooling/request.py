@@ -37,7 +37,7 @@ def unit_length(vectors: np.ndarray) -> np.ndarray:
 
 @dataclass(eq=False, kw_only=True)
 class PoolingRequest:
-    """To the engine it is a request, and also that request's only completion."""
+    """A pooling request. It has one sequence, so it is also its own `SequenceOutput`."""
 
     request_id: str
     seq: Sequence
