@@ -21,7 +21,7 @@ from jax_engine.platforms import plugins
 from jax_engine.platforms.hardware import Hardware
 
 # These may differ, as may the model's path. What the files hold is compared in their place.
-_OF_ONE_HOST = (
+_PER_HOST_OPTIONS = (
     *("coordinator_address", "process_id", "join_timeout", "hf_token", "download_dir"),
     *("use_tqdm_on_load", "pt_load_map_location", "tokenizer", "generation_config", "lora"),
 )
@@ -40,7 +40,7 @@ def agree_on_options(group: Group, options: EngineOptions) -> None:
         flags = (each for each in flags if "_dump" not in each[0])  # These change no program.
         _agree(group, {f"{name} in {variable}": value or "set" for name, _, value in flags})
     chosen = dataclasses.asdict(options)
-    _agree(group, {name: value for name, value in chosen.items() if name not in _OF_ONE_HOST})
+    _agree(group, {name: value for name, value in chosen.items() if name not in _PER_HOST_OPTIONS})
 
 
 def agree_on_config(group: Group, config: dict[str, Any]) -> None:
@@ -48,8 +48,8 @@ def agree_on_config(group: Group, config: dict[str, Any]) -> None:
 
 
 def tightest_hardware(group: Group, own: Hardware) -> Hardware:
-    """Every rank must plan the same pool, so all plan for the host that has the least room."""
-    hosts = [Hardware(**each) for each in group.share(dataclasses.asdict(own))]
+    """Every rank must plan the same KV cache, so all plan for the host that has the least room."""
+    hosts = [Hardware(**each) for each in group.all_gather(dataclasses.asdict(own))]
     tightest = min(hosts, key=lambda each: each.memory_bytes - each.held_bytes)
     free = [each.host_bytes for each in hosts if each.host_bytes is not None]
     return dataclasses.replace(tightest, hosts=len(hosts), host_bytes=min(free, default=None))
@@ -77,7 +77,7 @@ def agree_on_model(group: Group, config: EngineConfig, contents: Contents) -> No
 
 
 def _agree(group: Group, facts: dict[str, Any]) -> None:
-    first, *others = group.share(json.loads(json.dumps(facts, default=repr)))
+    first, *others = group.all_gather(json.loads(json.dumps(facts, default=repr)))
     for rank, own in enumerate(others, start=1):
         for name in {**first, **own}:
             values = own.get(name), first.get(name)

@@ -21,7 +21,7 @@ _FOLLOWER_BYTES, _LEADER_BYTES = 2**26, 2**40
 
 
 class Group:
-    """The leader has a link to each follower, and a follower has one to the leader."""
+    """The control channel between hosts: a link from the leader to each follower."""
 
     def __init__(self, peers: Peers, links: dict[int, Link], timeout: float) -> None:
         self.peers, self.is_leader = peers, peers.process_id == 0
@@ -34,7 +34,7 @@ class Group:
         self._is_over = threading.Event()
         for rank, link in links.items():
             link.socket.settimeout(timeout)
-            for work in (self._listen, self._beat):
+            for work in (self._listen, self._send_heartbeats):
                 threading.Thread(target=work, args=[rank], daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -54,7 +54,7 @@ class Group:
             raise message
         return message
 
-    def share(self, value: object) -> list[Any]:
+    def all_gather(self, value: object) -> list[Any]:
         """Every rank calls it, and gets every rank's value."""
         if not self.is_leader:
             self.send(value)
@@ -68,13 +68,13 @@ class Group:
             raise EngineDeadError(self._cause)
 
     def explain(self, cause: str) -> EngineDeadError:
-        """Ends the group. The error that was seen may only be an echo of another rank's."""
+        """Ends the group. It first waits briefly, as the cause may be another rank's failure."""
         self._is_over.wait(1)
         self.fail(cause)
         return EngineDeadError(self._cause)
 
     def fail(self, cause: str) -> None:
-        """Tells every rank. The first cause stands."""
+        """Tells every rank. The first cause is kept."""
         with self._lock:
             if self._is_over.is_set():
                 self._cause = self._cause or cause
@@ -130,7 +130,7 @@ class Group:
         except MemoryError:
             self.fail(f"a message from rank {rank} does not fit in memory")
 
-    def _beat(self, rank: int) -> None:
+    def _send_heartbeats(self, rank: int) -> None:
         with contextlib.suppress(OSError):  # The listener finds out too.
             while not self._is_over.wait(min(1, self._timeout / _BEATS_PER_TIMEOUT)):
                 self._links[rank].send(frame(["beat"]))

@@ -9,7 +9,6 @@ was recorded or made up still fails.
 import hmac
 import secrets
 import struct
-from typing import NamedTuple
 
 from jax_engine.distributed.link import Link
 from jax_engine.utils.peers import SECRET_VARIABLE, Peers
@@ -23,27 +22,21 @@ _OTHER_PROTOCOL = "does not speak this version of jax-engine's protocol"
 
 
 class HandshakeError(Exception):
-    """Its message says what the other side does, as in "has another secret"."""
-
-
-class Greeting(NamedTuple):
-    rank: int
-    size: int
-    reply: bytes
+    """A failed handshake. Its message follows a subject, as in "does not speak ..."."""
 
 
 def new_challenge() -> bytes:
     return _WORD + secrets.token_bytes(_NONCE_BYTES)
 
 
-def check_greeting(secret: bytes, challenge: bytes, greeting: bytes) -> Greeting:
-    """The leader's side."""
+def check_greeting(secret: bytes, challenge: bytes, greeting: bytes) -> tuple[int, int, bytes]:
+    """The leader's side. Returns the follower's rank and group size, and the reply to send."""
     claim, proof = greeting[: _CLAIM.size], greeting[_CLAIM.size :]
     word, rank, size, _ = _CLAIM.unpack(claim)
     if word != _WORD:
         raise HandshakeError(_OTHER_PROTOCOL)
     _check(proof, _proof(secret, b"follower", challenge, claim))
-    return Greeting(rank, size, _proof(secret, b"leader", challenge, claim))
+    return rank, size, _proof(secret, b"leader", challenge, claim)
 
 
 def greet(link: Link, peers: Peers, secret: bytes) -> None:

@@ -18,7 +18,7 @@ def frame(message: object) -> bytes:
 
 
 class Link:
-    """Every failure is an OSError. It is a TimeoutError if the other side was silent."""
+    """A socket with framed messages. Any failure is an OSError, and silence a TimeoutError."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -38,7 +38,7 @@ class Link:
         return decode(self.read(size))
 
     def read(self, size: int) -> bytes:
-        if size > _PIECE_BYTES:  # Memory is taken as the bytes come, and not on a length's word.
+        if size > _PIECE_BYTES:  # Allocates as bytes arrive, since the length may be false.
             starts = range(0, size, _PIECE_BYTES)
             return b"".join(self.read(min(_PIECE_BYTES, size - start)) for start in starts)
         if len(data := self._reader.read(size)) < size:

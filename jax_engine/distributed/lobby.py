@@ -1,4 +1,4 @@
-"""The leader's open connections while the group gathers. None of them can hold up another."""
+"""The leader's open connections during the rendezvous."""
 
 import contextlib
 import selectors
@@ -14,11 +14,13 @@ SPARE_PLACES = 128
 
 
 @dataclass(eq=False)
-class Guest:
+class PendingPeer:
+    """A connection to rank 0 that has not joined the group yet."""
+
     connection: socket.socket
     host: str
     challenge: bytes = field(default_factory=handshake.new_challenge)
-    heard: bytes = b""
+    received: bytes = b""
     # Known once it has passed the handshake.
     rank: int = 0
     size: int = 0
@@ -26,10 +28,12 @@ class Guest:
 
 
 class Lobby:
+    """Accepts connections and runs their handshakes, without blocking on any."""
+
     def __init__(self, listener: socket.socket, peers: Peers, secret: bytes) -> None:
-        self.greeted: list[Guest] = []  # Those that passed the handshake, in that order.
+        self.greeted: list[PendingPeer] = []  # Those that passed the handshake, in that order.
         self.last_refusal: str | None = None
-        self._unproven: list[Guest] = []
+        self._unverified: list[PendingPeer] = []
         self._listener, self._size, self._secret = listener, peers.num_processes, secret
         self._selector = selectors.DefaultSelector()
         listener.setblocking(False)
@@ -38,67 +42,67 @@ class Lobby:
     def wait(self, seconds: float) -> None:
         """Returns as soon as anything has happened."""
         ready = [key.data for key, _ in self._selector.select(seconds)]
-        for guest in filter(None, ready):
-            self._hear(guest)
+        for peer in filter(None, ready):
+            self._read(peer)
         if None in ready:
             self._accept()
 
-    def release(self, guest: Guest) -> socket.socket:
+    def release(self, peer: PendingPeer) -> socket.socket:
         """Its connection is then the caller's."""
-        (self.greeted if guest in self.greeted else self._unproven).remove(guest)
-        self._selector.unregister(guest.connection)
-        return guest.connection
+        (self.greeted if peer in self.greeted else self._unverified).remove(peer)
+        self._selector.unregister(peer.connection)
+        return peer.connection
 
-    def turn_away(self, guest: Guest, cause: str) -> None:
-        """For one that has passed the handshake, and waits to hear whether the group stands."""
-        self._drop(guest, frame(cause))
+    def reject(self, peer: PendingPeer, cause: str) -> None:
+        """For a peer that has passed the handshake, and waits for the rendezvous' result."""
+        self._drop(peer, frame(cause))
 
     def close(self) -> None:
-        for guest in (*self._unproven, *self.greeted):
-            self._drop(guest)
+        for peer in (*self._unverified, *self.greeted):
+            self._drop(peer)
         self._selector.close()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # One that has gone is dropped when it is heard.
+        with contextlib.suppress(OSError):  # One that has gone is dropped when it is read.
             connection, (host, *_) = self._listener.accept()
             connection.setblocking(False)
-            self._unproven.append(guest := Guest(connection, host))
-            self._selector.register(connection, selectors.EVENT_READ, guest)
-            connection.sendall(guest.challenge)
-        if len(self._unproven) > self._size + SPARE_PLACES:
-            self._drop(self._unproven[0])  # If that was a follower, it tries again.
+            self._unverified.append(peer := PendingPeer(connection, host))
+            self._selector.register(connection, selectors.EVENT_READ, peer)
+            connection.sendall(peer.challenge)
+        if len(self._unverified) > self._size + SPARE_PLACES:
+            self._drop(self._unverified[0])  # If that was a follower, it tries again.
 
-    def _hear(self, guest: Guest) -> None:
+    def _read(self, peer: PendingPeer) -> None:
         try:
-            data = guest.connection.recv(handshake.GREETING_BYTES - len(guest.heard) or 1)
+            data = peer.connection.recv(handshake.GREETING_BYTES - len(peer.received) or 1)
             # After its greeting a follower is silent, so this one has gone, or is no follower.
-            if not data or guest in self.greeted:
-                return self._drop(guest)
-            guest.heard += data
-            if len(guest.heard) == handshake.GREETING_BYTES:
-                self._admit(guest)
+            if not data or peer in self.greeted:
+                return self._drop(peer)
+            peer.received += data
+            if len(peer.received) == handshake.GREETING_BYTES:
+                self._admit(peer)
         except handshake.HandshakeError as error:
-            self.last_refusal = f"a process at {guest.host} {error}"
-            self._drop(guest, handshake.REFUSAL)
+            self.last_refusal = f"a process at {peer.host} {error}"
+            self._drop(peer, handshake.REFUSAL)
         except OSError:
-            self._drop(guest)
+            self._drop(peer)
 
-    def _admit(self, guest: Guest) -> None:
-        rank, size, reply = handshake.check_greeting(self._secret, guest.challenge, guest.heard)
-        guest.connection.sendall(reply)
+    def _admit(self, peer: PendingPeer) -> None:
+        rank, size, reply = handshake.check_greeting(self._secret, peer.challenge, peer.received)
+        peer.connection.sendall(reply)
         if not 0 < rank < self._size:
             self.last_refusal = (
-                f"a process at {guest.host} has process_id={rank} and num_processes={size}, "
+                f"a process at {peer.host} has process_id={rank} and num_processes={size}, "
                 f"and rank 0 has {self._size}"
             )
-            self.turn_away(guest, self.last_refusal)
+            self.reject(peer, self.last_refusal)
         elif len(self.greeted) < self._size + SPARE_PLACES:
-            guest.rank, guest.size, guest.greeted_at = rank, size, time.monotonic()
-            self._unproven.remove(guest)
-            self.greeted.append(guest)
+            peer.rank, peer.size, peer.greeted_at = rank, size, time.monotonic()
+            self._unverified.remove(peer)
+            self.greeted.append(peer)
         else:
-            self._drop(guest)
+            self._drop(peer)
 
-    def _drop(self, guest: Guest, last_words: bytes = b"") -> None:
-        with self.release(guest) as connection, contextlib.suppress(OSError):
-            connection.sendall(last_words)
+    def _drop(self, peer: PendingPeer, message: bytes = b"") -> None:
+        with self.release(peer) as connection, contextlib.suppress(OSError):
+            connection.sendall(message)

@@ -14,7 +14,7 @@ from jax_engine.errors import first_line
 
 
 class MalformedMessageError(ConnectionError):
-    """The link that it came by is of no more use."""
+    """A message cannot be decoded, so its link is unusable."""
 
 
 def encode(message: object) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 from jax_engine.console import logger
 from jax_engine.distributed import handshake
 from jax_engine.distributed.link import Link, frame
-from jax_engine.distributed.lobby import SPARE_PLACES, Guest, Lobby
+from jax_engine.distributed.lobby import SPARE_PLACES, Lobby, PendingPeer
 from jax_engine.errors import EngineDeadError
 from jax_engine.utils.peers import Peers
 
@@ -60,24 +60,24 @@ def _listen(peers: Peers, deadline: float) -> socket.socket:
 def _gather(lobby: Lobby, peers: Peers, deadline: float, timeout: float) -> dict[int, Link]:
     has_warned = False
     while True:
-        members, objections = _sort(lobby.greeted, peers)
+        members, conflicts = _partition(lobby.greeted, peers)
         if not (absent := set(range(1, peers.num_processes)) - members.keys()):
             break
-        first = next(iter(objections), None)
+        first = next(iter(conflicts), None)
         end = min(deadline, first.greeted_at + _OBJECTION_SECONDS) if first else deadline
         if (remaining := end - time.monotonic()) <= 0:
-            problem = objections[first] if first else _absence(absent, timeout, lobby.last_refusal)
-            for guest in list(lobby.greeted):
-                lobby.turn_away(guest, problem)
+            problem = conflicts[first] if first else _absence(absent, timeout, lobby.last_refusal)
+            for peer in list(lobby.greeted):
+                lobby.reject(peer, problem)
             raise EngineDeadError(problem)
         lobby.wait(remaining)
         if lobby.last_refusal and not has_warned:  # Once, so that strangers cannot fill the log.
             logger.warning("jax-engine: %s, and was turned away", lobby.last_refusal)
             has_warned = True
 
-    for guest, objection in objections.items():
-        logger.warning("jax-engine: a process at %s was turned away: %s", guest.host, objection)
-        lobby.turn_away(guest, objection)
+    for peer, conflict in conflicts.items():
+        logger.warning("jax-engine: a process at %s was turned away: %s", peer.host, conflict)
+        lobby.reject(peer, conflict)
     links = {rank: Link(lobby.release(each), _GREETING_SECONDS) for rank, each in members.items()}
     for link in links.values():
         with contextlib.suppress(OSError):  # The group will find that it has gone.
@@ -85,19 +85,21 @@ def _gather(lobby: Lobby, peers: Peers, deadline: float, timeout: float) -> dict
     return links
 
 
-def _sort(greeted: list[Guest], peers: Peers) -> tuple[dict[int, Guest], dict[Guest, str]]:
+def _partition(
+    greeted: list[PendingPeer], peers: Peers
+) -> tuple[dict[int, PendingPeer], dict[PendingPeer, str]]:
     """Those that fit, by rank, and why each of the others does not."""
-    members: dict[int, Guest] = {}
-    objections = {}
-    for guest in greeted:
-        if guest.size != peers.num_processes:
-            objections[guest] = (
-                f"rank {guest.rank} has num_processes={guest.size}, "
+    members: dict[int, PendingPeer] = {}
+    conflicts = {}
+    for peer in greeted:
+        if peer.size != peers.num_processes:
+            conflicts[peer] = (
+                f"rank {peer.rank} has num_processes={peer.size}, "
                 f"and rank 0 has {peers.num_processes}"
             )
-        elif members.setdefault(guest.rank, guest) is not guest:
-            objections[guest] = f"two processes have process_id={guest.rank}"
-    return members, objections
+        elif members.setdefault(peer.rank, peer) is not peer:
+            conflicts[peer] = f"two processes have process_id={peer.rank}"
+    return members, conflicts
 
 
 def _absence(absent: set[int], timeout: float, refusal: str | None) -> str:

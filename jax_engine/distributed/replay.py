@@ -23,7 +23,7 @@ Steps = Generator[Progress, None, None]
 
 
 class Member:
-    """One engine's part in the group."""
+    """An engine's role in a group of hosts: leader or follower."""
 
     open_member: ClassVar["Member | None"] = None
 
@@ -32,7 +32,7 @@ class Member:
         self._call_numbers = itertools.count()
         Member.open_member = self
 
-    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+    def sync_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
         """A script runs on every host, and each of its calls gives the leader's results."""
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class Member:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """After a step that broke off, the hosts are out of step for good."""
+        """A failed step ends the group, because the hosts are then out of sync."""
         try:
             with own_settings():
                 yield
@@ -63,27 +63,27 @@ def relay_to_followers(
 
 
 class Leader(Member):
-    """Rank 0, which alone has a scheduler at work."""
+    """Rank 0, the only one that schedules. It broadcasts each step and its outputs."""
 
-    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+    def sync_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
         number = next(self._call_numbers)
         self.group.send(("call", number, _digest(requests)))
 
-        def told() -> Steps:
+        def broadcast() -> Steps:
             with contextlib.closing(steps):
                 for progress in steps:
                     if progress.outputs:
                         self.group.send(("outputs", number, tuple(progress)))
                     yield progress
 
-        return told()
+        return broadcast()
 
     def warm_up(self) -> None:
         """Returns when every rank has compiled every program."""
         self.group.send(("warm up",))
         with self.guard():
             self._runner.warm_up()
-        self.group.share(None)
+        self.group.all_gather(None)
 
     def close(self) -> None:
         if Member.open_member is self:
@@ -93,7 +93,7 @@ class Leader(Member):
 
 
 class Follower(Member):
-    """It works on its caller's thread, so the caller's own collectives keep their order too."""
+    """Replays the leader's steps on the caller's thread, which keeps collectives in order."""
 
     def __init__(self, group: Group, runner: ModelRunner) -> None:
         super().__init__(group, runner)
@@ -101,45 +101,45 @@ class Follower(Member):
         self._unread: dict[int, collections.deque[Progress]] = {}  # For each open call.
         self._unchecked: Any = None
 
-    def share_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
+    def sync_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
         number = next(self._call_numbers)
         unread = self._unread[number] = collections.deque()
         while number not in self._digests:
-            self._obey_during_call()
+            self._follow_during_call()
         if self._digests.pop(number) != _digest(requests):
             rank = self.group.peers.process_id
             self.group.fail(f"rank {rank} and rank 0 gave different prompts to call {number + 1}")
             self.group.check()
 
-        def heard() -> Steps:
+        def received() -> Steps:
             open_requests = len(requests)
             try:
                 while open_requests:
                     while not unread:
-                        self._obey_during_call()
+                        self._follow_during_call()
                     open_requests -= sum(output.finished for output in unread[0].outputs)
                     yield unread.popleft()
             finally:
                 del self._unread[number]
 
-        return heard()
+        return received()
 
     def close(self) -> None:
         """Follows the leader until it closes."""
         try:
             while Member.open_member is self:
-                self._obey()
+                self._follow()
                 self._digests.clear()
         finally:
             if Member.open_member is self:
                 Member.open_member = None
 
-    def _obey_during_call(self) -> None:
+    def _follow_during_call(self) -> None:
         if Member.open_member is not self:
             raise EngineDeadError("rank 0 has closed its engine")
-        self._obey()
+        self._follow()
 
-    def _obey(self) -> None:
+    def _follow(self) -> None:
         with self.guard():
             match self.group.receive():
                 case ("run", key, inputs, sparse):
@@ -150,7 +150,7 @@ class Follower(Member):
                     self._unread[number].append(Progress(*progress))
                 case ("warm up",):
                     self._runner.warm_up()
-                    self.group.share(None)
+                    self.group.all_gather(None)
                 case ("close",):
                     Member.open_member = None
                     jax.block_until_ready(self._runner.state)

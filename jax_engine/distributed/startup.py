@@ -22,7 +22,7 @@ _groups: list[Group] = []
 
 @contextlib.contextmanager
 def joined(options: EngineOptions) -> Iterator[Group | None]:
-    """Yields None on a single host. If the block fails, every rank hears why."""
+    """Yields None on a single host. If the block fails, every rank is told why."""
     peers = options.peers()
     if peers.num_processes == 1:
         yield None
@@ -71,7 +71,7 @@ def _start_jax(peers: Peers, options: EngineOptions) -> None:
             *peers,
             cluster_detection_method="deactivate",  # Detection asks a cloud metadata server.
             coordinator_bind_address=bind_address,
-            # Later than ours, which names the cause.
+            # Longer than peer_timeout, whose error names the cause.
             heartbeat_timeout_seconds=math.ceil(2 * options.peer_timeout) + EXIT_SECONDS,
         )
     except RuntimeError as error:
