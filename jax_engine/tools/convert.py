@@ -72,7 +72,7 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
 
 
 def _decoder_of(checkpoint: Checkpoint) -> Decoder:
-    """One that names every tensor, the scales of an FP8 pool too. Its kernels never run."""
+    """A model that names every tensor, FP8 KV cache scales included. Its kernels never run."""
     dtype = jnp.dtype("float32")
     context = BuildContext(
         tp_size=1,

@@ -24,7 +24,7 @@ _PACKAGES = (
 )
 _START_JAX = "import jax; jax.local_devices()"
 _START_SECONDS = 60
-# Stands in for a model. Its heads and its type are those of most.
+# Stands in for a model. Its head size and dtype are the usual ones.
 _USUAL_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "torch_dtype": "bfloat16",
@@ -39,6 +39,8 @@ _USUAL_CONFIG = {
 
 @dataclass(kw_only=True)
 class Diagnosis(Shown):
+    """What `doctor` found: versions, devices, kernels and faults."""
+
     versions: dict[str, str]
     devices: list[str] = field(default_factory=list)
     kernels: dict[str, str] = field(default_factory=dict)  # Each one's name, and why it is chosen.

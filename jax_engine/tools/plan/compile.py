@@ -32,7 +32,7 @@ _OFFLINE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
-    """The compiler's account of one device, over the largest program of each kind."""
+    """The compiler's memory analysis for one device, over the largest program of each kind."""
 
     total_bytes: int = 0
     temporary_bytes: int = 0

@@ -12,9 +12,8 @@ from jax_engine.errors import InvalidInputError
 from jax_engine.loaders.description import ModelDescription
 from jax_engine.memory.plan import MemoryPlan, size
 from jax_engine.options import EngineOptions
-from jax_engine.tools.plan import speed
 from jax_engine.tools.plan.compile import Compiled, compile_for
-from jax_engine.tools.plan.speed import SpeedLimits
+from jax_engine.tools.plan.speed import SpeedLimits, find_limits
 from jax_engine.tools.plan.targets import LOCAL, Target, find_target, gpu_memory_fraction
 from jax_engine.utils import checks
 from jax_engine.utils.display import Shown
@@ -22,6 +21,8 @@ from jax_engine.utils.display import Shown
 
 @dataclass(frozen=True, kw_only=True)
 class PlanReport(Shown):
+    """Whether a model fits a target, where its memory goes, and its speed limits."""
+
     target: str
     tensor_parallel_size: int
     dtype: str
@@ -109,7 +110,7 @@ def plan(
         changes=changes,
         max_model_len=config.max_model_len,
         memory=config.memory,
-        speed_limits=_speed_limits(config, found),
+        speed_limits=find_limits(config, found),
         compiled=compiled,
         notes=_notes(config, chosen, found),
     )
@@ -124,16 +125,6 @@ def _larger_target(
         if advice.is_useful(resolve_config(model, changed, hardware), changed):
             return [{"target": name, "tensor_parallel_size": hardware.devices}]
     return []
-
-
-def _speed_limits(config: EngineConfig, target: Target) -> SpeedLimits:
-    if target.chip is not None:
-        return speed.find_limits(
-            config, target.chip.bandwidth, target.chip.flops, is_measured=False
-        )
-    bandwidth, flops = speed.measure_device(config.context.matmul)
-    sharers = config.topology.num_devices if target.hardware.platform == "cpu" else 1
-    return speed.find_limits(config, bandwidth / sharers, flops / sharers, is_measured=True)
 
 
 def _notes(config: EngineConfig, options: EngineOptions, target: Target) -> list[str]:

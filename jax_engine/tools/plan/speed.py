@@ -10,6 +10,7 @@ import numpy as np
 from jax_engine.config.engine_config import EngineConfig
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.tools.plan.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,39 +24,42 @@ class SpeedLimits:
     is_measured: bool  # Whether those two were measured here, or are the maker's.
 
 
-def find_limits(
-    config: EngineConfig, bandwidth: float, flops: float, *, is_measured: bool
-) -> SpeedLimits:
-    # Each matrix that a token meets, with the share of its stack that the token uses.
-    shares = [(param, 1.0) for param in jax.tree.leaves(config.model.output_head)]
+def find_limits(config: EngineConfig, target: Target) -> SpeedLimits:
+    if target.chip is not None:
+        bandwidth, flops = target.chip.bandwidth, target.chip.flops
+    else:  # CPU devices are parts of one processor.
+        parts = config.topology.num_devices if target.hardware.platform == "cpu" else 1
+        bandwidth, flops = (each / parts for each in _measure_device(config.context.matmul))
+    # Each matrix that a token passes through, with the fraction of its stack that the token uses.
+    used = [(param, 1.0) for param in jax.tree.leaves(config.model.output_head)]
     for stack in config.model.stacks:
         moe = stack.specs[0].moe
         chosen = moe.top_k / moe.num_experts if moe else 1
         for param in jax.tree.leaves(stack):
-            shares.append((param, chosen if param.entries > len(stack.numbers) else 1))
-    matrices = [(each, share) for each, share in shares if isinstance(each, MatrixSpec)]
-    read = sum(share * each.device_bytes for each, share in matrices)
-    multiplied = sum(share * each.entries * each.outputs * each.inputs for each, share in matrices)
+            used.append((param, chosen if param.entries > len(stack.numbers) else 1))
+    matrices = [(each, part) for each, part in used if isinstance(each, MatrixSpec)]
+    read = sum(part * each.device_bytes for each, part in matrices)
+    multiplied = sum(part * each.entries * each.outputs * each.inputs for each, part in matrices)
     return SpeedLimits(
         one_request=bandwidth / read,
         any_batch=flops / (2 * multiplied),
         bandwidth=bandwidth,
         flops=flops,
-        is_measured=is_measured,
+        is_measured=target.chip is None,
     )
 
 
-def measure_device(kernel: MatmulKernel) -> tuple[float, float]:
-    """Bandwidth and FLOP/s, as the best that the engine's own product reaches in a second or so."""
+def _measure_device(kernel: MatmulKernel) -> tuple[float, float]:
+    """Bandwidth and FLOP/s, as the best that the engine's own matmul reaches in a second or so."""
 
     def seconds(rows: int, outputs: int, inputs: int) -> float:
         packed = kernel.packed_format(outputs, inputs)
         stack, x = jnp.zeros((1, *packed.shape), packed.dtype), jnp.ones((rows, inputs))
-        product = jax.jit(kernel.matmul, static_argnums=4)
+        matmul = jax.jit(kernel.matmul, static_argnums=4)
         times = []
         for _ in range(6):
             start = time.perf_counter()
-            product(x, stack, np.int32(0), np.full(1, rows, np.int32), outputs).block_until_ready()
+            matmul(x, stack, np.int32(0), np.full(1, rows, np.int32), outputs).block_until_ready()
             times.append(time.perf_counter() - start)
         return min(times)
 

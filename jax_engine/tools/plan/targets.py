@@ -27,6 +27,8 @@ _MOST_CARDS = 8
 
 @dataclass(frozen=True)
 class Target:
+    """The hardware that a plan is made for."""
+
     name: str
     hardware: Hardware
     chip: Chip | None
