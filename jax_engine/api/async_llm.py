@@ -33,13 +33,12 @@ from jax_engine.requests.call import Call
 from jax_engine.requests.generation.factory import GenerationFactory
 from jax_engine.requests.generation.request import GenerationRequest
 from jax_engine.requests.grammar.builder import GrammarBuilder
-from jax_engine.requests.grammar.matcher import MaskThreads
 from jax_engine.requests.interface import Request, set_priority
 from jax_engine.requests.pooling import calls as pooling
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.utils import checks
 from jax_engine.utils.deadlines import DeadlineIterator
-from jax_engine.utils.threads import InputThreads
+from jax_engine.utils.threads import SplitExecutor, is_large
 
 T = TypeVar("T")
 
@@ -64,7 +63,8 @@ class AsyncLLM(LoadedModel):
     ) -> None:
         checks.optional(checks.number(0, math.inf, open_below=True))("step_timeout", step_timeout)
         self._thread = EngineThread(self._load(model, mesh, options), step_timeout)
-        self._input_threads, self._masks = InputThreads(), MaskThreads()
+        self._input_threads = SplitExecutor(16, "prepare", niceness=0)
+        self._masks = SplitExecutor(4, "masks", niceness=3)
         self._step_timeout = step_timeout
         self._builder: GrammarBuilder | None = None
         if isinstance(factory := self._requests, GenerationFactory) and factory.grammars:
@@ -283,7 +283,7 @@ class AsyncLLM(LoadedModel):
 
     async def _off_the_loop(self, work: Callable[[], T], given: object = None) -> T:
         self._thread.check_health()
-        return await asyncio.wrap_future(self._input_threads.submit(work, given))
+        return await asyncio.wrap_future(self._input_threads.submit(work, is_slow=is_large(given)))
 
     async def _pool(
         self, prepare: Callable[[], Sequence[Request[Any]]], prompts: object, priority: int

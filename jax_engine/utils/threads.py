@@ -13,19 +13,24 @@ T = TypeVar("T")
 _LARGE, _MANY = 100_000, 512
 
 
-class InputThreads:
-    """Threads that process inputs. Large ones run one at a time, and never delay small ones."""
+class SplitExecutor:
+    """Two thread pools. Slow work runs on one thread, so it never delays the quick work."""
 
-    def __init__(self) -> None:
-        self._small = background_threads(16, "prepare", niceness=0)
-        self._large = background_threads(1, "prepare-large", niceness=10)
+    def __init__(self, count: int, name: str, *, niceness: int) -> None:
+        self._quick = background_threads(count, name, niceness=niceness)
+        self._slow = background_threads(1, f"{name}-slow", niceness=10)
 
-    def submit(self, work: Callable[[], T], given: object) -> Future[T]:
-        return (self._large if _size_of(given) > _LARGE else self._small).submit(work)
+    def submit(self, work: Callable[[], T], *, is_slow: bool) -> Future[T]:
+        return (self._slow if is_slow else self._quick).submit(work)
 
     def close(self) -> None:
-        for threads in (self._small, self._large):
+        for threads in (self._quick, self._slow):
             threads.shutdown(wait=False)
+
+
+def is_large(inputs: object) -> bool:
+    """Large inputs are processed one at a time, which also bounds their memory."""
+    return _size_of(inputs) > _LARGE
 
 
 def _size_of(value: object, depth: int = 5) -> int:

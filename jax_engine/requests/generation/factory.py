@@ -18,11 +18,12 @@ from jax_engine.requests.generation.detokenizer import Detokenizer
 from jax_engine.requests.generation.request import GenerationRequest
 from jax_engine.requests.generation.stop_strings import StopStrings
 from jax_engine.requests.grammar.compiler import Grammar, GrammarCompiler
-from jax_engine.requests.grammar.matcher import GrammarMatcher, MaskThreads
+from jax_engine.requests.grammar.matcher import GrammarMatcher
 from jax_engine.requests.vocabulary import Vocabulary
 from jax_engine.sampling_params import SamplingParams
 from jax_engine.scheduler.sequence import Sequence
 from jax_engine.utils import checks
+from jax_engine.utils.threads import SplitExecutor
 
 
 class GenerationSettings(NamedTuple):
@@ -49,7 +50,7 @@ class GenerationFactory:
         self.encoder = encoder
         self.defaults = defaults
         # With these, masks are computed beside the steps, and the caller builds the grammars.
-        self.mask_threads: MaskThreads | None = None
+        self.mask_threads: SplitExecutor | None = None
         self._max_logprobs = max_logprobs
         self._seeds = random.Random(None if seed is None else str(seed))
         self._request_ids = itertools.count()

@@ -8,29 +8,17 @@ from llguidance import LLMatcher
 from jax_engine.requests.grammar.compiler import Grammar
 from jax_engine.requests.grammar.worker import describe_error
 from jax_engine.requests.interface import MASK_SECONDS, PendingMask
-from jax_engine.utils.threads import background_threads
-
-
-class MaskThreads:
-    """Threads that compute masks. Slow samples share one, so that they delay no others."""
-
-    def __init__(self) -> None:
-        self.quick = background_threads(4, "masks", niceness=3)
-        self.slow = background_threads(1, "slow-masks", niceness=10)
-
-    def close(self) -> None:
-        for threads in (self.quick, self.slow):
-            threads.shutdown(wait=False)
+from jax_engine.utils.threads import SplitExecutor
 
 
 class GrammarMatcher:
     """One sample's state in a grammar. Without `threads`, a mask is computed when it is read."""
 
-    def __init__(self, grammar: Grammar, threads: MaskThreads | None) -> None:
+    def __init__(self, grammar: Grammar, threads: SplitExecutor | None) -> None:
         self.grammar = grammar
         self.problem: str | None = None  # Why the grammar cannot go on.
         self._pending: futures.Future[None] | None = None
-        self._is_slow = False
+        self._is_slow = False  # Whether the last mask was.
         self._threads = threads
         self._matcher: LLMatcher | None = None
         self._token: int | None = None  # The last, until the matcher has taken it.
@@ -39,8 +27,7 @@ class GrammarMatcher:
     def advance(self, token: int) -> None:
         self._token = token
         if self._threads is not None:
-            threads = self._threads.slow if self._is_slow else self._threads.quick
-            self._pending = threads.submit(self._compute)
+            self._pending = self._threads.submit(self._compute, is_slow=self._is_slow)
 
     @property
     def pending_mask(self) -> PendingMask | None:
