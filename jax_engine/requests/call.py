@@ -27,10 +27,10 @@ class Call:
         self._new_tokens = 0
 
     @property
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return self._new_tokens > 0
 
-    def hear(self, request: Request[Any], completion: SequenceOutput) -> None:
+    def record(self, request: Request[Any], completion: SequenceOutput) -> None:
         self._new_tokens += 1
         if completion.finish_reason is not None:
             self.open_requests[request] -= 1

@@ -13,7 +13,7 @@ class Thinking(enum.Enum):
 
 
 @dataclass(frozen=True)
-class ThoughtMarkers:
+class ReasoningTags:
     """The tags around a model's reasoning."""
 
     start: str
@@ -35,13 +35,13 @@ class ThoughtMarkers:
         }[thinking]
 
 
-REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "qwen3"), ThoughtMarkers("<think>", "</think>"))
+REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "qwen3"), ReasoningTags("<think>", "</think>"))
 
 
-class ThoughtReader:
+class ReasoningParser:
     """A streaming reasoning parser. Its result does not depend on how the text is chunked."""
 
-    def __init__(self, markers: ThoughtMarkers, thinking: Thinking) -> None:
+    def __init__(self, markers: ReasoningTags, thinking: Thinking) -> None:
         self._markers, self._thinking = markers, thinking
         self._is_at_start = thinking is not Thinking.OVER
         self._is_after_thought = False

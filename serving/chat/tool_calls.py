@@ -8,7 +8,7 @@ from jax_engine.serving.chat.call_object import CallObject
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallStyle:
+class CallFormat:
     """A model family's format for tool calls."""
 
     # With an opener, a call may come anywhere. Without, only before any other text.
@@ -18,15 +18,15 @@ class CallStyle:
     arguments_key: str
 
 
-BARE = CallStyle(fillers=("<|python_tag|>", *"[],;"), arguments_key="parameters")
+BARE = CallFormat(fillers=("<|python_tag|>", *"[],;"), arguments_key="parameters")
 TOOL_CALL_PARSERS = {
-    "hermes": CallStyle(opener="<tool_call>", closer="</tool_call>", arguments_key="arguments"),
+    "hermes": CallFormat(opener="<tool_call>", closer="</tool_call>", arguments_key="arguments"),
     "llama3_json": BARE,
 }
 
 
 @dataclass
-class CallPiece:
+class CallDelta:
     """A tool call's delta. The first has the id and the name, and the arguments concatenate."""
 
     index: int
@@ -35,10 +35,10 @@ class CallPiece:
     arguments: str = ""
 
 
-class CallReader:
+class ToolParser:
     """A streaming tool parser, whose result is the same for any chunking. The rest is content."""
 
-    def __init__(self, style: CallStyle, names: Collection[str], *, parallel: bool) -> None:
+    def __init__(self, style: CallFormat, names: Collection[str], *, parallel: bool) -> None:
         self.calls = 0
         self._style, self._parallel = style, parallel
         # Bare JSON may simply be an answer. In tags, a wrong name is for the client to correct.
@@ -50,9 +50,9 @@ class CallReader:
         self._follows_call = False
         self._object: CallObject | None = None
         self._content: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[CallDelta] = []
 
-    def push(self, text: str, *, final: bool) -> tuple[str, list[CallPiece]]:
+    def push(self, text: str, *, final: bool) -> tuple[str, list[CallDelta]]:
         for character in text:
             self._take(character)
         if final:
@@ -103,10 +103,10 @@ class CallReader:
         if self._parallel or self.calls == 1:
             if is_new:
                 self._pieces.append(
-                    CallPiece(self.calls - 1, f"call_{uuid.uuid4().hex}", call.name)
+                    CallDelta(self.calls - 1, f"call_{uuid.uuid4().hex}", call.name)
                 )
             elif arguments and not self._pieces:
-                self._pieces.append(CallPiece(self.calls - 1, None, None))
+                self._pieces.append(CallDelta(self.calls - 1, None, None))
             if arguments:
                 self._pieces[-1].arguments += arguments
         if call.is_over:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from jax_engine.serving.chat.tool_calls import CallStyle
+from jax_engine.serving.chat.tool_calls import CallFormat
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_TEXT = r"/(.|\n)*/"
@@ -30,7 +30,7 @@ def forced_calls(tools: list[Tool], *, parallel: bool) -> str:
 
 def optional_calls(
     tools: list[Tool],
-    style: CallStyle,
+    style: CallFormat,
     answer: dict[str, Any] | None,
     added_tokens: Collection[str],
 ) -> str:

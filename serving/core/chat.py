@@ -7,13 +7,13 @@ import pydantic
 
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
 from jax_engine.serving.chat import tools as grammars
-from jax_engine.serving.chat.reasoning import REASONING_PARSERS, ThoughtReader
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS, ReasoningParser
 from jax_engine.serving.chat.tool_calls import (
     BARE,
     TOOL_CALL_PARSERS,
-    CallPiece,
-    CallReader,
-    CallStyle,
+    CallDelta,
+    CallFormat,
+    ToolParser,
 )
 from jax_engine.serving.chat.tools import Tool
 from jax_engine.serving.core.failures import invalid
@@ -47,16 +47,16 @@ class Reply:
 
     content: str
     reasoning: str
-    calls: list[CallPiece]
+    calls: list[CallDelta]
     finish_reason: str | None
 
 
 @dataclass
-class ReplyReader:
+class ReplyParser:
     """Runs the reasoning parser and the tool parser over one sample's deltas."""
 
-    thoughts: ThoughtReader | None = None
-    calls: CallReader | None = None
+    thoughts: ReasoningParser | None = None
+    calls: ToolParser | None = None
     is_named_call: bool = False
     is_forced_call: bool = False
 
@@ -77,10 +77,10 @@ class ReplyReader:
 
 async def start_chat(
     handle: RequestHandle, request: ChatRequest, sampling: Sampling, **encoding: Any
-) -> tuple[OutputStream[RequestOutput], list[ReplyReader]]:
+) -> tuple[OutputStream[RequestOutput], list[ReplyParser]]:
     """Starts generating. Returns the outputs, and a parser for each sample."""
 
-    def plan() -> tuple[list[Tool], CallStyle | None, dict[str, Any] | None]:
+    def plan() -> tuple[list[Tool], CallFormat | None, dict[str, Any] | None]:
         tools = [_read_tool(index, tool) for index, tool in enumerate(request.tools)]
         return tools, *_plan_calls(handle, request, tools, sampling.get("structured_outputs"))
 
@@ -101,9 +101,9 @@ async def start_chat(
 
     names, parallel = {tool.name for tool in tools}, request.parallel_tool_calls
     return stream, [
-        ReplyReader(
-            thoughts=None if markers is None else ThoughtReader(markers, thinking),
-            calls=None if style is None else CallReader(style, names, parallel=parallel),
+        ReplyParser(
+            thoughts=None if markers is None else ReasoningParser(markers, thinking),
+            calls=None if style is None else ToolParser(style, names, parallel=parallel),
             is_named_call=isinstance(request.tool_choice, dict),
             is_forced_call=request.tool_choice not in (None, "auto", "none"),
         )
@@ -146,7 +146,7 @@ def _read_tool(index: int, given: object) -> Tool:
 
 def _plan_calls(
     handle: RequestHandle, request: ChatRequest, tools: list[Tool], structure: dict[str, Any] | None
-) -> tuple[CallStyle | None, dict[str, Any] | None]:
+) -> tuple[CallFormat | None, dict[str, Any] | None]:
     """The style in which to look for calls, if any, and the fields of structured_outputs."""
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     match choice:
@@ -168,7 +168,7 @@ def _plan_calls(
 
 def _plan_optional_calls(
     handle: RequestHandle, tools: list[Tool], structure: dict[str, Any] | None
-) -> tuple[CallStyle, dict[str, Any] | None]:
+) -> tuple[CallFormat, dict[str, Any] | None]:
     if not handle.options.enable_auto_tool_choice:
         raise invalid(
             'tool_choice "auto" needs a server with --enable-auto-tool-choice and '

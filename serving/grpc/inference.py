@@ -13,7 +13,7 @@ from jax_engine import (
     RequestOutput,
 )
 from jax_engine.serving.core import limits
-from jax_engine.serving.core.chat import ChatRequest, ReplyReader, start_chat
+from jax_engine.serving.core.chat import ChatRequest, ReplyParser, start_chat
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
 from jax_engine.serving.core.service import PoolingMethod, RequestHandle, Service
@@ -37,8 +37,8 @@ class Inference:
             lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
         )
         stream = await handle.generate([prompt], {"max_tokens": None, **sampling})
-        readers = [ReplyReader()] * handle.sequences
-        async for chunk in _chunks(handle, stream, request.sampling_params, readers):
+        parsers = [ReplyParser()] * handle.sequences
+        async for chunk in _chunks(handle, stream, request.sampling_params, parsers):
             yield chunk
 
     async def Chat(self, request: pb.ChatRequest, handle: RequestHandle) -> AsyncIterator[pb.Chunk]:
@@ -46,8 +46,8 @@ class Inference:
         chat, sampling = await handle.prepare(
             lambda: (_chat_request(request), set_fields(request.sampling_params))
         )
-        stream, readers = await start_chat(handle, chat, sampling)
-        async for chunk in _chunks(handle, stream, request.sampling_params, readers):
+        stream, parsers = await start_chat(handle, chat, sampling)
+        async for chunk in _chunks(handle, stream, request.sampling_params, parsers):
             yield chunk
 
     async def Embed(self, request: pb.PoolingRequest, handle: RequestHandle) -> pb.PoolingResponse:
@@ -129,13 +129,13 @@ async def _chunks(
     handle: RequestHandle,
     stream: OutputStream[RequestOutput],
     params: pb.SamplingParams,
-    readers: list[ReplyReader],
+    parsers: list[ReplyParser],
 ) -> AsyncIterator[pb.Chunk]:
     is_first = True
     async for output in stream:
         for sample in output.outputs:
             handle.check(sample)
-            reply, stop = readers[sample.index].push(sample), sample.stop_reason
+            reply, stop = parsers[sample.index].push(sample), sample.stop_reason
             chunk = pb.Chunk(
                 index=sample.index,
                 text=reply.content,

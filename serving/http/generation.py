@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from starlette.responses import Response
 
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
-from jax_engine.serving.chat.tool_calls import CallPiece
+from jax_engine.serving.chat.tool_calls import CallDelta
 from jax_engine.serving.core.chat import Reply, start_chat
 from jax_engine.serving.core.logprobs import PositionLogprobs
 from jax_engine.serving.core.service import RequestHandle
@@ -66,7 +66,7 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
 
 
 async def chat(handle: RequestHandle, body: ChatBody) -> Response:
-    stream, readers = await start_chat(
+    stream, parsers = await start_chat(
         handle,
         body,
         body.sampling(),
@@ -76,7 +76,7 @@ async def chat(handle: RequestHandle, body: ChatBody) -> Response:
     writer = LogprobWriter(handle.service, body.return_tokens_as_token_ids)
 
     def choice(output: RequestOutput, sample: CompletionOutput, index: int, is_first: bool) -> Json:
-        reply = readers[index].push(sample)
+        reply = parsers[index].push(sample)
         if not body.include_reasoning:
             reply.reasoning = ""
         message = _message(reply, is_delta=body.stream, is_first=is_first)
@@ -99,7 +99,7 @@ async def chat(handle: RequestHandle, body: ChatBody) -> Response:
 
 
 def _message(reply: Reply, *, is_delta: bool, is_first: bool) -> Json:
-    def call(piece: CallPiece) -> Json:
+    def call(piece: CallDelta) -> Json:
         item: Json = {"index": piece.index} if is_delta else {}
         if piece.name is None:
             return {**item, "function": {"arguments": piece.arguments}}
