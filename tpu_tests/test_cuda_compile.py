@@ -87,7 +87,7 @@ def test_each_weight_layout_compiles_and_stays_packed(card, dtype, rows, matrice
 @pytest.mark.parametrize("card", [H100, A100])
 def test_the_counts_of_a_decode_step(card, model):
     config, options, most_operations = MODELS[model]
-    compiled, plan = compile_step(card, config, "trunk", 16, **OPTIONS, **options)
+    compiled, plan = compile_step(card, config, "forward", 16, **OPTIONS, **options)
     [layer] = compiled.layer_loops
     registers = {kernel.name: kernel.registers for kernel in sorted(compiled.kernels)}
     print(f"\n{card}, {model}: {len(layer)} operations, ", end="")
@@ -114,9 +114,9 @@ def test_the_counts_of_a_decode_step(card, model):
     ],
     ids=str,
 )
-def test_the_largest_trunk_fits_its_plan(card, model, options):
+def test_the_largest_forward_pass_fits_its_plan(card, model, options):
     config, own, _ = MODELS[model]
-    compiled, plan = compile_step(card, config, "trunk", 2048, **OPTIONS, **own, **options)
+    compiled, plan = compile_step(card, config, "forward", 2048, **OPTIONS, **own, **options)
     assert_layers_are_straight_code(compiled)
     assert_built_for(card, compiled)
     assert compiled.temporary_bytes <= plan.temporary_bytes
@@ -126,13 +126,13 @@ def test_the_largest_trunk_fits_its_plan(card, model, options):
 @pytest.mark.parametrize("case", ["gemma 3", "gemma 4, experts", "gpt-2", "encoder"])
 def test_other_families_compile(case):
     config = MINILM if case == "encoder" else families.config_of(case)
-    compiled, _ = compile_step(H100, config, "trunk", 32, dtype="bfloat16")
+    compiled, _ = compile_step(H100, config, "forward", 32, dtype="bfloat16")
     assert_built_for(H100, compiled)
     assert " conditional(" not in compiled.text
 
 
 def test_16_bits_cross_between_cards():
-    compiled, _ = compile_step(H100, LLAMA_8B, "trunk", 64, tensor_parallel_size=4, **OPTIONS)
+    compiled, _ = compile_step(H100, LLAMA_8B, "forward", 64, tensor_parallel_size=4, **OPTIONS)
     [layer] = compiled.layer_loops
     shapes = [each.shape.partition("{")[0] for each in layer if "all-reduce" in each.opcode]
     assert shapes == ["bf16[64,4096]"] * 2

@@ -8,9 +8,10 @@ import pytest
 from jax_engine import EngineOptions
 from jax_engine.platforms import kernels
 from jax_engine.platforms.hardware import Hardware
+from jax_engine.platforms.platform import get_platform
 from jax_engine.runner import self_check
 from tests.support import attention_cases, cutoff_cases, matmul_cases
-from tests.support.compiling import blueprint_for
+from tests.support.compiling import compiler_for
 from tests.support.configs import LLAMA_8B
 from tests.support.matmul_cases import DTYPES, LAYOUTS, name_of
 
@@ -55,12 +56,12 @@ def test_grouped_products(hardware, layout):
 
 @pytest.mark.parametrize("name", cutoff_cases.CASES)
 def test_cutoff(name):
-    cutoff_cases.check(kernels.choose_cutoff(jax.default_backend()), name)
+    cutoff_cases.check(kernels.choose_cutoff(get_platform(jax.default_backend())), name)
 
 
 def test_the_start_up_check_finds_no_fault(monkeypatch):
     """Otherwise the engine would fall back, and the rest of the suite would pass on XLA."""
     monkeypatch.setattr(self_check, "CHECKED_KERNELS", (*self_check.CHECKED_KERNELS, "cpu"))
     config = {**LLAMA_8B, "num_hidden_layers": 1}
-    blueprint = blueprint_for(config, jax.devices(), quantization="int4", max_model_len=256)
-    assert self_check.find_faults(blueprint) == {}
+    compiler = compiler_for(config, jax.devices(), quantization="int4", max_model_len=256)
+    assert self_check.find_faults(compiler.config, jax.devices()[0]) == {}

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import families
 from tests.support.helpers import generate, greedy, random_prompts, seeded, small_llm
+from tests.support.internals import engine_config_of, param_specs_of, weights_of
 from tests.support.quantized import FOLDER
 from tests.support.tiny_models import write_model
 
@@ -21,8 +22,8 @@ def run(folder, gib, **options):
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "skip_tokenizer_init": True}
     with small_llm(folder, cpu_offload_gb=gib, **sizes, **options) as llm:
         arrays, params = (
-            llm._runner.weights["trunk"],
-            jax.tree.leaves(llm._blueprint.programs.model),
+            weights_of(llm),
+            param_specs_of(llm),
         )
         on_host = [array.sharding.memory_kind == "pinned_host" for array in arrays]
         assert on_host == [param.on_host for param in params]
@@ -32,7 +33,7 @@ def run(folder, gib, **options):
             sum(s * h for s, h in zip(shares, on_host, strict=True))
             == llm.memory_plan.offloaded_bytes
         )
-        return generate(llm, PROMPTS, PARAMS), llm._blueprint.parts.offloaded_layers
+        return generate(llm, PROMPTS, PARAMS), engine_config_of(llm).context.offloaded_layers
 
 
 def assert_offload_changes_nothing(folder, **options):

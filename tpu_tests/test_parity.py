@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import oracle, quantized
 from tests.support.helpers import generate, greedy, prompt_logprobs_of, random_prompts, small_llm
+from tests.support.internals import engine_config_of
 from tests.support.quantized import assert_matches_its_makers, layer_matrices
 from tests.support.tiny_models import write_model
 
@@ -57,5 +58,5 @@ def test_matches_transformers(tmp_path, variant):
 @pytest.mark.parametrize("name", quantized.cases())
 def test_float32_logits_match_the_makers_dequantized_model(name, devices):
     llm = assert_matches_its_makers(name, tensor_parallel_size=devices)
-    matrices = layer_matrices(llm._blueprint.programs.model)
+    matrices = layer_matrices(engine_config_of(llm).model)
     assert any(each.kernel.quantization for each in matrices) == (name != "ct-24-bitmask")

@@ -1,6 +1,5 @@
 """The kernels and whole steps, lowered for TPUs, and compiled if there is libtpu."""
 
-import dataclasses
 import functools
 import re
 
@@ -12,7 +11,7 @@ from jax_engine import OutOfMemoryError
 from jax_engine.console import notice
 from jax_engine.pallas_kernels.attention.tpu import TpuAttention
 from jax_engine.pallas_kernels.matmul.tpu import TpuMatmul
-from jax_engine.runner.compiler import Program
+from jax_engine.programs.base import ProgramKey
 from tests.support import families
 from tests.support.attention_cases import CASES, Case, abstract_inputs
 from tests.support.compiling import assert_nothing_big_is_copied
@@ -43,7 +42,7 @@ SHAPES = {
 
 def llama_8b(chips, **options):
     options = {"tensor_parallel_size": 4, "kv_cache_memory_bytes": 8 * 2**30, **options}
-    return chips.blueprint(LLAMA_8B, **options)
+    return chips.resolve(LLAMA_8B, **options)
 
 
 @pytest.mark.parametrize("case", SHAPES)
@@ -85,20 +84,20 @@ def test_each_weight_layout_builds_and_stays_packed(tpu, topology, dtype, rows, 
 )
 def test_llama_builds_for_other_generations(tpu, topology, options):
     chips = tpu(topology)
-    blueprint = llama_8b(chips, max_model_len=8192, **options)
-    assert blueprint.parts.attention.generation == chips.generation
-    assert KERNEL in chips.build(blueprint, "trunk", 2048).lowered_text
+    resolved = llama_8b(chips, max_model_len=8192, **options)
+    assert resolved.context.attention.generation == chips.generation
+    assert KERNEL in chips.build(resolved, "forward", 2048).lowered_text
 
 
 @pytest.mark.parametrize(
     ("topology", "context", "block_size"), [("v6e:2x2", 8192, 128), ("v5e:2x2", 131_072, 256)]
 )
-def test_the_largest_trunk_of_llama_8b_builds(tpu, topology, context, block_size):
+def test_the_largest_forward_pass_of_llama_8b_builds(tpu, topology, context, block_size):
     chips = tpu(topology)
-    blueprint = llama_8b(chips, max_model_len=context)
-    limits = blueprint.limits
-    assert (limits.max_seqs, limits.max_model_len, limits.page_size) == (256, context, block_size)
-    assert KERNEL in chips.build(blueprint, "trunk", 2048).lowered_text
+    resolved = llama_8b(chips, max_model_len=context)
+    assert resolved.scheduler.max_num_seqs == 256
+    assert (resolved.max_model_len, resolved.cache.page_size) == (context, block_size)
+    assert KERNEL in chips.build(resolved, "forward", 2048).lowered_text
 
 
 @pytest.mark.parametrize(
@@ -106,36 +105,36 @@ def test_the_largest_trunk_of_llama_8b_builds(tpu, topology, context, block_size
 )
 def test_a_decode_step_copies_neither_the_pool_nor_a_layer(tpu, topology, dtype):
     chips = tpu(topology)
-    blueprint = llama_8b(chips, dtype=dtype, kv_cache_memory_bytes=4 * 2**30, max_model_len=8192)
-    text, compiled = chips.build(blueprint, "trunk", 64)
+    resolved = llama_8b(chips, dtype=dtype, kv_cache_memory_bytes=4 * 2**30, max_model_len=8192)
+    text, compiled = chips.build(resolved, "forward", 64)
     assert KERNEL in text
     if compiled:
-        assert_nothing_big_is_copied(blueprint, compiled)
+        assert_nothing_big_is_copied(resolved, compiled)
 
 
 def test_pairing_small_heads_does_not_copy_the_pool(tpu):
     chips, options = tpu("v6e:2x2"), {"kv_cache_memory_bytes": 2**32, "max_model_len": 8192}
-    blueprint = chips.blueprint({**LLAMA_8B, "head_dim": 64}, **options)
-    assert blueprint.parts.attention.pairs_heads(8)
-    if compiled := chips.build(blueprint, "trunk", 64).compiled:
-        assert_nothing_big_is_copied(blueprint, compiled)
+    resolved = chips.resolve({**LLAMA_8B, "head_dim": 64}, **options)
+    assert resolved.context.attention.pairs_heads(8)
+    if compiled := chips.build(resolved, "forward", 64).compiled:
+        assert_nothing_big_is_copied(resolved, compiled)
 
 
 @pytest.mark.parametrize("backend", ["tpu", "xla"])
 def test_heads_that_do_not_divide_the_mesh_build(tpu, backend):
     chips, options = tpu("v5e:2x2"), {"tensor_parallel_size": 4, "kv_cache_memory_bytes": 2**26}
-    blueprint = chips.blueprint(CONFIG, attention_backend=backend, **options)
-    assert (KERNEL in chips.build(blueprint, "trunk", 16).lowered_text) == (backend == "tpu")
+    resolved = chips.resolve(CONFIG, attention_backend=backend, **options)
+    assert (KERNEL in chips.build(resolved, "forward", 16).lowered_text) == (backend == "tpu")
 
 
 def test_a_32b_awq_step_builds_from_a_float16_config(tpu, caplog):
     notice.cache_clear()
     chips = tpu("v5e:2x2")
-    blueprint = chips.blueprint(QWEN_32B_AWQ, tensor_parallel_size=4, kv_cache_memory_bytes=2**33)
-    assert blueprint.parts.matmul.dtype == jnp.bfloat16
+    resolved = chips.resolve(QWEN_32B_AWQ, tensor_parallel_size=4, kv_cache_memory_bytes=2**33)
+    assert resolved.context.matmul.dtype == jnp.bfloat16
     assert "float16 checkpoint is rounded to bfloat16" in caplog.text
-    assert blueprint.memory.weight_bytes < 4.7 * 2**30
-    if decode := chips.build(blueprint, "trunk", 64).compiled:
+    assert resolved.memory.weight_bytes < 4.7 * 2**30
+    if decode := chips.build(resolved, "forward", 64).compiled:
         # Not even one layer's smallest matrix is ever held in bfloat16.
         assert decode.memory_analysis().temp_size_in_bytes < 2 * 5120 * 5120 // 4
 
@@ -144,17 +143,17 @@ def test_a_32b_awq_step_builds_from_a_float16_config(tpu, caplog):
 @pytest.mark.parametrize("topology", SLICES)
 def test_each_family_builds(tpu, topology, case):
     chips, config = tpu(topology), {**families.config_of(case), "torch_dtype": "bfloat16"}
-    blueprint = chips.blueprint(config, tensor_parallel_size=2, kv_cache_memory_bytes=2**26)
-    assert KERNEL in chips.build(blueprint, "trunk", 32).lowered_text
+    resolved = chips.resolve(config, tensor_parallel_size=2, kv_cache_memory_bytes=2**26)
+    assert KERNEL in chips.build(resolved, "forward", 32).lowered_text
 
 
 @pytest.mark.parametrize("topology", SLICES)
 def test_an_encoders_whole_step_builds(tpu, topology):
     chips, options = tpu(topology), {"dtype": "bfloat16", "pooler_config": {"pooling_type": "MEAN"}}
-    blueprint = chips.blueprint(MINILM, **options)
-    assert blueprint.parts.attention.name == "tpu"
-    if compiled := chips.analyze(blueprint):
-        assert 0 < compiled.total_bytes <= blueprint.memory.total_bytes
+    resolved = chips.resolve(MINILM, **options)
+    assert resolved.context.attention.name == "tpu"
+    if compiled := chips.analyze(resolved):
+        assert 0 < compiled.total_bytes <= resolved.memory.total_bytes
 
 
 def test_the_sampler_has_two_conditionals(tpu):
@@ -166,9 +165,9 @@ def test_the_sampler_has_two_conditionals(tpu):
 
 def test_the_fallback_of_a_step_has_no_kernel(tpu):
     chips = tpu("v6e:2x2")
-    blueprint = llama_8b(chips, quantization="int4", max_model_len=8192)
-    *_, (kernels, portable) = blueprint.programs.fallbacks()
-    built = chips.build(dataclasses.replace(blueprint, programs=portable), "trunk", 64)
+    resolved = llama_8b(chips, quantization="int4", max_model_len=8192)
+    *_, (kernels, portable) = chips.fallbacks(resolved)
+    built = chips.build(portable, "forward", 64)
     assert kernels == ("attention", "matmul")
     assert "tpu_custom_call" not in built.lowered_text
 
@@ -178,8 +177,9 @@ def test_float32_asks_for_full_precision(tpu, monkeypatch, capsys):
 
     # The kernel is serialized in the lowered step; `debug` prints it as it is lowered.
     monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, debug=True))
-    programs = llama_8b(tpu("v6e:2x2"), dtype="float32", max_model_len=8192).programs
-    lowered = (programs.lower(Program(kind, 16), "tpu") for kind in ("trunk", "sample"))
+    chips = tpu("v6e:2x2")
+    resolved = llama_8b(chips, dtype="float32", max_model_len=8192)
+    lowered = (chips.lower(resolved, ProgramKey(kind, 16)) for kind in ("forward", "sample"))
     products = re.findall(r"stablehlo\.dot_general.*", "".join(each.as_text() for each in lowered))
     assert len(products) == 5
     assert all("[HIGHEST, HIGHEST]" in line for line in products)
@@ -195,5 +195,5 @@ def test_a_page_table_too_big_for_scalar_memory_is_explained(tpu):
 
 def test_the_largest_page_table_that_is_accepted_builds(tpu):
     chips = tpu("v5e:2x2")
-    blueprint = llama_8b(chips, block_size=128, max_model_len=98_304)
-    assert KERNEL in chips.build(blueprint, "trunk", 2048).lowered_text
+    resolved = llama_8b(chips, block_size=128, max_model_len=98_304)
+    assert KERNEL in chips.build(resolved, "forward", 2048).lowered_text

@@ -45,10 +45,10 @@ def test_the_plan_of_8b_on_one_v6e_chip_through_the_public_call(tmp_path):
 )
 def test_the_plan_of_a_large_model(tpu, config, topology, devices):
     chips = tpu(topology)
-    blueprint = chips.blueprint(config, tensor_parallel_size=devices)
-    assert blueprint.parts.attention.name == "tpu"
-    if compiled := chips.analyze(blueprint):
-        assert_the_plan_holds(blueprint.memory, compiled)
+    resolved = chips.resolve(config, tensor_parallel_size=devices)
+    assert resolved.context.attention.name == "tpu"
+    if compiled := chips.analyze(resolved):
+        assert_the_plan_holds(resolved.memory, compiled)
 
 
 def test_8b_is_refused_for_one_v5e_chip(tpu):
@@ -56,14 +56,14 @@ def test_8b_is_refused_for_one_v5e_chip(tpu):
         r"weights \(14.96 GiB\).*14.17 GiB.*15.75 GiB in all.*quantization='int8'.*cpu_offload_gb=3"
     )
     with refused(cause, OutOfMemoryError):
-        tpu("v5e:2x2").blueprint(LLAMA_8B)
+        tpu("v5e:2x2").resolve(LLAMA_8B)
 
 
 @pytest.mark.parametrize("options", [{"cpu_offload_gb": 6}, {"quantization": "int4"}], ids=str)
 def test_8b_builds_for_one_v5e_chip(tpu, options):
     chips = tpu("v5e:2x2")
-    blueprint = chips.blueprint(LLAMA_8B, **options)
-    plan, (text, compiled) = blueprint.memory, chips.build(blueprint, "trunk", 2048)
+    resolved = chips.resolve(LLAMA_8B, **options)
+    plan, (text, compiled) = resolved.memory, chips.build(resolved, "forward", 2048)
     assert ("pinned_host" in text) == bool(plan.offloaded_bytes)
     if not compiled:
         return
@@ -117,24 +117,24 @@ def test_every_weight_layout_is_held_on_the_host(tpu):
     }
     options = {"cpu_offload_gb": 1, "tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}
     chips = tpu("v6e:2x2")
-    blueprint = chips.blueprint(config, **options)
-    offloaded = [each for each in jax.tree.leaves(blueprint.programs.model) if each.on_host]
+    resolved = chips.resolve(config, **options)
+    offloaded = [each for each in jax.tree.leaves(resolved.model) if each.on_host]
     kinds = {each.kernel.quantization for each in offloaded if isinstance(each, MatrixSpec)}
     assert len(kinds) == len(layouts) + 1
-    if compiled := chips.build(blueprint, "trunk", 32).compiled:
-        memory, planned = compiled.memory_analysis(), blueprint.memory.offloaded_bytes
+    if compiled := chips.build(resolved, "forward", 32).compiled:
+        memory, planned = compiled.memory_analysis(), resolved.memory.offloaded_bytes
         assert memory.host_argument_size_in_bytes == pytest.approx(planned, rel=0.01)
-        assert memory.temp_size_in_bytes <= blueprint.memory.temporary_bytes
+        assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8", "int8"])
 def test_an_8_bit_pool_takes_the_planned_bytes_and_is_never_copied(tpu, kv_cache_dtype):
     chips = tpu("v5e:2x2")
-    blueprint = chips.blueprint(LLAMA_8B, kv_cache_dtype=kv_cache_dtype, tensor_parallel_size=4)
-    assert blueprint.parts.attention.name == "tpu"
-    if compiled := chips.build(blueprint, "trunk", 64).compiled:
-        assert_nothing_big_is_copied(blueprint, compiled)
-        held = blueprint.memory.total_bytes - blueprint.memory.temporary_bytes
+    resolved = chips.resolve(LLAMA_8B, kv_cache_dtype=kv_cache_dtype, tensor_parallel_size=4)
+    assert resolved.context.attention.name == "tpu"
+    if compiled := chips.build(resolved, "forward", 64).compiled:
+        assert_nothing_big_is_copied(resolved, compiled)
+        held = resolved.memory.total_bytes - resolved.memory.temporary_bytes
         assert compiled.memory_analysis().argument_size_in_bytes <= held
 
 

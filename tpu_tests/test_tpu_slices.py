@@ -34,15 +34,13 @@ def collectives(compiled):
 )
 def test_only_activations_and_logits_cross_between_chips(tpu, config, topology, options):
     chips, hidden = tpu(topology), config["hidden_size"]
-    blueprint = chips.blueprint(
-        config, tensor_parallel_size=chips.size, max_model_len=8192, **options
-    )
-    assert blueprint.parts.attention.name == "tpu"
+    resolved = chips.resolve(config, tensor_parallel_size=chips.size, max_model_len=8192, **options)
+    assert resolved.context.attention.name == "tpu"
     whole_bytes = 2 * {8192: 70.6e9, 2048: 30.5e9}[hidden]
-    assert blueprint.memory.weight_bytes < 1.05 * whole_bytes / chips.size
+    assert resolved.memory.weight_bytes < 1.05 * whole_bytes / chips.size
 
     # Once for the embedding; and in a layer, once after attention and once after the MLP.
-    text, compiled = chips.build(blueprint, "trunk", TOKENS)
+    text, compiled = chips.build(resolved, "forward", TOKENS)
     reduced = re.findall(r"stablehlo\.all_reduce.*?-> tensor<(\w+)>", text, re.DOTALL)
     assert reduced == [f"{TOKENS}x{hidden}xbf16"] * 3
     if compiled:
@@ -50,6 +48,6 @@ def test_only_activations_and_logits_cross_between_chips(tpu, config, topology, 
             ("all-reduce", TOKENS * hidden, is_in_a_layer) for is_in_a_layer in (False, True, True)
         ]
     # Experts do not change the head.
-    if not options and (compiled := chips.build(blueprint, "sample", 16).compiled):
+    if not options and (compiled := chips.build(resolved, "sample", 16).compiled):
         [(kind, elements, _)] = collectives(compiled)
         assert (kind, elements) == ("all-gather", 16 * config["vocab_size"])

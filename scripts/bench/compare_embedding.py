@@ -1,6 +1,6 @@
 """Times the `embed` workload on jax-engine and sentence-transformers, which take turns.
 
-.venvs/main/bin/python scripts/compare_embedding.py [MODEL]
+.venvs/main/bin/python scripts/bench/compare_embedding.py [MODEL]
 """
 
 import random

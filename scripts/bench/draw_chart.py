@@ -5,7 +5,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 COLOURS = {"bfloat16": "#4477aa", "int8": "#228833", "int4": "#ccbb44"}
 ROW = re.compile(
     r"^\| `(\w+)` \| (\w+) \| [\d.]+ \| ([^|]+) \| [\d.]+ \| \*\*([\d.]+)\*\* \|$", re.M

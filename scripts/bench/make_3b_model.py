@@ -1,6 +1,6 @@
 """Writes a random model of 3.1 billion parameters, with Llama 3.2 3B's layers, for scripts/compare.
 
-.venvs/run/bin/python -m scripts.make_3b_model FOLDER
+.venvs/run/bin/python -m scripts.bench.make_3b_model FOLDER
 """
 
 import sys

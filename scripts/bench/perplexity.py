@@ -1,6 +1,6 @@
 """Prints a model's perplexity under each way of quantizing its weights and its KV pool.
 
-    .venvs/run/bin/python scripts/perplexity.py [MODEL]
+    .venvs/run/bin/python scripts/bench/perplexity.py [MODEL]
 
 The text is the start of Python's language reference, from `pydoc_data`. It differs a little from
 one Python to the next, so its digest is printed too. As in llama.cpp, the second half of each
@@ -22,7 +22,7 @@ from jax_engine import LLM, SamplingParams
 
 WINDOWS, WINDOW_TOKENS = 8, 1024
 SCORED = slice(WINDOW_TOKENS // 2 + 1, None)
-ENVS = Path(__file__).parents[1] / ".venvs"
+ENVS = Path(__file__).parents[2] / ".venvs"
 SETTINGS = [
     {},
     *({"quantization": method} for method in ("int8", "fp8", "int4")),

@@ -17,7 +17,7 @@ from jax_engine import (
 )
 from jax_engine.requests.grammar import worker as grammar_worker
 from jax_engine.requests.grammar.matcher import GrammarMatcher
-from scripts.heavy_requests import HEAVY
+from scripts.bench.heavy_requests import HEAVY
 from tests.support.helpers import (
     SMALL_LIMITS,
     assert_same_outputs,
@@ -26,6 +26,14 @@ from tests.support.helpers import (
     random_prompts,
     seeded,
     tokens_of,
+)
+from tests.support.internals import (
+    core_of,
+    factory_of,
+    runner_of,
+    scheduler_of,
+    thread_of,
+    weights_of,
 )
 from tests.support.waiting import PATIENCE, eventually
 
@@ -42,15 +50,15 @@ def _engine(tiny_model):
 @pytest.fixture
 def engine(_engine):
     yield _engine
-    eventually(lambda: not (_engine._thread._open or _engine.stats.used_pages))
+    eventually(lambda: not (thread_of(_engine)._open or _engine.stats.used_pages))
     assert (_engine.stats.running, _engine.stats.waiting) == (0, 0)
 
 
 @pytest.fixture
 def steps(engine, monkeypatch):
     """The engine takes a step only when the test releases one."""
-    allowed, step = threading.Semaphore(0), engine._thread._engine.step
-    monkeypatch.setattr(engine._thread._engine, "step", lambda: (allowed.acquire(), step()))
+    allowed, step = threading.Semaphore(0), core_of(engine).step
+    monkeypatch.setattr(core_of(engine), "step", lambda: (allowed.acquire(), step()))
     yield allowed
     monkeypatch.undo()
     allowed.release()
@@ -169,13 +177,13 @@ def test_a_reader_that_goes_away_aborts_its_request(engine, steps, way):
 
     run(main())
     steps.release(3)  # Far fewer than it needs.
-    eventually(lambda: not engine._thread._open)
+    eventually(lambda: not thread_of(engine)._open)
 
 
 def test_slow_preparation_holds_up_no_other_request(engine, monkeypatch):
-    build, may_go_on = engine._factory.grammars.build, threading.Event()
+    build, may_go_on = factory_of(engine).grammars.build, threading.Event()
     monkeypatch.setattr(
-        engine._factory.grammars, "build", lambda *given: may_go_on.wait() and build(*given)
+        factory_of(engine).grammars, "build", lambda *given: may_go_on.wait() and build(*given)
     )
 
     async def main():
@@ -199,7 +207,7 @@ def test_a_dead_engine_fails_open_and_later_calls(tiny_model, fault, cause):
 
     def start(plan):
         if fault == "close":
-            engine._thread.end("this AsyncLLM is closed")
+            thread_of(engine).end("this AsyncLLM is closed")
         if fault == "hang":
             released.wait()
         raise RuntimeError("no device")
@@ -211,15 +219,15 @@ def test_a_dead_engine_fails_open_and_later_calls(tiny_model, fault, cause):
             with pytest.raises(EngineDeadError, match=cause):
                 await call()
 
-    engine._runner.start = start
+    runner_of(engine).start = start
     run(main())
     released.set()
     engine.close()
-    assert all(array.is_deleted() for array in engine._runner.weights["trunk"])
+    assert all(array.is_deleted() for array in weights_of(engine))
 
 
 def test_an_engine_that_is_dropped_stops_its_thread(tiny_model):
-    thread = AsyncLLM(tiny_model, **SMALL_LIMITS)._thread
+    thread = thread_of(AsyncLLM(tiny_model, **SMALL_LIMITS))
     gc.collect()
     assert thread.join(PATIENCE)
 
@@ -232,7 +240,7 @@ def test_sitting_out_steps_changes_no_token(llm, engine, monkeypatch):
     """With penalties, which have counted the token that was thrown away."""
     params = seeded(1, 12, n=2, frequency_penalty=2, logprobs=0, **held_to(regex="[a-e]{30}"))
     expected, compute, pauses = generate(llm, "The dog", params), GrammarMatcher._compute, []
-    scheduler, was_paused = engine._thread._engine.scheduler, threading.Semaphore(0)
+    scheduler, was_paused = scheduler_of(engine), threading.Semaphore(0)
 
     def pause(chunk, original=scheduler.pause):
         pauses.append(was_paused.release())

@@ -17,6 +17,7 @@ from tests.support.helpers import (
     small_llm,
     tokens_of,
 )
+from tests.support.internals import runner_of
 from tests.support.tiny_models import BOS
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -130,7 +131,7 @@ def test_threads_can_share_an_llm(llm):
 
 def upset_a_step(llm, monkeypatch, upset):
     """Calls `upset` at the worst time: the state has been donated, and the new one not yet kept."""
-    table, calls = llm._runner.table, []
+    table, calls = runner_of(llm).table, []
 
     def run(program):
         def call(*arguments):
@@ -143,7 +144,7 @@ def upset_a_step(llm, monkeypatch, upset):
         return call
 
     monkeypatch.setattr(
-        llm._runner, "table", type("Table", (), {"__getitem__": staticmethod(run)})()
+        runner_of(llm), "table", type("Table", (), {"__getitem__": staticmethod(run)})()
     )
 
 

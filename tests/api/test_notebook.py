@@ -13,6 +13,7 @@ import pytest
 
 from jax_engine.runner import program_cache
 from tests.support.helpers import generate, greedy, refused, seeded, small_llm, tokens_of
+from tests.support.internals import runner_of
 
 GUEST = """
 import asyncio, logging, signal, sys, warnings, os
@@ -77,7 +78,7 @@ def test_it_runs_on_the_devices_of_the_callers_mesh(llm, tiny_model):
     mesh = jax.sharding.Mesh(np.array([devices]), ("data", "model"))
     with small_llm(tiny_model, mesh=mesh) as guest:
         assert tokens_of(generate(guest, "a", greedy())) == tokens_of(generate(llm, "a", greedy()))
-        for array in jax.tree.leaves((guest._runner.weights, guest._runner.state)):
+        for array in jax.tree.leaves((runner_of(guest).weights, runner_of(guest).state)):
             assert array.devices() == set(devices)
     with refused(r"tensor_parallel_size must be the size of mesh \(2\), not 4"):
         small_llm(tiny_model, mesh=mesh, tensor_parallel_size=4)

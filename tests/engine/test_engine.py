@@ -8,7 +8,7 @@ import pytest
 
 from jax_engine import LLM, JaxEngineError, StructuredOutputsParams, console
 from jax_engine.pallas_kernels.cpu import library
-from jax_engine.runner.compiler import Program
+from jax_engine.programs.base import ProgramKey
 from tests.support.helpers import (
     assert_same_outputs,
     generate,
@@ -18,10 +18,16 @@ from tests.support.helpers import (
     prompt_logprobs_of,
     random_prompts,
     recorded_compiles,
-    scheduler_of,
     seeded,
     small_llm,
     tokens_of,
+)
+from tests.support.internals import (
+    engine_config_of,
+    kv_caches_of,
+    runner_of,
+    scheduler_of,
+    weights_of,
 )
 
 PROMPTS = random_prompts(1, 15, 16, 17, 70)
@@ -77,11 +83,8 @@ def test_16_bit_types_halve_the_memory_and_stay_close(llm, tiny_model, dtype, bi
     [exact] = generate(llm, PROMPTS[-1], PARAMS)
     with small_llm(tiny_model, dtype=dtype) as narrow:
         [result] = generate(narrow, PROMPTS[-1], PARAMS)
-        assert (
-            sum(array.nbytes for array in narrow._runner.weights["trunk"])
-            == narrow.memory_plan.weight_bytes
-        )
-        assert narrow._runner.state.pools[0][0].nbytes == narrow.memory_plan.kv_pool_bytes
+        assert sum(array.nbytes for array in weights_of(narrow)) == narrow.memory_plan.weight_bytes
+        assert kv_caches_of(narrow)[0].nbytes == narrow.memory_plan.kv_pool_bytes
         assert narrow.memory_plan.weight_bytes < 0.55 * llm.memory_plan.weight_bytes
     # About a dozen roundings on the way to logits of size 2.
     assert 0 < abs(prompt_logprobs_of(result) - prompt_logprobs_of(exact)).mean() < 24 * 2.0**-bits
@@ -131,7 +134,7 @@ def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
     with small_llm(tiny_model, tensor_parallel_size=devices, max_num_batched_tokens=12) as llm:
         with recorded_compiles() as compiles:
             llm.warmup()
-        assert len(compiles) == len(list(llm._blueprint.programs))
+        assert len(compiles) == len(engine_config_of(llm).programs.keys)
         with recorded_compiles() as compiles:
             for length in (*range(1, 14), llm.max_model_len - 1):
                 generate(llm, random_prompts(length, seed=length), greedy(2))
@@ -142,7 +145,7 @@ def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
 
 def test_a_shape_that_was_not_planned_fails_loudly(llm):
     with pytest.raises(TypeError, match="differ"):
-        llm._runner.run(Program("trunk", 1), np.zeros(3, np.int32))
+        runner_of(llm).run(ProgramKey("forward", 1), batch=np.zeros(3, np.int32))
 
 
 @pytest.mark.parametrize("closes", [True, False])
@@ -164,13 +167,11 @@ def test_memory_is_returned(tiny_model, closes):
 
 def test_the_pool_is_sharded(tiny_model):
     with small_llm(tiny_model, tensor_parallel_size=4) as llm:
-        [[pool]] = llm._runner.state.pools
+        [pool] = kv_caches_of(llm)
         assert [shard.data.nbytes for shard in pool.addressable_shards] == [
             llm.memory_plan.kv_pool_bytes
         ] * 4
-        held = sum(
-            array.addressable_shards[0].data.nbytes for array in llm._runner.weights["trunk"]
-        )
+        held = sum(array.addressable_shards[0].data.nbytes for array in weights_of(llm))
         assert held == llm.memory_plan.weight_bytes
 
 
@@ -209,7 +210,7 @@ def test_the_callers_jax_settings_do_not_change_the_output(llm, tiny_model):
 def test_a_requests_biases_are_sent_once_for_all_its_samples(llm, monkeypatch):
     params = seeded(0, 3, n=9, logit_bias={7: 100}, allowed_token_ids=[7, 8] * 1000)
     pieces = []
-    monkeypatch.setattr(llm._runner, "before_run", lambda _, inputs: pieces.extend(inputs))
+    monkeypatch.setattr(runner_of(llm), "_relay", lambda _, inputs, batch: pieces.extend(inputs))
     other = seeded(0, 3, allowed_token_ids=[9])
     results = generate(llm, ["a", "b", "c"], [other, params, other])
     assert tokens_of(results) == [[9] * 3, *[[7] * 3] * 9, [9] * 3]

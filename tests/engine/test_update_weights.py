@@ -24,7 +24,7 @@ from jax_engine import (
     convert,
 )
 from jax_engine.loaders.containers.tensors import Tensor
-from jax_engine.loaders.placement import blocks, placer, store
+from jax_engine.loaders.placement import blocks, placer
 from jax_engine.runner import program_cache
 from tests.support import families, pooling, quantized
 from tests.support.helpers import (
@@ -39,6 +39,7 @@ from tests.support.helpers import (
     small_llm,
     tokens_of,
 )
+from tests.support.internals import weights_of
 from tests.support.tiny_models import edit_tensors, write_model
 
 [PROMPT] = random_prompts(20)
@@ -174,12 +175,12 @@ def test_no_second_copy_of_the_model_is_held(tmp_path):
     sizes = {"hidden_size": 288, "intermediate_size": 512, "num_hidden_layers": 16}
     tensors = tensors_of(write_model(tmp_path, **sizes))
     with bare_llm(tmp_path) as llm:
-        places = [each.unsafe_buffer_pointer() for each in llm._runner.weights["trunk"]]
+        places = [each.unsafe_buffer_pointer() for each in weights_of(llm)]
         tracemalloc.start()
         llm.update_weights(tensors)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert [each.unsafe_buffer_pointer() for each in llm._runner.weights["trunk"]] == places
+        assert [each.unsafe_buffer_pointer() for each in weights_of(llm)] == places
         assert peak < llm.memory_plan.weight_bytes / 8
 
 
@@ -380,7 +381,7 @@ def test_waking_on_a_full_device_can_be_tried_again(engine, answers, monkeypatch
         return real(*arguments)
 
     real, room = placer.put, iter(range(3, -99, -1))
-    monkeypatch.setattr(store.placement, "put", put)
+    monkeypatch.setattr(placer, "put", put)
     engine.sleep()
     with pytest.raises(OutOfMemoryError, match="while loading the weights"):
         engine.wake_up()

@@ -1,11 +1,11 @@
 """8-bit KV pools, against transformers with a cache that rounds in the same way."""
 
-import jax
 import numpy as np
 import pytest
 
 from tests.support import oracle
 from tests.support.helpers import random_prompts, small_llm
+from tests.support.internals import kv_caches_of, param_specs_of, weights_of
 from tests.support.quantized import FOLDER, logits_llm, logits_of
 from tests.support.tiny_models import edit_tensors, write_model
 
@@ -69,8 +69,8 @@ def test_the_scales_that_llm_compressor_writes_are_loaded():
         stored = [[file.get_tensor(name).item() for name in layer] for layer in names]
     with logits_llm(folder, kv_cache_dtype="fp8_e4m3") as llm:
         pairs = zip(
-            jax.tree.leaves(llm._blueprint.programs.model),
-            llm._runner.weights["trunk"],
+            param_specs_of(llm),
+            weights_of(llm),
             strict=True,
         )
         [loaded] = [array for param, array in pairs if getattr(param, "is_optional", False)]
@@ -81,7 +81,7 @@ def test_the_scales_that_llm_compressor_writes_are_loaded():
 def test_the_pool_really_takes_about_half_the_bytes(tmp_path, backend):
     def bytes_for_each_token(kind):
         with small_llm(tmp_path, kv_cache_dtype=kind, attention_backend=backend) as llm:
-            real = sum(array.nbytes for array in jax.tree.leaves(llm._runner.state.pools))
+            real = sum(array.nbytes for array in kv_caches_of(llm))
             assert real == llm.memory_plan.kv_pool_bytes
             return real / llm.memory_plan.kv_pool_tokens
 

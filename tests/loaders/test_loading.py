@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from jax_engine import LLM, ModelError
 from jax_engine.loaders.placement import blocks, placer
 from tests.support.helpers import first_output, greedy, random_prompts, refused, small_llm
+from tests.support.internals import weights_of
 from tests.support.tiny_models import CONFIG, edit_tensors, write_model
 
 [PROMPT] = random_prompts(16)
@@ -70,9 +71,7 @@ def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_
     monkeypatch.setattr(placer, "STAGED_BYTES", 70_000)
     monkeypatch.setattr(blocks, "PIECE_WEIGHTS", 1)
     with small_llm(tiny_model) as staged:
-        for ours, whole in zip(
-            *(each._runner.weights["trunk"] for each in (staged, llm)), strict=True
-        ):
+        for ours, whole in zip(*(weights_of(each) for each in (staged, llm)), strict=True):
             np.testing.assert_array_equal(ours, whole)
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from jax_engine import ModelError, convert
 from tests.support import families, quantized
 from tests.support.helpers import assert_same_weights, refused, small_llm
+from tests.support.internals import weights_of
 from tests.support.pooling import edit_json
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -72,7 +73,7 @@ def test_the_weights_are_those_of_pefts_merge(case, tmp_path):
         load(tmp_path / "merged", **split) as theirs,
     ):
         close = lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6, rtol=0)  # noqa: E731
-        jax.tree.map(close, ours._runner.weights, theirs._runner.weights)
+        jax.tree.map(close, weights_of(ours), weights_of(theirs))
 
 
 @pytest.fixture(scope="module")

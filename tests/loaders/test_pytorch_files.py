@@ -16,6 +16,7 @@ from jax_engine import LLM, EngineOptions, ModelError
 from jax_engine.loaders.containers import pytorch
 from jax_engine.serving.cli.main import main
 from tests.support.helpers import first_output, greedy, refused, small_llm
+from tests.support.internals import weights_of
 from tests.support.pytorch_files import as_shards, state_of
 from tests.support.tiny_models import write_model
 
@@ -32,7 +33,7 @@ def save(folder, state, name="pytorch_model.bin", device="cpu", **settings):
 
 def assert_same_weights(folder, llm, **options):
     with small_llm(folder, **options) as other:
-        pairs = zip(other._runner.weights["trunk"], llm._runner.weights["trunk"], strict=True)
+        pairs = zip(weights_of(other), weights_of(llm), strict=True)
         for ours, expected in pairs:
             np.testing.assert_array_equal(ours, expected)
 
@@ -188,7 +189,7 @@ def test_without_torch_the_error_names_the_extra(tmp_path, monkeypatch):
 
 @needs_torch
 def test_a_file_that_torch_xla_saved_loads_without_it():
-    path = Path(__file__).parent / "fixtures/torch-xla/tensors.pt"
+    path = Path(__file__).parents[1] / "fixtures/torch-xla/tensors.pt"
     for location in ("cpu", {"": "cpu"}, {"xla": "cpu"}, {"xla:0": "cpu"}):
         [(name, tensor)] = pytorch.open_pytorch([path], location)
         assert (name, tensor.dtype, tensor[()].tolist()) == (

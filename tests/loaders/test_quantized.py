@@ -10,9 +10,10 @@ import pytest
 from jax_engine import LLM, ModelError
 from jax_engine.loaders.placement import blocks
 from jax_engine.pallas_kernels.cpu import library
-from tests.support.compiling import blueprint_for
+from tests.support.compiling import compiler_for
 from tests.support.configs import LLAMA_8B
 from tests.support.helpers import first_output, greedy, random_prompts, refused
+from tests.support.internals import engine_config_of
 from tests.support.quantized import (
     FOLDER,
     assert_matches_its_makers,
@@ -49,7 +50,7 @@ def test_whole_experts_on_each_device(name, devices):
     options = {"tensor_parallel_size": devices, "cpu_offload_gb": 1e-6}
     with logits_llm(FOLDER / name, enable_expert_parallel=True, **options) as llm:
         np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
-        experts = jax.tree.leaves(llm._blueprint.programs.model.stacks[0].layer.mlp.mlp)
+        experts = jax.tree.leaves(engine_config_of(llm).model.stacks[0].layer.mlp.experts)
         assert {param.entries for param in experts} == {4 // devices}
     with refused("cannot deal 4 experts evenly to 3 devices"):
         logits_llm(FOLDER / name, enable_expert_parallel=True, tensor_parallel_size=3)
@@ -71,7 +72,7 @@ def test_the_config_alone_foretells_the_layouts(name):
         logits_llm(FOLDER / name) as stored,
         logits_llm(FOLDER / name, load_format="dummy") as dummy,
     ):
-        assert dummy._blueprint.memory == stored._blueprint.memory
+        assert dummy.memory_plan == stored.memory_plan
         assert np.isfinite(logits_of(dummy, [3, 4])).all()
 
 
@@ -207,7 +208,7 @@ def test_4_bit_projections_take_under_a_third_of_their_bfloat16_bytes(
 ):
     def layer_bytes(config, **options):
         options |= {"kv_cache_memory_bytes": 2**28, "max_model_len": 128, "tensor_parallel_size": 4}
-        model = blueprint_for(config, jax.devices(), **options).programs.model
+        model = compiler_for(config, jax.devices(), **options).config.model
         params = jax.tree.leaves([stack.layer for stack in model.stacks])
         return sum(each.device_bytes for each in params if len(each.sources[0].axes) == 2)
 

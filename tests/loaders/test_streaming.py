@@ -19,11 +19,12 @@ jax.distributed.initialize(
     address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 from jax_engine import EngineOptions
-from jax_engine.device.blueprint import draw_up
+from jax_engine.config.engine_config import resolve_config
+from jax_engine.config.source import ModelSource
 from jax_engine.loaders.checkpoint import find_contents
 from jax_engine.loaders.containers import safetensors
-from jax_engine.loaders.placement import Placer, reading_threads
-from jax_engine.source import ModelSource
+from jax_engine.loaders.placement.placer import Placer, reading_threads
+from jax_engine.platforms.hardware import Hardware
 
 reads, plain_read = [], safetensors._read
 def read(path, offset, shape, dtype, index):
@@ -34,9 +35,10 @@ safetensors._read = read
 options = EngineOptions(tensor_parallel_size=2, kv_cache_memory_bytes=2**20)
 source = ModelSource(folder, options)
 checkpoint = source.open_checkpoint()
-programs = draw_up(source.description, options, jax.devices(), checkpoint).programs
-placer = Placer(find_contents(programs.model, checkpoint), programs.mesh, reading_threads(), int)
-arrays = jax.tree.leaves(jax.tree.map(placer.place, programs.model))
+config = resolve_config(checkpoint, options, Hardware.of(jax.devices(), 2))
+mesh = config.topology.make_mesh(jax.devices())
+placer = Placer(find_contents(config.model, checkpoint), mesh, reading_threads(), int)
+arrays = jax.tree.leaves(jax.tree.map(placer.place, config.model))
 assert all(len(array.addressable_shards) == 1 for array in arrays)
 print(json.dumps(reads))
 """

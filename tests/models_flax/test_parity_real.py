@@ -10,9 +10,9 @@ from tests.support.helpers import (
     generate,
     greedy,
     prompt_logprobs_of,
-    scheduler_of,
     tokens_of,
 )
+from tests.support.internals import scheduler_of
 
 pytestmark = [pytest.mark.oracle, pytest.mark.hub, pytest.mark.xdist_group("real model")]
 

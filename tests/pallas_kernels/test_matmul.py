@@ -7,6 +7,7 @@ import pytest
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
+from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
 from jax_engine.pallas_kernels.matmul.quantization import (
     pack_fields,
     unpack_fields,
@@ -105,7 +106,7 @@ def test_extreme_activations_stay_in_their_own_rows(name, layout):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_come_back_out_of_the_packed_weight(name, dtype):
-    kernel = TpuMatmul(dtype=dtype) if name == "tpu" else KERNELS[name](dtype=dtype)
+    kernel = (KERNELS | {"tpu": TpuMatmul, "cuda": GpuMatmul})[name](dtype=dtype)
     _, matrices, stack = operands(kernel, 1, 37, 9)
     ids = np.array([0, 36, 16, 15, 16])
     rows = kernel.take_rows(jnp.asarray(stack[:1]), ids, 9)

@@ -13,9 +13,9 @@ from tests.support.helpers import (
     random_prompts,
     recorded_compiles,
     refused,
-    scheduler_of,
     small_llm,
 )
+from tests.support.internals import scheduler_of
 from tests.support.pooling import ENCODER, assert_close, data_of, unit
 from tests.support.tiny_models import edit_tensors, write_model
 
@@ -61,7 +61,7 @@ def preempt_once(llm, monkeypatch):
     def schedule_after_preempting():
         for request in list(scheduler._running):
             if not preempted and 24 <= request.num_computed < len(request.tokens):
-                scheduler._send_back(request)
+                scheduler._preempt(request)
                 preempted.append(request)
         return schedule()
 

@@ -10,8 +10,10 @@ from safetensors.numpy import load_file
 
 from jax_engine.config import engine_config
 from jax_engine.console import notice
+from jax_engine.models_flax.context import BuildContext
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
 from jax_engine.platforms import kernels
+from jax_engine.platforms.platform import GPU
 from jax_engine.runner import self_check
 from jax_engine.sampling.draw import largest
 from tests.support import families, gpu_interpreter, quantized
@@ -30,10 +32,14 @@ from tests.support.tiny_models import write_model
 pytestmark = [pytest.mark.newest_only, pytest.mark.usefixtures("no_races")]
 
 
+def override_the_context(monkeypatch, **changes):
+    monkeypatch.setattr(engine_config, "BuildContext", lambda **own: BuildContext(**own | changes))
+
+
 def use_a_gpus_loops_and_sampler(monkeypatch):
-    parts, sampler = engine_config.Parts, kernels.choose_sampler
-    monkeypatch.setattr(engine_config, "Parts", lambda **own: parts(**own | {"nests_loops": False}))
-    monkeypatch.setattr(kernels, "choose_sampler", lambda *own: sampler(*own[:2], "gpu"))
+    override_the_context(monkeypatch, nests_loops=GPU.nests_loops)
+    sampler = engine_config.make_sampler
+    monkeypatch.setattr(engine_config, "make_sampler", lambda *own: sampler(*own[:2], GPU))
 
 
 @pytest.fixture
@@ -136,9 +142,9 @@ def test_16_bit_all_reduces_lose_no_more_than_the_type_does(llm, tiny_model, mon
         return np.sqrt(np.mean((prompt_logprobs_of(result) - prompt_logprobs_of(exact)) ** 2))
 
     prompts, params = random_prompts(200), greedy(1, prompt_logprobs=0)
-    [exact], choose = generate(llm, prompts, params), kernels.choose_reduce_dtype
+    [exact] = generate(llm, prompts, params)
     in_32_bits = error()
-    monkeypatch.setattr(kernels, "choose_reduce_dtype", lambda t, _, count: choose(t, "gpu", count))
+    override_the_context(monkeypatch, reduce_dtype="bfloat16")
     assert in_32_bits != error() < 1.5 * in_32_bits
 
 
@@ -160,7 +166,7 @@ def test_a_program_that_the_compiler_refuses_falls_back(tiny_model, monkeypatch,
 
     settle = kernels._settle
     monkeypatch.setattr(
-        backend,
+        kernels,
         "_settle",
         lambda name, asked, *rest: settle(
             name, "tpu_interpret" if name == option else asked, *rest

@@ -5,7 +5,7 @@ import pytest
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.tools.plan.compile import analyze
-from tests.support.compiling import assert_nothing_big_is_copied, blueprint_for
+from tests.support.compiling import assert_nothing_big_is_copied, compiler_for, lower_for_rows
 from tests.support.configs import LLAMA_8B
 
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
@@ -17,13 +17,12 @@ OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
 def test_a_decode_step_copies_neither_the_pool_nor_a_layer(monkeypatch, kernels, dtype, devices):
     if kernels == "xla":
         monkeypatch.setattr(library, "instruction_sets", tuple)
-    blueprint = blueprint_for(
+    compiler = compiler_for(
         LLAMA_8B, jax.devices(), dtype=dtype, tensor_parallel_size=devices, **OPTIONS
     )
-    programs = blueprint.programs
-    assert blueprint.parts.attention.name.startswith(kernels)
-    for kind in ("trunk", "sample"):
-        assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting(kind, 2)).compile())
+    assert compiler.config.context.attention.name.startswith(kernels)
+    for kind in ("forward", "sample"):
+        assert_nothing_big_is_copied(compiler.config, lower_for_rows(compiler, kind, 2).compile())
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "xla"])
@@ -32,9 +31,8 @@ def test_nor_does_it_with_8_bit_pages_and_4_bit_weights(monkeypatch, kernels, kv
     if kernels == "xla":
         monkeypatch.setattr(library, "instruction_sets", tuple)
     options = {**OPTIONS, "kv_cache_dtype": kv_cache_dtype, "quantization": "int4"}
-    blueprint = blueprint_for(LLAMA_8B, jax.devices(), **options)
-    programs = blueprint.programs
-    assert_nothing_big_is_copied(blueprint, programs.lower(programs.fitting("trunk", 2)).compile())
+    compiler = compiler_for(LLAMA_8B, jax.devices(), **options)
+    assert_nothing_big_is_copied(compiler.config, lower_for_rows(compiler, "forward", 2).compile())
 
 
 @pytest.mark.parametrize(
@@ -51,9 +49,9 @@ def test_nor_does_it_with_8_bit_pages_and_4_bit_weights(monkeypatch, kernels, kv
     ids=str,
 )
 def test_the_plan_covers_what_the_cpu_compiler_needs(changes, options):
-    blueprint = blueprint_for(LLAMA_8B | changes, jax.devices(), **OPTIONS, **options)
-    needed = analyze(blueprint).temporary_bytes
-    assert needed <= blueprint.memory.temporary_bytes < 3 * needed
+    compiler = compiler_for(LLAMA_8B | changes, jax.devices(), **OPTIONS, **options)
+    needed = analyze(compiler).temporary_bytes
+    assert needed <= compiler.config.memory.temporary_bytes < 3 * needed
 
 
 @pytest.mark.parametrize("family", ["LlamaForCausalLM", "Gemma3ForCausalLM", "Gemma4ForCausalLM"])
@@ -61,7 +59,7 @@ def test_the_program_does_not_grow_with_depth(family):
     def lines(layers):
         config = {**LLAMA_8B, "architectures": [family], "num_hidden_layers": layers}
         del config["rope_scaling"]
-        programs = blueprint_for(config, jax.devices(), kv_cache_memory_bytes=2**32).programs
-        return programs.lower(programs.fitting("trunk", 8)).as_text().count("\n")
+        compiler = compiler_for(config, jax.devices(), kv_cache_memory_bytes=2**32)
+        return lower_for_rows(compiler, "forward", 8).as_text().count("\n")
 
     assert lines(84) == lines(18)

@@ -13,8 +13,9 @@ from jax_engine import OutOfMemoryError
 from jax_engine.loaders.containers import safetensors
 from jax_engine.loaders.placement import placer
 from jax_engine.platforms import hardware
-from jax_engine.runner import oom, runner
+from jax_engine.runner import compiler, oom, runner
 from tests.support.helpers import first_output, greedy, live_bytes, refused, small_llm
+from tests.support.internals import runner_of
 
 XLA_ERROR = "RESOURCE_EXHAUSTED: Out of memory allocating 3221225472 bytes."
 AMOUNTS = r"with [\d.]+ GiB of [\d.]+ GiB in use, of which [\d.]+ GiB was held before the engine"
@@ -78,9 +79,9 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
 @pytest.mark.parametrize(
     ("place", "stage"),
     [
-        ((programs, "compile_or_load"), "compiling the trunk program of size 8"),
+        ((compiler, "compile_or_load"), "compiling the forward program of size 8"),
         ((runner.ModelRunner, "run"), "running a step"),
-        ((runner.ModelRunner, "_send_masks"), "running a step"),
+        ((runner.ModelRunner, "_zeros_for"), "running a step"),
     ],
 )
 def test_a_failure_in_a_call_frees_the_pool_and_the_next_call_works(
@@ -198,7 +199,7 @@ def test_what_the_plan_foresees_is_refused_before_anything_is_allocated(tiny_mod
 def test_a_cpus_pool_becomes_resident_at_warmup_and_keeps_its_pages(tiny_model):
     size, prompt = 2**28, {"prompt_token_ids": list(range(3, 43))}
     with small_llm(tiny_model, kv_cache_memory_bytes=size) as llm:
-        llm._runner.table.compile_all()
+        runner_of(llm).table.compile_all()
         expected, before = first_output(llm, prompt, greedy(4)), hardware.resident_bytes()
         llm.warmup()
         assert hardware.resident_bytes() - before > 0.8 * size

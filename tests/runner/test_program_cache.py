@@ -15,8 +15,9 @@ import pytest
 
 from jax_engine import JaxEngineError
 from jax_engine.console import notice
+from jax_engine.programs.base import ProgramKey
 from jax_engine.runner import program_cache
-from jax_engine.runner.compiler import Program, Programs
+from jax_engine.runner.compiler import Compiler
 from tests.support.helpers import (
     generate,
     random_prompts,
@@ -25,9 +26,10 @@ from tests.support.helpers import (
     seeded,
     small_llm,
 )
+from tests.support.internals import engine_config_of, param_specs_of, runner_of
 from tests.support.tiny_models import write_model
 
-PROGRAMS = 3  # The state's zeros, a trunk and a sampler.
+PROGRAMS = 3  # The state's zeros, a forward pass and a sampler.
 WARM_UP = """
 import sys, jax
 from jax_engine import LLM
@@ -79,8 +81,8 @@ def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monk
 def test_a_second_start_traces_only_if_the_source_or_a_setting_changed(
     tiny_model, folder, monkeypatch
 ):
-    lower, traced = Programs.lower, []
-    monkeypatch.setattr(Programs, "lower", lambda *given: traced.append(1) or lower(*given))
+    lower, traced = Compiler.lower, []
+    monkeypatch.setattr(Compiler, "lower", lambda *given: traced.append(1) or lower(*given))
 
     def traces():
         traced.clear()
@@ -114,11 +116,11 @@ def test_an_edit_to_any_part_of_the_engine_is_a_change_of_source(llm, monkeypatc
     assert missed == []
 
 
-@pytest.mark.parametrize("program", [Program("trunk", 3), Program("pool", 4)], ids=str)
+@pytest.mark.parametrize("program", [ProgramKey("forward", 3), ProgramKey("pool", 4)], ids=str)
 def test_a_program_that_was_not_planned_is_never_compiled(llm, folder, program):
-    assert program not in llm._runner.programs
+    assert program not in engine_config_of(llm).programs.keys
     with recorded_compiles() as compiles, refused("was not planned", JaxEngineError):
-        llm._runner.table[program]
+        runner_of(llm).table[program]
     assert compiles == []
 
 
@@ -135,10 +137,11 @@ def test_the_description_of_programs_leaves_nothing_out(llm):
             for each in value:
                 check(each)
         else:
-            assert isinstance(value, str | int | float | range | np.dtype | None), value
+            assert isinstance(value, str | int | float | range | np.dtype | type | None), value
 
-    programs = llm._runner.programs
-    check([programs.functions, programs.parts, jax.tree.leaves(programs.model)])
+    config = engine_config_of(llm)
+    programs = list(config.programs.by_name.values())
+    check([programs, config.batch_format, config.spec, config.context, param_specs_of(llm)])
 
 
 @pytest.mark.parametrize("change", ["version", "processor", "flags", "device"])

@@ -1,5 +1,6 @@
 """The scheduler, the page pool and the engine's loop, against a fake device."""
 
+import dataclasses
 from array import array
 from unittest import mock
 
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from jax_engine import SamplingParams
 from jax_engine.engine.core import EngineCore
 from jax_engine.inputs.prompts import PromptEncoder
-from jax_engine.kv_cache.page_pool import PagePool, page_hash
+from jax_engine.kv_cache.config import KVCacheConfig, KVCacheGroup
+from jax_engine.kv_cache.manager import KVCacheManager, block_hash
 from jax_engine.requests.call import Call
 from jax_engine.requests.generation.constraints import Constraints
 from jax_engine.requests.generation.defaults import GenerationDefaults
@@ -24,6 +26,12 @@ from tests.support.fake_runner import EOS, POISON, FakeRunner
 pytestmark = pytest.mark.main_only
 
 MAX_LENGTH = 24
+FULL = (KVCacheGroup(),)
+SLIDING = [
+    (KVCacheGroup(window=2),),
+    (KVCacheGroup(window=5, pages_per_block=3), KVCacheGroup()),
+    (KVCacheGroup(), KVCacheGroup(window=4, pool=1), KVCacheGroup(window=9, pool=1)),
+]
 
 
 class LateMasks:
@@ -61,19 +69,35 @@ def _no_waiting():
 
 class Rig:
     def __init__(
-        self, *, seqs=4, tokens=16, page_size=4, spare_pages=40, caching=True, lookup=None
+        self,
+        *,
+        seqs=4,
+        tokens=16,
+        page_size=4,
+        spare_pages=40,
+        caching=True,
+        lookup=None,
+        groups=FULL,
+        recompute_lengths=(),
     ):
-        pages = -(-MAX_LENGTH // page_size) + spare_pages
-        limits = SchedulerConfig(
-            max_seqs=seqs,
-            max_tokens=max(seqs, tokens),
-            max_model_len=MAX_LENGTH,
+        limits = {"max_num_batched_tokens": max(seqs, tokens)}
+        cache = KVCacheConfig(
+            **limits,
             page_size=page_size,
-            num_pages=pages,
+            max_model_len=MAX_LENGTH,
+            groups=groups,
+            num_pages=(),
+            page_bytes=(1,) * len({group.pool for group in groups}),
+            recompute_lengths=recompute_lengths,
         )
-        self.runner = FakeRunner(limits)
-        self.scheduler = Scheduler(limits, prefix_caching=caching, lookup=lookup)
-        self.engine = EngineCore(self.scheduler, self.runner, num_layers=1)
+        pages = tuple(least + spare_pages for least in cache.pages_for(MAX_LENGTH))
+        self.cache = dataclasses.replace(cache, num_pages=pages)
+        self.runner = FakeRunner(seqs, self.cache)
+        self.scheduler = Scheduler(
+            SchedulerConfig(**limits, max_num_seqs=seqs, lookup=lookup),
+            KVCacheManager(self.cache, prefix_caching=caching),
+        )
+        self.engine = EngineCore(lambda: self.scheduler, self.runner, num_layers=1)
         defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
         encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
         self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
@@ -103,9 +127,18 @@ class Rig:
         for _ in range(8 * MAX_LENGTH * sum(len(each.completions) for each in self.open)):
             if all(map(is_finished, self.open)):
                 break
-            self.engine.step()
+            self.step()
         assert all(map(is_finished, self.open))
-        assert self.scheduler.pool.num_available == self.scheduler.limits.num_pages
+        assert self.scheduler.cache.num_used_pages == 0
+
+    def step(self):
+        """No sequence may hold more of a sliding group than its window and one step span."""
+        self.engine.step()
+        for completion in (each for request in self.open for each in request.completions):
+            for group, table in zip(self.cache.groups, completion.seq.block_tables, strict=False):
+                if group.window:
+                    span = group.window + self.cache.max_num_batched_tokens
+                    assert len(table.blocks) - table.first <= span // self.cache.page_size + 2
 
 
 def is_finished(generation):
@@ -163,18 +196,22 @@ rigs = st.fixed_dictionaries(
         "spare_pages": st.integers(0, 8),
         "caching": st.sampled_from([True, True, False]),
         "lookup": st.sampled_from([None, None, PromptLookup(1, 2, 2), PromptLookup(5, 1, 3)]),
+        "recompute_lengths": st.sampled_from([(), (), (10,)]),
     }
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(rigs, st.lists(events, min_size=3, max_size=12))
-def test_random_schedules_give_right_outputs_leak_no_page_and_starve_no_request(sizes, script):
-    rig = Rig(**sizes)
+@pytest.mark.parametrize("groups", [FULL, *SLIDING], ids=lambda own: str([x.window for x in own]))
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(sizes=rigs, script=st.lists(events, min_size=3, max_size=12))
+def test_random_schedules_give_right_outputs_and_bounded_pages_and_starve_no_request(
+    groups, sizes, script
+):
+    rig = Rig(groups=groups, **sizes)
     for ids, request_fields, steps, upset in script:
         rig.add(ids, **request_fields)
         for _ in range(steps):
-            rig.engine.step()
+            rig.step()
         if upset == "reset":
             rig.scheduler.cache.reset_prefix_cache()
         elif upset is not None:
@@ -256,7 +293,7 @@ def test_the_samples_of_a_request_share_its_prompts_pages(caching):
     generation = rig.add([1] * 13, n=3, max_tokens=8)
     for _ in range(4):
         rig.engine.step()
-    pages = [completion.seq.pages.tolist() for completion in generation.completions]
+    pages = [completion.seq.block_tables[0].pages.tolist() for completion in generation.completions]
     assert pages[0][:3] == pages[1][:3] == pages[2][:3]
     assert len({own[3] for own in pages}) == 3
     later = rig.add([1] * 13, n=2)
@@ -274,20 +311,17 @@ def test_a_failed_request_leaves_nothing_in_the_cache():
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    pool = PagePool(4)
-    for names in ([b"a0", b"a1"], [b"b0", b"b1"]):
-        pages = pool.take(2)
-        for page, name in zip(pages, names, strict=True):
-            pool.publish(page, name)
-        pool.release(pages)
-    pool.take(1)
-    assert len(pool.find_prefix([b"a0", b"a1"])) == 1
-    assert len(pool.find_prefix([b"b0", b"b1"])) == 2
+    rig, cached = Rig(spare_pages=0), []  # Six pages.
+    for token, length in [(1, 9), (2, 9), (3, 9), (2, 9), (1, 9)]:
+        request = rig.add([token] * length, max_tokens=1)
+        rig.drain()
+        cached.append(result_of(request).num_cached_tokens)
+    assert cached == [0, 0, 0, 8, 4]
 
 
-def test_a_page_hash_covers_order_and_history():
-    firsts = [page_hash(b"", array("i", tokens)) for tokens in ([1, 2], [2, 1])]
-    assert len({*firsts, *(page_hash(first, array("i", [3, 4])) for first in firsts)}) == 4
+def test_a_block_hash_covers_order_and_history():
+    firsts = [block_hash(b"", array("i", tokens)) for tokens in ([1, 2], [2, 1])]
+    assert len({*firsts, *(block_hash(first, array("i", [3, 4])) for first in firsts)}) == 4
 
 
 def steps_until_finished(rig, generation):
@@ -342,3 +376,42 @@ def test_only_requests_with_the_same_salt_share_pages():
         rig.drain()
         cached.append(result_of(generation).num_cached_tokens)
     assert cached == [0, 0, 0, 8, 8]
+
+
+def test_a_long_request_holds_only_a_window_and_a_step_of_sliding_pages():
+    rig = Rig(seqs=1, tokens=2, page_size=1, spare_pages=40, groups=(KVCacheGroup(window=3),))
+    requests, most = [], 0
+    for length in (12, 16):  # The second resumes from the first's pages.
+        requests.append(rig.add([1] * length, max_tokens=20))
+        while not is_finished(requests[-1]):
+            rig.step()
+            most = max(most, rig.scheduler.cache.num_used_pages)
+        assert_right(requests[-1])
+    assert most == 4  # Two tokens, and the two before them.
+    assert result_of(requests[1]).num_cached_tokens == 12
+
+
+@pytest.mark.parametrize("groups", SLIDING[1:], ids=["one pool", "two pools"])
+def test_sliding_groups_have_prefix_hits_and_survive_preemption(groups):
+    rig = Rig(tokens=4, page_size=2, spare_pages=6, groups=groups)
+    rig.add([1] * 9, max_tokens=1)
+    rig.drain()
+    requests = [rig.add([1] * 8 + [token], max_tokens=15) for token in (1, 2, 3)]
+    rig.drain()
+    assert result_of(requests[0]).num_cached_tokens == 8
+    assert rig.scheduler.num_preemptions
+    for request in requests:
+        assert_right(request)
+
+
+def test_a_sequence_is_computed_again_when_it_passes_a_recompute_length():
+    rig = Rig(recompute_lengths=(10,))
+    short = rig.add([1] * 9, max_tokens=2)
+    rig.drain()
+    crossing = rig.add([1] * 9, max_tokens=3)
+    with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
+        rig.drain()
+    spans = [(c.start, c.end) for call in start.call_args_list for c in call.args[0].chunks]
+    assert spans == [(8, 9), (9, 10), (0, 11)]
+    assert_right(short)
+    assert_right(crossing)

@@ -25,6 +25,7 @@ from jax_engine.client import Client
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.core.service import Service
 from jax_engine.serving.lifecycle import Server
+from tests.support.internals import core_of
 from tests.support.waiting import PATIENCE, eventually
 
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -130,7 +131,7 @@ def serving(llm, *, load=None, **options):
 @contextlib.contextmanager
 def paced(llm):
     """Steps take long enough that a request of 200 tokens is still open when a test acts."""
-    engine = llm._thread._engine
+    engine = core_of(llm)
     step = engine.step
     engine.step = lambda: (time.sleep(0.05), step())
     try:

@@ -13,8 +13,8 @@ FREE_PORTS = ("--port=0", "--grpc-port=0")
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "max_model_len": 256}
 QUESTION = [{"role": "user", "content": "Name a secret fruit."}]
 HANG = (
-    "import time, jax_engine.device.runner as runner;"
-    "runner.DeviceRunner.start = lambda *_: time.sleep(10**6)"
+    "import time, jax_engine.runner.runner as runner;"
+    "runner.ModelRunner.start = lambda *_: time.sleep(10**6)"
 )
 
 

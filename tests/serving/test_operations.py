@@ -25,6 +25,7 @@ from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.grpc import inference, vllm_engine
 from tests.serving.harness import failing, generate_request, paced, serving
 from tests.support.helpers import SMALL_LIMITS, greedy, refused
+from tests.support.internals import runner_of
 from tests.support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.xdist_group("serving")
@@ -220,7 +221,7 @@ def test_tls_and_the_benchmark(engine, tmp_path, capsys):
 
 def test_it_is_alive_but_not_ready_until_it_is_warm(engine, monkeypatch):
     is_warm = threading.Event()
-    monkeypatch.setattr(engine._runner.table, "compile_all", is_warm.wait)
+    monkeypatch.setattr(runner_of(engine).table, "compile_all", is_warm.wait)
     with serving(None, load=lambda: engine) as served:
         eventually(lambda: served.refusal("/health", None) == (503, "the model is warming up"))
         assert (served.is_healthy(), served.is_healthy("liveness")) == (False, True)
@@ -258,7 +259,7 @@ def test_a_drain_that_runs_out_of_time_says_so(engine):
 def test_a_dead_engine_fails_requests_and_health(tiny_model, monkeypatch):
     monkeypatch.setattr(lifecycle, "_LAST_WORDS_SECONDS", 3)
     llm = AsyncLLM(tiny_model, enforce_eager=True, **SMALL_LIMITS)
-    llm._runner.start = lambda plan: 1 / 0
+    runner_of(llm).start = lambda plan: 1 / 0
     with serving(llm) as served:
         cause = 503, "the engine died: division by zero"
         assert served.refusal("/v1/completions", {"prompt": "a"}) == cause

@@ -8,6 +8,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from jax_engine import LLM, AsyncLLM, PoolingParams
 from tests.serving.harness import failing, paced, serving
+from tests.support.internals import factory_of
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("serving pooling")
@@ -99,7 +100,7 @@ def test_refusals(embedder):
     _, served = embedder
     for path, body, status, cause in [
         ("/v1/embeddings", {"input": []}, 400, "no input"),
-        ("/v1/embeddings", {"input": [5] * 257}, 413, "truncate_prompt_tokens"),
+        ("/v1/embeddings", {"input": [5] * 257}, 400, "truncate_prompt_tokens"),
         ("/v1/embeddings", {"input": "a", "normalize": False}, 400, "'normalize'"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, 400, "encoding_format"),
         ("/classify", {"input": "a"}, 400, "cannot do 'classify'"),
@@ -113,7 +114,7 @@ def test_refusals(embedder):
 
 def test_a_long_text_leaves_the_tokenizer_to_the_others(embedder):
     llm, served = embedder
-    text, encoder = "the dog " * 20_000, served.service.llm._pooling.texts
+    text, encoder = "the dog " * 20_000, factory_of(served.service.llm).texts
     expected = llm.embed(text[:500], truncate_prompt_tokens=9, use_tqdm=False)
     [item] = served.post("/v1/embeddings", input=text, truncate_prompt_tokens=9)["data"]
     assert_close([item["embedding"]], expected)

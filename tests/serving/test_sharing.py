@@ -9,9 +9,10 @@ import pytest
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from jax_engine.client import messages
-from scripts.heavy_requests import HEAVY
+from scripts.bench.heavy_requests import HEAVY
 from tests.serving.harness import Command, failing, generate_request, paced, serving
 from tests.support.helpers import greedy
+from tests.support.internals import scheduler_of
 from tests.support.tiny_models import BOS, EOS, VOCAB_SIZE
 from tests.support.waiting import PATIENCE, eventually
 
@@ -117,7 +118,7 @@ def test_cache_salt_separates_caches_on_both_protocols(served):
 
 
 def test_priority_reaches_the_scheduler_from_both_protocols(served, engine, monkeypatch):
-    scheduler, seen = engine._thread._engine.scheduler, []
+    scheduler, seen = scheduler_of(engine), []
     add = scheduler.add
     monkeypatch.setattr(scheduler, "add", lambda each: (seen.append(each.priority), add(each)))
     served.post("/v1/completions", prompt="a", max_tokens=1, priority=-3)

@@ -1,7 +1,7 @@
 """The one table of cases that every attention kernel must pass.
 
 A case runs whole sequences through a kernel, step by step, over a pool that starts as NaN. Pages
-are shuffled, and every padding entry holds NaN or a wild index.
+are shuffled, every padding entry holds NaN or a wild index, and pages before the window hold NaN.
 """
 
 from dataclasses import dataclass
@@ -161,7 +161,7 @@ def run(kernel, case, sequences):
                  capacity, np.nan)
             for part in range(3)
         ]  # fmt: skip
-        metadata = _metadata(spans, pages[active], case.page_size, capacity, num_seqs + 1)
+        metadata = _metadata(spans, pages[active], case, capacity, num_seqs + 1)
         rest = np.int32(LAYER), metadata, np.int32(case.window)
         out, kv_cache = step(queries, tuple(new), kv_cache, *rest)
         if case.borrows:
@@ -199,10 +199,14 @@ def _pad(pieces, size, fill):
     return np.concatenate([array, padding])
 
 
-def _metadata(spans, pages, page_size, max_tokens, max_seqs):
+def _metadata(spans, pages, case, max_tokens, max_seqs):
     counts = [len(span) for span in spans]
     kv_lens = np.array([span[-1] + 1 for span in spans])
-    is_needed = np.arange(pages.shape[1]) * page_size < kv_lens[:, None]
+    starts = np.arange(pages.shape[1]) * case.page_size
+    is_needed = starts < kv_lens[:, None]
+    # A sliding layer has freed these, and another sequence may have filled them with anything.
+    first_seen = np.array([span[0] - case.window + 1 for span in spans])
+    pages = np.where(starts + case.page_size <= first_seen[:, None], pages[:, -1:], pages)
     arrays = AttentionMetadata(
         num_seqs=len(spans),
         query_starts=_pad([np.cumsum([0, *counts])], max_seqs + 1, WILD_INDEX),

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from unittest import mock
 
 from jax_engine.pallas_kernels import mosaic_gpu
-from jax_engine.platforms import kernels as backend
-from jax_engine.runner.compiler import Program
+from jax_engine.platforms.topology import Topology
+from jax_engine.programs.base import ProgramKey
 from jax_engine.tools.plan.topologies import described_devices
-from tests.support.compiling import blueprint_for, lower_on
+from tests.support.compiling import compiler_for, lower_on
 
 # These launch nothing. An asynchronous operation counts once, at its start.
 _FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
@@ -98,13 +98,13 @@ def _with_new_kernel_names(function):
 @_with_new_kernel_names
 def _compile_step(card, config, kind, size, options):
     devices = described_devices(f"{card}:{options.get('tensor_parallel_size', 1)}")
-    blueprint = blueprint_for(config, devices, **options)
-    return _compile(blueprint.programs.lower(Program(kind, size))), blueprint.memory
+    compiler = compiler_for(config, devices, **options)
+    return _compile(compiler.lower(ProgramKey(kind, size))), compiler.config.memory
 
 
 @_with_new_kernel_names
 def _compile_function(card, function, arguments):
-    mesh = backend.mesh_in_order(described_devices(f"{card}:1"))
+    mesh = Topology(model=1).make_mesh(described_devices(f"{card}:1"))
     return _compile(lower_on(mesh, function, *arguments))
 
 

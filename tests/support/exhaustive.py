@@ -10,7 +10,7 @@ _PATTERNS = (
     r"test_each_family_builds\[compiled-(v5e:2x2-[a-m]|v6e:2x2-[^a-m])",
     r"test_each_weight_layout_builds_and_stays_packed\[compiled-v6e",
     r"test_llama_builds_for_other_generations\[compiled-(v5p|tpu7x|v4:2x2x1-\{\})",
-    r"test_the_largest_trunk_of_llama_8b_builds\[compiled-v6e",
+    r"test_the_largest_forward_pass_of_llama_8b_builds\[compiled-v6e",
     r"test_the_largest_page_table_that_is_accepted_builds\[compiled",
     r"test_a_decode_step_copies_neither_the_pool_nor_a_layer\[compiled-(v6e|v5e:2x2-float32)",
     r"test_an_encoders_whole_step_builds\[compiled-v5e",

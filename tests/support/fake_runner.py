@@ -1,7 +1,7 @@
-"""A device in plain Python. It reads the real packed batch, and keeps tokens in its pages.
+"""A device in plain Python. It reads the real packed batch, and keeps contexts in its pages.
 
-The next token is a function of the context as read back through the page table, so a page that is
-shared, freed or reused at the wrong time changes the output.
+Each token reads, through the page tables, every position that it attends to, and checks that it
+belongs to its own context. So a page that is shared, freed or reused at the wrong time is noticed.
 """
 
 import copy
@@ -9,7 +9,8 @@ import zlib
 
 import numpy as np
 
-from jax_engine.programs.batch import UNREAD_TOKEN, BatchFormat, row_views
+from jax_engine.programs.batch import UNREAD_TOKEN, BatchFormat
+from jax_engine.sampling.metadata import row_views
 from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT, StepResult, TokenScores
 
 VOCAB_SIZE = 6
@@ -32,44 +33,43 @@ def score(context):
 
 
 class FakeRunner:
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, max_num_seqs, cache):
+        self.format, self.cache = BatchFormat(max_num_seqs, cache), cache
         self.events = []
         self.reset()
 
     def reset(self):
-        # Like keys and values, an entry depends on the whole context up to it.
-        self.pool = np.full((self.limits.num_pages, self.limits.page_size, 2), NEVER_WRITTEN)
-        self.last_tokens = np.full(self.limits.max_seqs, NEVER_WRITTEN)
+        self.slots = {}  # By pool, page and offset. Like keys, each depends on a whole context.
+        self.last_tokens = np.full(self.format.max_num_seqs, NEVER_WRITTEN)
 
-    def start(self, plan):
+    def start(self, output):
         self.events.append("start")
-        return FakeStep(self, plan)
+        return FakeStep(self, output)
 
 
 class FakeStep:
-    def __init__(self, runner, plan):
-        self.plan, self.runner = plan, runner
-        limits = runner.limits
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= limits.max_tokens
-        assert len({chunk.slot for chunk in plan.chunks}) == len(plan.chunks)
-        self.format, self.is_follower = BatchFormat(limits), False
-        self.words = self.format.pack(plan)
-        self.batch = batch = self.format.unpack(self.words)
-        self.contexts = [
-            self._run_token(index) for index in range(batch.query_starts[batch.num_seqs])
-        ]
+    def __init__(self, runner, output):
+        self.output, self.runner, self.is_follower = output, runner, False
+        assert sum(len(c.positions) for c in output.chunks) <= runner.cache.max_num_batched_tokens
+        assert len({chunk.slot for chunk in output.chunks}) == len(output.chunks)
+        self.words = runner.format.pack(output)
+        self.batch = batch = runner.format.unpack(self.words)
+        # As on a device, all of a step's tokens are stored before any is read.
+        tokens = range(batch.query_starts[batch.num_seqs])
+        self.contexts = [self._store(index) for index in tokens]
+        for index in tokens:
+            self._attend(index)
 
     def sample(self, masks):
         rows = row_views(self.batch.rows[:, : self.batch.num_rows])
         self.tokens = [next_token(self.contexts[index]) for index in rows.tokens]
         self.runner.last_tokens[rows.slots] = self.tokens
 
-    def follow(self, plan):
+    def follow(self, output):
         self.runner.events.append("follow")
-        step = copy.copy(self)
-        step.plan, step.is_follower = plan, True
-        step.batch = self.format.unpack(self.format.pack_drafts(self.words, plan))
+        step, batch_format = copy.copy(self), self.runner.format
+        step.output, step.is_follower = output, True
+        step.batch = batch_format.unpack(batch_format.pack_drafts(self.words, output))
         return step
 
     def read(self):
@@ -86,15 +86,28 @@ class FakeStep:
             faults, self.tokens, None, TokenScores(chosen, np.ones(len(chosen)), no_top, no_top)
         )
 
-    def _run_token(self, index):
+    def _store(self, index):
         batch, runner = self.batch, self.runner
         seq, position, token = batch.token_seqs[index], batch.positions[index], batch.tokens[index]
         if token == UNREAD_TOKEN:
             token = runner.last_tokens[batch.slots[seq]]
-        pages, slots = np.divmod(np.arange(position + 1), runner.limits.page_size)
-        pages = batch.page_table[seq, pages]
-        context = [*runner.pool[pages[:-1], slots[:-1], 0].tolist(), token]
-        runner.pool[pages[-1], slots[-1]] = token, digest(context)
-        stored = runner.pool[pages, slots, 1].tolist()
-        assert stored == [digest(context[: end + 1]) for end in range(position + 1)]
+        earlier = runner.slots[self._places(0, seq, position - 1)[0]][1] if position else []
+        context = [*earlier, int(token)]
+        for group in range(len(runner.cache.groups)):
+            for layer, place in enumerate(self._places(group, seq, position)):
+                runner.slots[place] = (group, layer), context
         return context
+
+    def _attend(self, index):
+        seq, context = self.batch.token_seqs[index], self.contexts[index]
+        assert len(context) == self.batch.positions[index] + 1
+        for group, spec in enumerate(self.runner.cache.groups):
+            for position in range(len(context))[-(spec.window or 0) :]:
+                for layer, place in enumerate(self._places(group, seq, position)):
+                    assert self.runner.slots[place] == ((group, layer), context[: position + 1])
+
+    def _places(self, group, seq, position):
+        cache, ring = self.runner.cache, self.batch.block_tables[group][seq]
+        block, offset = divmod(int(position), cache.page_size)
+        pool = cache.groups[group].pool
+        return [(pool, page, offset) for page in ring[block % len(ring)].tolist()]

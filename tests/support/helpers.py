@@ -9,6 +9,7 @@ import pytest
 
 from jax_engine import LLM, InvalidInputError, SamplingParams
 from tests.support.attention_cases import poisoned
+from tests.support.internals import runner_of, scheduler_of, weights_of
 from tests.support.tiny_models import VOCAB_SIZE
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,9 +87,7 @@ def assert_same_outputs(results, expected):
 
 def assert_same_weights(llm, expected):
     """Bit for bit."""
-    for ours, theirs in zip(
-        *(jax.tree.leaves(x._runner.weights) for x in (llm, expected)), strict=True
-    ):
+    for ours, theirs in zip(weights_of(llm), weights_of(expected), strict=True):
         assert (ours.shape, ours.dtype, ours.sharding) == (
             theirs.shape,
             theirs.dtype,
@@ -102,14 +101,8 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
-def scheduler_of(llm):
-    with llm._driver.turn() as engine:
-        return engine.scheduler
-
-
 def assert_no_page_is_held(llm):
-    scheduler = scheduler_of(llm)
-    assert scheduler.pool.num_available == scheduler.limits.num_pages
+    assert scheduler_of(llm).cache.num_used_pages == 0
 
 
 def pool_bytes_for(llm, tokens):
@@ -118,15 +111,13 @@ def pool_bytes_for(llm, tokens):
 
 
 def poison_device_memory(llm):
-    """Fills the pool, the activations and the bias table with NaN."""
+    """Fills the KV cache, the activations and the sampler's tables with NaN."""
     llm.reset_prefix_cache()
-    state = llm._runner.state
-    arrays = {name: getattr(state, name) for name in ("pools", "hidden", "bias", "seen", "pooled")}
-    llm._runner.state = state._replace(
-        **jax.tree.map(
-            lambda a: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy(), arrays
+    state = runner_of(llm).state
+    for name in state.keys() - {"last_tokens"}:
+        state[name] = jax.tree.map(
+            lambda a: jax.device_put(poisoned(a.shape, a.dtype), a.sharding).copy(), state[name]
         )
-    )
 
 
 @contextlib.contextmanager

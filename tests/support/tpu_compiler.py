@@ -3,21 +3,20 @@
 import dataclasses
 import math
 from typing import Any, NamedTuple
-from unittest import mock
 
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from jax_engine.models_flax.params.sharding import MODEL_AXIS
+from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
-from jax_engine.platforms import kernels
 from jax_engine.platforms.chips import GIB, TPUS
 from jax_engine.platforms.hardware import Hardware
-from jax_engine.programs.state import abstract_state
-from jax_engine.runner.compiler import Program
+from jax_engine.platforms.topology import Topology
+from jax_engine.programs.base import ProgramKey
+from jax_engine.runner.compiler import Compiler
 from jax_engine.tools.plan import compile
 from jax_engine.tools.plan.topologies import described_devices
 from tests.support import tpu_digests
-from tests.support.compiling import blueprint_for, lower_on
+from tests.support.compiling import lower_on, resolve
 
 
 class Built(NamedTuple):
@@ -37,7 +36,7 @@ class Slice:
         self.generation = GENERATIONS[self.chip.generation]
         self.size = math.prod(map(int, shape.split("x")))
 
-    def blueprint(self, config, **options):
+    def resolve(self, model_config, **options):
         hardware = Hardware(
             platform="tpu",
             name=self.chip.kinds[0],
@@ -45,15 +44,18 @@ class Slice:
             memory_bytes=int(self.chip.memory_gib * GIB),
             generation=self.chip.generation,
         )
-        with mock.patch.object(kernels, "make_mesh", lambda _, size: self._abstract_mesh(size)):
-            return blueprint_for(config, [], hardware, **options)
+        return resolve(model_config, hardware, **options)
 
-    def build(self, blueprint, kind, size):
-        program = Program(kind, size)
-        return self._build(
-            blueprint.programs.lower(program, "tpu"),
-            lambda: self._on_devices(blueprint).programs.lower(program),
-        )
+    def build(self, config, name, size):
+        key = ProgramKey(name, size)
+        return self._build(self.lower(config, key), lambda: self._on_devices(config).lower(key))
+
+    def lower(self, config, key):
+        return Compiler(config, self._abstract_mesh(config.topology.model)).lower(key, "tpu")
+
+    def fallbacks(self, config):
+        compiler = Compiler(config, self._abstract_mesh(config.topology.model))
+        return [(kernels, portable.config) for kernels, portable in compiler.fallbacks()]
 
     def build_function(self, function, *arguments):
         return self._build(
@@ -61,11 +63,11 @@ class Slice:
             lambda: lower_on(self._mesh(1), function, *arguments),
         )
 
-    def analyze(self, blueprint):
+    def analyze(self, config):
         """Builds the largest program of each kind, and returns the compiler's account, if any."""
-        account = compile.analyze(self._on_devices(blueprint)) if self.compiles else None
-        for kind, sizes in blueprint.programs.sizes.items():
-            self._note(blueprint.programs.lower(Program(kind, sizes[-1]), "tpu").as_text())
+        account = compile.analyze(self._on_devices(config)) if self.compiles else None
+        for program in config.programs.by_name.values():
+            self._note(self.lower(config, program.key(program.buckets[-1])).as_text())
         return account
 
     def _build(self, lowered, lower_on_devices):
@@ -81,13 +83,11 @@ class Slice:
 
     def _abstract_mesh(self, size):
         device = AbstractDevice(self.chip.kinds[0], self.generation.cores, "tpu")
-        return AbstractMesh((size,), (MODEL_AXIS,), (AxisType.Auto,), abstract_device=device)
+        axes = DATA_AXIS, MODEL_AXIS
+        return AbstractMesh((1, size), axes, (AxisType.Auto,) * 2, abstract_device=device)
 
     def _mesh(self, size):
-        return kernels.make_mesh(described_devices(self.topology), size)
+        return Topology(model=size).make_mesh(described_devices(self.topology))
 
-    def _on_devices(self, blueprint):
-        mesh = self._mesh(blueprint.parts.devices)
-        state = abstract_state(blueprint.parts, blueprint.limits, mesh)
-        programs = dataclasses.replace(blueprint.programs, mesh=mesh, state=state)
-        return dataclasses.replace(blueprint, programs=programs)
+    def _on_devices(self, config):
+        return Compiler(config, self._mesh(config.topology.model))

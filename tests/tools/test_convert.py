@@ -17,10 +17,11 @@ from jax_engine.loaders import conversion
 from jax_engine.serving.cli.main import main
 from tests.support import quantized
 from tests.support.helpers import first_output, refused, seeded, small_llm
+from tests.support.internals import weights_of
 from tests.support.quantized import FOLDER, expected_of, logits_llm, logits_of
 from tests.support.tiny_models import write_model
 
-STORED = Path(__file__).parent / "fixtures/converted"
+STORED = Path(__file__).parents[1] / "fixtures/converted"
 # One for each layout of weights, and for each quirk that conversion must carry over.
 SOURCES = [
     *("gptq-experts-desc-act", "gptq-dynamic", "gptq-2bit", "awq-fused-projections"),
@@ -32,7 +33,7 @@ def assert_identical_arrays(first, second, **options):
     """The same programs then run on the same bytes."""
     with small_llm(first, **options) as one, small_llm(second, **options) as other:
         assert (one.info, one.memory_plan) == (other.info, other.memory_plan)
-        pairs = zip(one._runner.weights["trunk"], other._runner.weights["trunk"], strict=True)
+        pairs = zip(weights_of(one), weights_of(other), strict=True)
         for left, right in pairs:
             assert (left.shape, np.asarray(left).tobytes()) == (
                 right.shape,

@@ -165,9 +165,9 @@ def test_jax_does_not_start(monkeypatch, cause, cure):
 
 @pytest.mark.usefixtures("machine")
 def test_a_package_that_does_not_import(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax_engine.runner.blueprint", None)
+    monkeypatch.setitem(sys.modules, "jax_engine.config.engine_config", None)
     [fault] = doctor().faults
-    assert "does not suit this JAX: import of jax_engine.device.blueprint" in fault.problem
+    assert "does not suit this JAX: import of jax_engine.config.engine_config" in fault.problem
 
 
 @pytest.mark.usefixtures("machine")

@@ -12,6 +12,7 @@ from jax_engine.serving.cli.main import main
 from jax_engine.tools.plan.targets import find_target
 from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
+from tests.support.internals import kv_caches_of, runner_of, weights_of
 
 pytestmark = pytest.mark.main_only
 
@@ -103,14 +104,14 @@ def test_the_plan_for_this_machine_is_the_engines(tiny_model):
     report = jax_engine.plan(tiny_model, max_num_batched_tokens=32, block_size=16, **options)
     assert report.speed_limits.is_measured
     with small_llm(tiny_model, **options) as llm:
-        plan, state = llm.memory_plan, llm._runner.state
+        plan, state = llm.memory_plan, runner_of(llm).state
         assert plan == report.memory
 
         def on_one_device(arrays):
             return sum(each.addressable_shards[0].data.nbytes for each in jax.tree.leaves(arrays))
 
-        assert on_one_device(llm._runner.weights["trunk"]) == plan.weight_bytes
-        assert on_one_device(state.pools) == plan.kv_pool_bytes
+        assert on_one_device(weights_of(llm)) == plan.weight_bytes
+        assert on_one_device(kv_caches_of(llm)) == plan.kv_pool_bytes
         assert on_one_device(state) - plan.kv_pool_bytes <= plan.step_bytes - plan.temporary_bytes
 
 

@@ -9,9 +9,10 @@ from scipy import stats
 from scipy.special import softmax
 
 from jax_engine import SamplingParams
-from jax_engine.programs.batch import SamplingMetadata, row_views
 from jax_engine.requests.generation.factory import noise_key
+from jax_engine.sampling.metadata import SamplingMetadata, row_views
 from tests.support.helpers import first_output, generate, random_prompts, seeded, tokens_of
+from tests.support.internals import engine_config_of, factory_of
 from tests.support.tiny_models import VOCAB_SIZE
 from tpu_tests.sampler import plain_sampler
 
@@ -35,7 +36,7 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def draw(_shared_llm):
     """Draws from LOGITS with the engine's own sampler, varying one part of the noise's key."""
-    sample = jax.jit(_shared_llm._blueprint.programs.functions.sampler.sample)
+    sample = jax.jit(engine_config_of(_shared_llm).programs.sample.sampler.sample)
 
     def draw(params, vary="seed"):
         rows = row_views(np.zeros((len(SamplingMetadata._fields), DRAWS), np.int32))
@@ -112,6 +113,6 @@ def test_the_engines_default_draws_match_the_softmax(llm_in_mode, how):
     if how == "n":
         results = generate(llm, prompt, SamplingParams(n=2000, seed=0, max_tokens=1))
     else:
-        llm._factory._seeds.seed(0)  # Whatever ran before.
+        factory_of(llm)._seeds.seed(0)  # Whatever ran before.
         results = generate(llm, [prompt] * 2000, SamplingParams(max_tokens=1))
     assert p_value(np.ravel(tokens_of(results)), logits) > PLAUSIBLE

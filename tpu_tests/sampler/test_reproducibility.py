@@ -18,11 +18,11 @@ from tests.support.helpers import (
     poison_device_memory,
     pool_bytes_for,
     random_prompts,
-    scheduler_of,
     seeded,
     small_llm,
     tokens_of,
 )
+from tests.support.internals import scheduler_of
 
 PROMPTS = random_prompts(3, 70, 16, 33, 9, 21)
 PARAMS = [
@@ -69,7 +69,7 @@ def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
     propose, follow, followed = Scheduler._draft, Scheduler.follow_drafts, []
 
     def draft(self, lookup, chunk, budget):
-        tokens = list(chunk.request.tokens)
+        tokens = list(chunk.seq.tokens)
         own = next(each for each in known if each[: len(tokens)] == tokens)
         places = range(chunk.end, chunk.end + len(propose(self, lookup, chunk, budget)))
         return tuple(own[i] if i % 7 and i < len(own) else 5 for i in places)
@@ -87,7 +87,7 @@ def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
         poison_device_memory(drafting)
         assert_same_outputs(generate(drafting, PROMPTS, PARAMS), alone)
         assert_no_page_is_held(drafting)
-    assert len({(chunk.request.params.seed, chunk.request.max_length) for chunk in followed}) == 6
+    assert len({(chunk.seq.params.seed, chunk.seq.max_length) for chunk in followed}) == 6
     assert len(followed) > sum(map(len, tokens_of(alone))) / 2
 
 
@@ -123,7 +123,7 @@ def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
 def test_for_every_block_shape_over_poisoned_memory(
     llm, tiny_model, monkeypatch, kernel, block_size, blocks
 ):
-    owner, name = (tpu, "TpuAttention") if kernel == "tpu" else (backend, "XlaAttention")
+    owner, name = (tpu, "TpuAttention") if kernel == "tpu" else (kernels, "XlaAttention")
     monkeypatch.setattr(owner, name, functools.partial(getattr(owner, name), **blocks))
     prompts, params = PROMPTS, PARAMS
     if kernel == "tpu" and jax.default_backend() != "tpu":

@@ -1,7 +1,4 @@
-"""Times a single-token step of a mixture of experts, as their number grows at a fixed top-k.
-
-.venvs/run/bin/python scripts/time_experts.py
-"""
+"""Times a single-token step of a mixture of experts, as their number grows at a fixed top-k."""
 
 import json
 import statistics

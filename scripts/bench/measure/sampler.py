@@ -1,7 +1,4 @@
-"""Times the sampler alone, from logits to tokens, on JAX's default device.
-
-Usage: .venvs/run/bin/python scripts/time_sampler.py
-"""
+"""Times the sampler alone, from logits to tokens, on JAX's default device."""
 
 import statistics
 import time
@@ -11,8 +8,9 @@ import jax
 import numpy as np
 
 from jax_engine import EngineOptions
-from jax_engine.platforms.kernels import choose_sampler
-from jax_engine.programs.batch import SamplingMetadata, row_views
+from jax_engine.config.engine_config import make_sampler
+from jax_engine.platforms.platform import get_platform
+from jax_engine.sampling.metadata import SamplingMetadata, row_views
 
 VOCAB = 151_936
 ROW_COUNTS = (1, 32)
@@ -46,7 +44,8 @@ def milliseconds(sample: Callable[..., object], count: int, fields: dict[str, fl
 
 
 def main() -> None:
-    sample = jax.jit(choose_sampler(EngineOptions(), VOCAB, jax.default_backend()).sample)
+    platform = get_platform(jax.default_backend())
+    sample = jax.jit(make_sampler(EngineOptions(), VOCAB, platform).sample)
     print(f"Median milliseconds on {jax.devices()[0].device_kind}, for {VOCAB:,} tokens.\n")
     print("| Rows |", " | ".join(SETTINGS), "|")
     print("|---" * (len(SETTINGS) + 1) + "|")

@@ -1,7 +1,5 @@
 """Times the host's share of a step, with a device that answers at once. This bounds a TPU.
 
-    .venvs/run/bin/python scripts/time_host.py
-
 All is real but the calls of the compiled programs: scheduling, packing, detokenizing and outputs.
 """
 
@@ -24,11 +22,10 @@ FAULTS, TOKENS = (
 
 
 def fake_program(table, program):
-    def run(weights, state, *inputs):
-        return state, (FAULTS, None) if program.kind == "trunk" else (
-            TOKENS[rng.integers(64)],
-            None,
-        )
+    def run(weights, state, batch, *inputs):
+        if program.name == "forward":
+            return state, (FAULTS, batch)
+        return state, (TOKENS[rng.integers(64)], None)
 
     return run
 

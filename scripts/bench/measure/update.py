@@ -1,7 +1,4 @@
-"""Times `update_weights` on a real model, and reports how far resident memory rises. Linux only.
-
-.venvs/run/bin/python scripts/time_update.py
-"""
+"""Times `update_weights` on a real model, and reports how far resident memory rises. Linux only."""
 
 import statistics
 import time

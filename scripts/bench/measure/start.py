@@ -1,8 +1,6 @@
 """Times a whole process that loads a model and makes one token, beside transformers.
 
-    .venvs/run/bin/python scripts/time_start.py [MODEL]
-
-scripts/compare makes both environments. Our first start has an empty cache of programs.
+scripts/compare makes the peer's environment. Our first start has an empty cache of programs.
 """
 
 import os
@@ -13,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from peers.engines import ENVIRONMENT, local_folder
+from scripts.bench.peers.engines import ENVIRONMENT, local_folder
 
 OURS = """
 import sys, time
@@ -39,7 +37,7 @@ def seconds(python: str | os.PathLike[str], code: str) -> float:
 
 
 model = local_folder(*sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])
-peer = Path(__file__).parents[1] / ".venvs/transformers/bin/python"
+peer = Path(__file__).parents[3] / ".venvs/transformers/bin/python"
 with tempfile.TemporaryDirectory() as cache:
     first, *later = [(seconds(sys.executable, OURS), seconds(peer, THEIRS)) for _ in range(6)]
 ours, theirs = map(statistics.median, zip(*later, strict=True))

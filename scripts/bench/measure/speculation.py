@@ -1,7 +1,4 @@
-"""Times prompt lookup on a copy-and-edit prompt, and where nothing matches.
-
-.venvs/run/bin/python scripts/time_speculation.py [MODEL]
-"""
+"""Times prompt lookup on a copy-and-edit prompt, and where nothing matches."""
 
 import inspect
 import statistics

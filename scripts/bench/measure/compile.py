@@ -1,7 +1,4 @@
-"""Times the compiling of every program as a model gets deeper, and their loading from the cache.
-
-.venvs/run/bin/python scripts/time_compile.py
-"""
+"""Times the compiling of every program as a model gets deeper, and their loading from the cache."""
 
 import os
 import statistics

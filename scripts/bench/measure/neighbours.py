@@ -1,7 +1,4 @@
-"""Times two engines that share this machine's cores, against one that has them to itself.
-
-.venvs/run/bin/python scripts/time_neighbours.py
-"""
+"""Times two engines that share this machine's cores, against one that has them to itself."""
 
 import multiprocessing
 import statistics

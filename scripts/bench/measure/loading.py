@@ -1,8 +1,4 @@
-"""Times the loading of generated checkpoints of about 0.6 and 6 GB, and reports peak memory.
-
-Run it from the checkout with an environment that has torch:
-    .venvs/main/bin/python -m scripts.time_loading
-"""
+"""Times the loading of generated checkpoints of about 0.6 and 6 GB, and reports peak memory."""
 
 import statistics
 import tempfile

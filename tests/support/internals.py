@@ -1,0 +1,46 @@
+"""Where tests reach inside an `LLM` or an `AsyncLLM`, so that a change there is one edit here."""
+
+import jax
+
+from jax_engine import AsyncLLM
+
+
+def runner_of(llm):
+    return llm._runner
+
+
+def engine_config_of(llm):
+    return runner_of(llm).config
+
+
+def weights_of(llm):
+    """The arrays, in the order of `param_specs_of`."""
+    return runner_of(llm).weights["forward"]
+
+
+def param_specs_of(llm):
+    return jax.tree.leaves(engine_config_of(llm).model)
+
+
+def kv_caches_of(llm):
+    return jax.tree.leaves(runner_of(llm).state["kv_caches"])
+
+
+def thread_of(llm):
+    return llm._thread
+
+
+def core_of(llm):
+    if isinstance(llm, AsyncLLM):
+        return thread_of(llm)._engine
+    with llm._driver.turn() as core:
+        return core
+
+
+def scheduler_of(llm):
+    return core_of(llm).scheduler
+
+
+def factory_of(llm):
+    """What makes its requests, whether it generates or pools."""
+    return llm._requests
