@@ -17,7 +17,7 @@ from jax_engine.pallas_kernels.matmul.quantization import TABLES
 from jax_engine.platforms.chips import GPUS
 from tests.support import families
 from tests.support.attention_cases import CASES, abstract_inputs
-from tests.support.configs import LLAMA_8B, LLAMA_8B_GPTQ, MINILM, QWEN_30B_A3B
+from tests.support.configs import GEMMA_27B, LLAMA_8B, LLAMA_8B_GPTQ, MINILM, QWEN_30B_A3B
 from tests.support.cuda_compiler import compile_function, compile_step
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
@@ -129,6 +129,14 @@ def test_other_families_compile(case):
     compiled, _ = compile_step(H100, config, "forward", 32, dtype="bfloat16")
     assert_built_for(H100, compiled)
     assert " conditional(" not in compiled.text
+
+
+def test_a_step_with_sliding_pages_fits_its_plan_and_copies_no_cache():
+    compiled, plan = compile_step(H100, GEMMA_27B, "forward", 64, max_model_len=32_768)
+    assert_built_for(H100, compiled)
+    assert plan.full_length_requests > 1  # With whole contexts, not even two would fit.
+    assert compiled.temporary_bytes < 64 * MIB
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
 
 
 def test_16_bits_cross_between_cards():

@@ -15,7 +15,7 @@ from jax_engine.programs.base import ProgramKey
 from tests.support import families
 from tests.support.attention_cases import CASES, Case, abstract_inputs
 from tests.support.compiling import assert_nothing_big_is_copied
-from tests.support.configs import LLAMA_8B, MINILM, QWEN_32B_AWQ
+from tests.support.configs import GEMMA_27B, LLAMA_8B, MINILM, QWEN_32B_AWQ
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
 from tests.support.tiny_models import CONFIG
@@ -145,6 +145,14 @@ def test_each_family_builds(tpu, topology, case):
     chips, config = tpu(topology), {**families.config_of(case), "torch_dtype": "bfloat16"}
     resolved = chips.resolve(config, tensor_parallel_size=2, kv_cache_memory_bytes=2**26)
     assert KERNEL in chips.build(resolved, "forward", 32).lowered_text
+
+
+def test_a_step_with_sliding_pages_builds(tpu):
+    chips = tpu("v6e:2x2")
+    resolved = chips.resolve(GEMMA_27B, tensor_parallel_size=4, max_model_len=32_768)
+    assert [group.window for group in resolved.cache.groups] == [1024, None]
+    # Not through `build`, whose record of compiled kernels has none of these shapes.
+    assert KERNEL in chips.lower(resolved, ProgramKey("forward", 64)).as_text()
 
 
 @pytest.mark.parametrize("topology", SLICES)

@@ -22,6 +22,8 @@ class EngineInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """What the model's files say."""
+
     config: dict[str, Any]  # config.json, after hf_overrides.
     eos_token_ids: tuple[int, ...]
     tokenizer_files: dict[str, Path]  # By name, with the configs. Empty without a tokenizer.

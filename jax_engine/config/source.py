@@ -1,5 +1,3 @@
-"""A model's files, as the options say to read them."""
-
 import dataclasses
 import functools
 from pathlib import Path
@@ -26,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class ModelSource:
+    """A model's config, tokenizer and checkpoint, read as the options say."""
+
     def __init__(self, model: str, options: EngineOptions) -> None:
         self._options, asked = options, options.use_tqdm_on_load
         self.shows_progress = someone_is_watching() if asked is None else asked

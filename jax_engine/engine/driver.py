@@ -1,5 +1,3 @@
-"""Runs the engine on its callers' own threads: whoever waits for a result takes the next step."""
-
 import contextlib
 import signal
 import threading
@@ -15,6 +13,8 @@ from jax_engine.requests.interface import Request
 
 
 class Driver:
+    """Runs the engine on its callers' threads: whoever waits for a result takes the next step."""
+
     def __init__(self, engine: EngineCore) -> None:
         self._engine: EngineCore | None = engine
         self._lock = threading.Lock()

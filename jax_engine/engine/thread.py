@@ -24,12 +24,16 @@ News = list[Any] | JaxEngineError
 
 @dataclass(eq=False)
 class Subscription:
+    """A call, and the event loop that waits for its outputs."""
+
     call: Call
     loop: AbstractEventLoop
     deliver: Callable[[News], None]  # It is called on `loop`.
 
 
 class _Held(NamedTuple):
+    """An order that waits for its turn."""
+
     order: Callable[[], object]
     needs_idle: bool
 

@@ -1,5 +1,3 @@
-"""Replaces an engine's weights, and takes the engine off its devices and back."""
-
 import contextlib
 import dataclasses
 import os
@@ -27,6 +25,8 @@ IdleTask = Callable[[EngineCore], None]
 
 
 class WeightManager:
+    """Replaces an engine's weights, and puts them to sleep, between requests."""
+
     def __init__(self, source: ModelSource, options: EngineOptions, runner: ModelRunner) -> None:
         self.is_asleep = False
         self._source, self._options, self._runner = source, options, runner

@@ -1,5 +1,3 @@
-"""What the accelerators offer, for each JAX device."""
-
 from dataclasses import dataclass
 
 GIB = 2**30
@@ -7,6 +5,8 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
+    """What a kind of accelerator offers, for each JAX device."""
+
     platform: str
     kinds: tuple[str, ...]  # Each device_kind that JAX may give it.
     memory_gib: float  # What programs can use.

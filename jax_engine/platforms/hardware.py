@@ -1,5 +1,3 @@
-"""The memory of the devices that an engine is planned for, present or not."""
-
 import os
 import resource
 import sys
@@ -15,6 +13,8 @@ from jax_engine.platforms.machine import text_of
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """The devices that an engine is planned for, present or not, and their memory."""
+
     platform: str
     name: str
     devices: int

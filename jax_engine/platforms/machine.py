@@ -1,5 +1,3 @@
-"""What Linux shows of this machine's accelerators, whether or not JAX can use them."""
-
 import contextlib
 import re
 from dataclasses import dataclass
@@ -13,6 +11,8 @@ _TPU_FILE = re.compile(r"/dev/(accel|vfio/)[0-9]+")
 
 @dataclass(frozen=True)
 class Machine:
+    """What Linux shows of this machine's accelerators, whether or not JAX can use them."""
+
     root: Path = Path("/")
 
     def tpu_chips(self) -> int:

@@ -17,6 +17,8 @@ PLUGIN_NAMES = {"tpu": "libtpu", "cuda": "JAX's CUDA plugin"}
 
 
 class Fault(NamedTuple):
+    """Something wrong with the installation, and what to do about it."""
+
     problem: str
     cure: str
 

@@ -35,6 +35,8 @@ _SOURCE_SUFFIXES = (".py", ".json", ".so")
 
 
 class _Trace(NamedTuple):
+    """What it takes to load a program without tracing it again."""
+
     program: str  # The name of its file.
     in_tree: Any
     out_tree: Any

@@ -1,5 +1,3 @@
-"""Proposes that a sequence goes on as it did when its last tokens first appeared."""
-
 from array import array
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +7,8 @@ _TOKEN_BYTES = array("i").itemsize
 
 @dataclass(frozen=True)
 class PromptLookup:
+    """N-gram drafts: a sequence may go on as it did when its last tokens first appeared."""
+
     most_drafts: int
     shortest_match: int
     longest_match: int

@@ -29,6 +29,8 @@ class TokenScores(NamedTuple, Generic[Array]):
 
 
 class StepResult(NamedTuple):
+    """What the host reads back from a step."""
+
     faults: list[int]  # For each chunk.
     tokens: list[int]  # For each chunk that samples.
     logprobs: TokenScores[np.ndarray] | None  # For each chunk that samples, if any asked.
@@ -46,6 +48,8 @@ class TokenMask(NamedTuple):
 
 
 class Step(Protocol):
+    """A step that has been dispatched."""
+
     @property
     def output(self) -> SchedulerOutput: ...
 
@@ -60,6 +64,8 @@ class Step(Protocol):
 
 
 class Runner(Protocol):
+    """What runs the scheduler's steps."""
+
     def start(self, output: SchedulerOutput) -> Step:
         """Dispatches the model's forward pass, without waiting for it."""
 

@@ -13,6 +13,7 @@ from jax_engine.console import notice
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
 from jax_engine.platforms import kernels, pallas
 from jax_engine.platforms.chips import GIB, GPUS, TPUS, chip_of
+from jax_engine.platforms.topology import Topology
 from jax_engine.tools.plan.targets import find_target
 from tests.support.helpers import refused
 
@@ -73,3 +74,9 @@ def test_a_card_that_cannot_take_a_kernel_falls_back_or_is_refused(caplog):
     for option in ("attention_backend", "matmul_backend"):
         with refused(f"{option}='cuda' cannot be used.*Ampere"):
             kernels_of(t4, **{option: "cuda"})
+
+
+def test_a_topology_gives_each_replica_its_own_devices():
+    mesh = Topology(data=2, model=2).make_mesh(jax.devices(), in_order=True)
+    assert dict(mesh.shape) == {"data": 2, "model": 2}
+    assert mesh.devices.tolist() == [jax.devices()[:2], jax.devices()[2:]]

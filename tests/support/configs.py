@@ -60,6 +60,20 @@ QWEN_30B_A3B = {
     "rope_theta": 1_000_000.0,
     "torch_dtype": "bfloat16",
 }
+# The sizes that Google publishes for Gemma 3 27B. Five layers in six slide.
+GEMMA_27B = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "hidden_size": 5376,
+    "intermediate_size": 21_504,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131_072,
+    "torch_dtype": "bfloat16",
+}
 MINILM = {
     "architectures": ["BertForSequenceClassification"],
     "model_type": "bert",

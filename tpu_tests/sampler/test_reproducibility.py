@@ -8,6 +8,7 @@ import pytest
 from jax_engine import SamplingParams, StructuredOutputsParams
 from jax_engine.pallas_kernels.attention import tpu
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
+from jax_engine.platforms import kernels
 from jax_engine.scheduler.prompt_lookup import PromptLookup
 from jax_engine.scheduler.scheduler import Scheduler
 from tests.support.helpers import (
