@@ -26,6 +26,7 @@ def find(lowered_text):
 
     for config, kernel in _CALL.findall(lowered_text):
         settings = json.loads(config.replace(r"\22", '"').replace(r"\0A", ""))
+        settings["custom_call_config"].pop("debug_locations", None)  # They name files and lines.
         with ir.Context() as context:
             tpu.register_dialect(context)
             context.allow_unregistered_dialects = True
