@@ -1,10 +1,17 @@
 import pytest
 
-from tests.support.environment import use_virtual_cpus
+from tests.support.environment import compile_quickly, use_virtual_cpus
 from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
-from tests.support.fixtures import _shared_llm, llm, pytest_runtest_setup, tiny_model  # noqa: F401
+from tests.support.fixtures import (  # noqa: F401
+    _shared_llm,
+    default_compiler,
+    llm,
+    pytest_runtest_setup,
+    tiny_model,
+)
 
 use_virtual_cpus()
+compile_quickly()
 
 
 @pytest.fixture

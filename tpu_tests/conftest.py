@@ -6,7 +6,13 @@ import pytest
 
 from tests.support.environment import use_the_accelerator_if_any
 from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
-from tests.support.fixtures import _shared_llm, llm, pytest_runtest_setup, tiny_model  # noqa: F401
+from tests.support.fixtures import (  # noqa: F401
+    _shared_llm,
+    default_compiler,
+    llm,
+    pytest_runtest_setup,
+    tiny_model,
+)
 from tests.support.tpu_digests import pytest_terminal_summary  # noqa: F401
 
 use_the_accelerator_if_any()

@@ -22,7 +22,12 @@ from tests.support.cuda_compiler import compile_function, compile_step
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
 
-pytestmark = [pytest.mark.deviceless, pytest.mark.cuda_compiler, pytest.mark.newest_only]
+pytestmark = [
+    pytest.mark.deviceless,
+    pytest.mark.cuda_compiler,
+    pytest.mark.newest_only,
+    pytest.mark.usefixtures("default_compiler"),
+]
 
 MIB = 2**20
 H100, A100 = "h100", "a100-80gb"

@@ -4,8 +4,26 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+
+USERS_XLA_FLAGS = os.environ.setdefault("USERS_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+# Each option's value for quick compiling, and XLA's default.
+XLA_OPTIONS = {
+    "xla_backend_optimization_level": (0, 3),
+    "xla_llvm_disable_expensive_passes": (True, False),
+    "xla_cpu_parallel_codegen_split_count": (1, 32),
+}
+if metadata.version("jaxlib").startswith("0.10."):  # Later ones have no such option.
+    XLA_OPTIONS["xla_cpu_use_fusion_emitters"] = (False, True)
+
+
+def compile_quickly():
+    """Tests of logic spend most of their time in LLVM. See also the `default_compiler` fixture."""
+    if not find_spec("libtpu"):  # It would read the same flags.
+        flags = (f"--{name}={quick}".lower() for name, (quick, _) in XLA_OPTIONS.items())
+        os.environ["XLA_FLAGS"] = " ".join([*flags, USERS_XLA_FLAGS])
 
 
 def use_virtual_cpus():

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support import tiny_models
+from tests.support.environment import USERS_XLA_FLAGS, XLA_OPTIONS
 
 pytest.register_assert_rewrite(
     *(
@@ -35,6 +36,18 @@ def llm(_shared_llm):
     _shared_llm.reset_prefix_cache()
     yield _shared_llm
     assert_no_page_is_held(_shared_llm)
+
+
+@pytest.fixture(scope="module")
+def default_compiler():
+    """XLA as users have it, for engines and for new processes."""
+    from jax_engine.platforms.platform import CPU
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", USERS_XLA_FLAGS)
+        for name, (_, default) in XLA_OPTIONS.items():
+            patch.setitem(CPU.compiler_options, name, default)
+        yield
 
 
 def pytest_runtest_setup(item):
