@@ -20,6 +20,8 @@ PAGE_MULTIPLE = library.PANEL
 
 @dataclass(frozen=True, kw_only=True)
 class CpuAttention(AttentionKernel):
+    """Paged attention as an XLA custom call."""
+
     instruction_set: str
 
     def __post_init__(self) -> None:
@@ -38,7 +40,7 @@ class CpuAttention(AttentionKernel):
         return (jax.ShapeDtypeStruct((2, words), library.word_dtype(self.dtype)),)
 
     def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
-        # Zeroing takes a second for each GiB. The side effect keeps two pools from becoming one.
+        # Zeroing takes a second for each GiB. The side effect keeps XLA from merging two.
         return jax.ffi.ffi_call(library.RESERVE, pages, has_side_effect=True)()
 
     def __call__(

@@ -7,14 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_engine.pallas_kernels.attention import gpu_tiles, store
-from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS
-from jax_engine.pallas_kernels.attention.interface import (
-    AttentionKernel,
-    AttentionMetadata,
-    KVCache,
-    NewTokens,
-)
+from jax_engine.pallas_kernels.attention import gpu_tiles
+from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS, GpuBlocks
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache, NewTokens
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.gpu_generations import H100, Gpu
 from jax_engine.pallas_kernels.numerics import (
@@ -28,18 +23,10 @@ from jax_engine.pallas_kernels.numerics import (
 _LANE_MULTIPLE = 64  # 128 bytes of a 16-bit type, the width of a swizzled tile.
 
 
-@dataclass(frozen=True)
-class GpuBlocks:
-    width: int  # Of a query or key.
-    value_width: int  # What one thread block sums of a value.
-    rows_in_copy: int
-    stages: int  # Blocks in flight.
-    converts: bool  # Whether entries need work before the tensor cores can read them.
-    shared_bytes: int
-
-
 @dataclass(frozen=True, kw_only=True)
-class GpuAttention(AttentionKernel):
+class GpuAttention(XlaAttention):
+    """Paged attention as a Mosaic GPU kernel, split over long contexts as in Flash-Decoding."""
+
     gpu: Gpu = H100
     interpret: Any = None  # The GPU interpreter's parameters.
 
@@ -54,7 +41,7 @@ class GpuAttention(AttentionKernel):
 
     @property
     def blocks(self) -> GpuBlocks:
-        width, itemsize = round_up(self.head_dim, _LANE_MULTIPLE), store.entry_dtype(self).itemsize
+        width, itemsize = round_up(self.head_dim, _LANE_MULTIPLE), self.cache_dtype.itemsize
         (_, parts), converts = tensor_core_operand(self.dtype), itemsize != 2
         # More sums would not fit in the registers, where mma also holds its operands.
         most_lanes = 256 if self.gpu.has_wgmma and not converts else 128
@@ -63,13 +50,13 @@ class GpuAttention(AttentionKernel):
         stage = ROWS * (width + value_width) * itemsize
         stages = 2 if fixed + 2 * stage <= self.gpu.buffer_bytes else 1
         rows_in_copy = math.gcd(self.page_size, ROWS)
-        return GpuBlocks(width, value_width, rows_in_copy, stages, converts, fixed + stages * stage)
+        shared_bytes = fixed + stages * stage
+        return GpuBlocks(self.gpu, width, value_width, rows_in_copy, stages, converts, shared_bytes)
 
-    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        shape = self.page_size, 2 * self.blocks.width
-        return jax.ShapeDtypeStruct(shape, store.entry_dtype(self)), *store.scale_formats(self)
+    def _page_format(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.page_size, 2 * self.blocks.width), self.cache_dtype)
 
-    def portable(self) -> AttentionKernel:
+    def portable(self) -> XlaAttention:
         return XlaAttention(**self.settings)
 
     def scratch_rows(self, seqs: int, kv_heads: int) -> int:
@@ -94,7 +81,7 @@ class GpuAttention(AttentionKernel):
         from jax_engine.pallas_kernels.attention import gpu_kernel
 
         if new is not None:
-            kv_cache = store.store_tokens(self, new, kv_cache, layer, metadata)
+            kv_cache = self._store(new, kv_cache, layer, metadata)
         (num_tokens, heads, _), kv_heads = queries.shape, kv_cache[0].shape[2]
         group = heads // kv_heads
         schedule = metadata.schedule or self.prepare(metadata, heads, kv_heads).schedule
@@ -102,7 +89,7 @@ class GpuAttention(AttentionKernel):
         rows = queries.reshape(num_tokens, kv_heads, group, -1).swapaxes(0, 1)
         rows = rows.reshape(kv_heads, num_tokens * group, -1)
         rows = pad_axis(pad_axis(rows, 1, num_tokens * group + ROWS), 2, self.blocks.width)
-        inputs = gpu_kernel.Inputs(
+        inputs = gpu_kernel.AttentionRefs(
             queries=jnp.stack(split(rows, self.dtype)),
             kv_cache=kv_cache,
             items=schedule.items,
@@ -110,6 +97,7 @@ class GpuAttention(AttentionKernel):
             layer=layer.reshape(1),
             window=window.reshape(1),
         )
-        out = gpu_tiles.merge_splits(*gpu_kernel.attend(self, group, inputs), schedule)
+        results, log_totals = gpu_kernel.attend(self, self.blocks, group, inputs, self.interpret)
+        out = gpu_tiles.merge_splits(results, log_totals, schedule)
         is_live = jnp.arange(num_tokens)[:, None, None] < metadata.num_tokens
         return jnp.where(is_live, out[..., : self.head_dim].reshape(queries.shape), 0), kv_cache

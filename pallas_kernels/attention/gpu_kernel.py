@@ -5,6 +5,7 @@ memory ahead of their use, multiplies on the tensor cores, and keeps a running s
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.pallas_kernels import mosaic_gpu
-from jax_engine.pallas_kernels.attention.gpu import GpuAttention
-from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS, WorkItems
+from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS, GpuBlocks, WorkItems
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.mosaic_gpu import SUMS, Copy, Ref, by_row, div, filled
 from jax_engine.pallas_kernels.numerics import split
 
@@ -22,7 +23,9 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weig
 _LANES = 64  # Taken at a time, to spare registers.
 
 
-class Inputs(NamedTuple):
+class AttentionRefs(NamedTuple):
+    """The kernel's inputs, in global memory."""
+
     queries: Ref  # [parts, kv_heads, rows, width], with a tile of padding at the end
     kv_cache: tuple[Ref, ...]
     items: WorkItems
@@ -31,7 +34,9 @@ class Inputs(NamedTuple):
     window: Ref  # [1]
 
 
-class _Shared(NamedTuple):
+class _AttentionBuffers(NamedTuple):
+    """A thread block's shared memory."""
+
     queries: Ref  # [parts, ROWS, width]
     keys: Ref  # [stages, ROWS, width], as the pages hold them
     values: Ref  # [stages, ROWS, value_width]
@@ -40,57 +45,65 @@ class _Shared(NamedTuple):
     arrived: Ref | None  # [stages]
 
 
-def attend(settings: GpuAttention, group: int, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+def attend(
+    settings: AttentionKernel, blocks: GpuBlocks, group: int, inputs: AttentionRefs, interpret: Any
+) -> tuple[jax.Array, jax.Array]:
     """Returns the first two arguments of `merge_splits`."""
-    blocks, entry_dtype, operand = settings.blocks, inputs.kv_cache[0].dtype, inputs.queries.dtype
+    gpu, cache_dtype, operand = blocks.gpu, inputs.kv_cache[0].dtype, inputs.queries.dtype
     (parts, kv_heads, *_), count = inputs.queries.shape, len(inputs.items.seqs)
 
     def stages(width: int) -> Any:
-        shape, swizzle = (blocks.stages, ROWS, width), min(128, _LANES * entry_dtype.itemsize)
-        return mosaic_gpu.stage_buffer(
-            settings.gpu, shape, entry_dtype, swizzle, blocks.rows_in_copy
-        )
+        shape, swizzle = (blocks.stages, ROWS, width), min(128, _LANES * cache_dtype.itemsize)
+        return mosaic_gpu.stage_buffer(gpu, shape, cache_dtype, swizzle, blocks.rows_in_copy)
 
     def operands(width: int) -> Any:
         return mosaic_gpu.swizzled((parts, ROWS, width), operand, 128)
 
-    shared = _Shared(
+    shared = _AttentionBuffers(
         queries=operands(blocks.width),
         keys=stages(blocks.width),
         values=stages(blocks.value_width),
         converted_keys=operands(blocks.width) if blocks.converts else None,
         converted_values=operands(blocks.value_width) if blocks.converts else None,
-        arrived=mosaic_gpu.stage_barriers(settings.gpu, blocks.stages, _num_copies(settings)),
+        arrived=mosaic_gpu.stage_barriers(gpu, blocks.stages, _num_copies(blocks)),
     )
     outputs = (
         jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.width), jnp.float32),
         jax.ShapeDtypeStruct((kv_heads, count * ROWS), jnp.float32),
     )
 
-    def body(inputs: Inputs, outputs: tuple[Ref, Ref], shared: _Shared) -> None:
+    def body(inputs: AttentionRefs, outputs: tuple[Ref, Ref], shared: _AttentionBuffers) -> None:
         is_live = inputs.items.ends[jax.lax.axis_index("item")] > 0
-        pl.when(is_live)(lambda: _Item(settings, group, inputs, shared).run(*outputs))
+        pl.when(is_live)(
+            lambda: _AttentionItem(settings, blocks, group, inputs, shared).run(*outputs)
+        )
 
     # The last axis is launched fastest, so the items that are padding come last.
     grid = {"item": count, "slice": blocks.width // blocks.value_width, "head": kv_heads}
-    name, interpret = "ragged_paged_attention", settings.interpret
+    name = "ragged_paged_attention"
     return mosaic_gpu.launch(
         body, inputs, outputs, shared, grid=grid, name=name, interpret=interpret
     )
 
 
-class _Item:
+@dataclass
+class _AttentionItem:
     """One thread block's work."""
 
-    def __init__(self, settings: GpuAttention, group: int, inputs: Inputs, shared: _Shared) -> None:
-        self.settings, self.group, self.inputs, self.shared = settings, group, inputs, shared
-        self.gpu, self.blocks = settings.gpu, settings.blocks
+    settings: AttentionKernel
+    blocks: GpuBlocks
+    group: int
+    inputs: AttentionRefs
+    shared: _AttentionBuffers
+
+    def __post_init__(self) -> None:
+        self.gpu, inputs = self.blocks.gpu, self.inputs
         self.number, self.head, self.slice = map(jax.lax.axis_index, ("item", "head", "slice"))
         self.item = item = WorkItems(*(each[self.number] for each in inputs.items))
         self.layer, self.window, self.end = inputs.layer[0], inputs.window[0], item.ends
 
         # The position of the tile's first row, and the first that it sees.
-        self.oldest = div(item.shifts, group) if settings.causal else self.end - 1
+        self.oldest = div(item.shifts, self.group) if self.settings.causal else self.end - 1
         self.begin = jnp.maximum(self.oldest + 1 - self.window, 0)
         first = div(self.begin, self.blocks.rows_in_copy) * self.blocks.rows_in_copy
         tile_blocks = div(self.end - first + ROWS - 1, ROWS)
@@ -99,7 +112,7 @@ class _Item:
         self.num_blocks = div(tile_blocks * (item.split + 1), item.splits) - before
 
     def run(self, out: Ref, log_totals: Ref) -> None:
-        shared, blocks, copies = self.shared, self.blocks, _num_copies(self.settings)
+        shared, blocks, copies = self.shared, self.blocks, _num_copies(self.blocks)
         pipeline = mosaic_gpu.Pipeline(
             self.gpu, shared.arrived, blocks.stages, self.num_blocks, self._copies, copies
         )
@@ -169,14 +182,13 @@ class _Item:
     def _scores(self, keys: list[Ref], scales: jax.Array | None) -> jax.Array:
         """In base 2."""
         queries = [self.shared.queries.at[part] for part in range(len(keys))]
-        slices = (pl.ds(lane, _LANES) for lane in range(0, self.blocks.width, _LANES))
-        operands = (
-            (
-                [q.at[:, lanes] for q in queries],
-                [mosaic_gpu.transposed(k.at[:, lanes]) for k in keys],
-            )
-            for lanes in slices
-        )
+
+        def operands_at(lane: int) -> tuple[list[Ref], list[Ref]]:
+            lanes = pl.ds(lane, _LANES)
+            lefts = [each.at[:, lanes] for each in queries]
+            return lefts, [mosaic_gpu.transposed(each.at[:, lanes]) for each in keys]
+
+        operands = map(operands_at, range(0, self.blocks.width, _LANES))
         scores = mosaic_gpu.multiply(self.gpu, filled((ROWS, ROWS), 0), operands)
         if scales is not None:
             scores *= scales
@@ -195,18 +207,8 @@ class _Item:
     def _operands(self, stage: jax.Array, start: jax.Array) -> tuple[list[Ref], list[Ref]]:
         """A weight of zero does not hide a NaN in a page's tail, so unused values are cleared."""
         shared = self.shared
-        keys, values = shared.keys.at[stage], shared.values.at[stage]
-        if shared.converted_keys is not None and shared.converted_values is not None:
-            parts = range(shared.queries.shape[0])
-            converted = [
-                [each.at[part] for part in parts]
-                for each in (shared.converted_keys, shared.converted_values)
-            ]
-            self._convert(keys, converted[0])
-            self._convert(values, converted[1])
-            keys, values = converted
-        else:
-            keys, values = [keys], [values]
+        keys = self._convert(shared.keys.at[stage], shared.converted_keys)
+        values = self._convert(shared.values.at[stage], shared.converted_values)
 
         @pl.when((start < self.begin) | (start + ROWS > self.end))
         def clear_unused() -> None:
@@ -220,7 +222,11 @@ class _Item:
 
         return keys, values
 
-    def _convert(self, source: Ref, targets: list[Ref]) -> None:
+    def _convert(self, source: Ref, buffer: Ref | None) -> list[Ref]:
+        """`source` as the parts that the tensor cores take. With no `buffer`, it already is."""
+        if buffer is None:
+            return [source]
+        targets = [buffer.at[part] for part in range(buffer.shape[0])]
         for lane in range(0, source.shape[1], _LANES):
             entries = mosaic_gpu.load(source.at[:, pl.ds(lane, _LANES)], SUMS)
             if entries.dtype == jnp.int8:  # It has no conversion straight to float32.
@@ -232,6 +238,7 @@ class _Item:
             for target, piece in zip(targets, pieces, strict=True):
                 target[:, pl.ds(lane, _LANES)] = piece
         mosaic_gpu.commit(self.gpu)
+        return targets
 
     def _scales(self, start: jax.Array) -> list[jax.Array]:
         """Of an int8 block's keys and values, each [ROWS, ROWS]."""
@@ -244,8 +251,8 @@ class _Item:
         return [jax.lax.broadcast_in_dim(each, (ROWS, ROWS), [1]) for each in scales]
 
 
-def _num_copies(settings: GpuAttention) -> int:
-    return 2 * ROWS // settings.blocks.rows_in_copy
+def _num_copies(blocks: GpuBlocks) -> int:
+    return 2 * ROWS // blocks.rows_in_copy
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:

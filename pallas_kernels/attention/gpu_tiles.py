@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
+from jax_engine.pallas_kernels.gpu_generations import Gpu
 from jax_engine.pallas_kernels.overlaps import find_overlaps
 
 ROWS = 64  # Of queries in a tile, and of keys in a block: what one tensor core instruction takes.
@@ -20,8 +21,20 @@ _LEAST_SPLIT_KEYS = 256
 _MOST_TOKEN_SPLITS = 1024
 
 
+class GpuBlocks(NamedTuple):
+    """The kernel's block sizes on one card."""
+
+    gpu: Gpu
+    width: int  # Of a query or key.
+    value_width: int  # What one thread block sums of a value.
+    rows_in_copy: int
+    stages: int  # Blocks in flight.
+    converts: bool  # Whether keys and values need converting before the tensor cores read them.
+    shared_bytes: int
+
+
 class WorkItems(NamedTuple):
-    """Each is [items]."""
+    """A tile and a split of its keys, for each thread block. Each array is [items]."""
 
     seqs: Any
     first_rows: Any  # Among the step's rows.
@@ -32,6 +45,8 @@ class WorkItems(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """A step's work items, and where each token finds their results."""
+
     items: WorkItems
     # Where each split of each row is among the items' rows. A row with fewer repeats its last.
     places: jax.Array  # [tokens, group, most splits]
@@ -89,7 +104,7 @@ def merge_splits(
     if places.shape[-1] == 1:
         return result(0)
     logs = log_totals.at[heads, places].get(mode="promise_in_bounds")
-    shares = jax.nn.softmax(logs + schedule.bias[:, None])
+    weights = jax.nn.softmax(logs + schedule.bias[:, None])
     # These additions fuse into one launch. For a reduction, XLA would first transpose its input.
-    terms = (shares[..., split, None] * result(split) for split in range(places.shape[-1]))
+    terms = (weights[..., split, None] * result(split) for split in range(places.shape[-1]))
     return functools.reduce(operator.add, terms)

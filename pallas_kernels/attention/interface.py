@@ -21,7 +21,7 @@ class AttentionMetadata(NamedTuple):
     """Where a step's tokens belong. All arrays are int32.
 
     Sequence `s` owns tokens `query_starts[s]:query_starts[s + 1]`, at least one, which are the last
-    of its `kv_lens[s]` positions. Entries past `num_seqs`, past the last token and past a
+    of its `kv_lens[s]` positions. Values past `num_seqs`, past the last token and past a
     sequence's last page are padding, and may hold anything. A page that lies wholly before a
     sequence's window may be another sequence's.
     """
@@ -46,7 +46,7 @@ class AttentionMetadata(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel(ABC):
-    """Attention over a pool of pages, whose inner layout is the kernel's own."""
+    """Attention over a paged KV cache. Each kernel chooses the layout within a page."""
 
     dtype: np.dtype
     page_size: int
@@ -76,7 +76,7 @@ class AttentionKernel(ABC):
         """The shapes and dtypes of one KV head of one page."""
 
     def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
-        """A new array of a pool. It may hold anything."""
+        """A new array of the KV cache. It may hold anything."""
         return jnp.zeros(pages.shape, pages.dtype)
 
     def portable(self) -> "AttentionKernel":
@@ -103,6 +103,6 @@ class AttentionKernel(ABC):
     ) -> tuple[jax.Array, KVCache]:
         """Stores the `new` keys and values, unless another layer has, then attends.
 
-        Returns the output, shaped like `queries` and zero for padding tokens, and the new pool.
+        Returns the output, shaped like `queries` and zero for padding tokens, and the new cache.
         No NaN in unused memory, in padding or in another sequence reaches a sequence's output.
         """

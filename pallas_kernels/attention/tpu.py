@@ -13,21 +13,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jax_engine.pallas_kernels.attention import store, tpu_kernel, tpu_store
-from jax_engine.pallas_kernels.attention.interface import (
-    AttentionKernel,
-    AttentionMetadata,
-    KVCache,
-    NewTokens,
-)
+from jax_engine.pallas_kernels.attention import tpu_kernel, tpu_store
+from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache, NewTokens
 from jax_engine.pallas_kernels.attention.tpu_blocks import (
     BlockChooser,
     BlockShape,
     Tuning,
     tuning_for,
 )
-from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax
-from jax_engine.pallas_kernels.attention.xla import XlaAttention
+from jax_engine.pallas_kernels.attention.tpu_softmax import Softmax
+from jax_engine.pallas_kernels.attention.xla import XlaAttention, store_scales
 from jax_engine.pallas_kernels.numerics import pad_axis, round_up
 from jax_engine.pallas_kernels.overlaps import find_overlaps
 from jax_engine.pallas_kernels.tpu_generations import LANES, SMALLEST, TpuGeneration, interpreter
@@ -41,9 +36,11 @@ MAX_PAGE_TABLE_BYTES = 768 * 2**10
 
 
 @dataclass(frozen=True, kw_only=True)
-class TpuAttention(AttentionKernel):
+class TpuAttention(XlaAttention):
+    """Paged attention as a Pallas TPU kernel."""
+
     generation: TpuGeneration = SMALLEST
-    tuning: Tuning | None = None  # By default, the generation's from the table.
+    tuning: Tuning | None = None  # Overrides the generation's row of tpu_blocks.json.
     interpret: bool = False
     in_xla: bool = False
 
@@ -60,12 +57,12 @@ class TpuAttention(AttentionKernel):
         """Lanes for a key or a value. A small head's key and value share one 128-lane tile."""
         return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
 
-    def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+    def _page_format(self) -> jax.ShapeDtypeStruct:
         # In columns of 128 lanes: the tiles of a wider array take two loads each.
         shape = 2 * self._half_width // LANES, self.page_size, LANES
-        return jax.ShapeDtypeStruct(shape, store.entry_dtype(self)), *store.scale_formats(self)
+        return jax.ShapeDtypeStruct(shape, self.cache_dtype)
 
-    def portable(self) -> AttentionKernel:
+    def portable(self) -> XlaAttention:
         return replace(self, in_xla=True)
 
     def pairs_heads(self, kv_heads: int) -> bool:
@@ -87,7 +84,7 @@ class TpuAttention(AttentionKernel):
             group=group,
             page_size=self.page_size,
             width=max(self._half_width, LANES),
-            key_bytes=2 * self._half_width * store.entry_dtype(self).itemsize,
+            key_bytes=2 * self._half_width * self.cache_dtype.itemsize,
         )
 
     def __call__(
@@ -103,7 +100,7 @@ class TpuAttention(AttentionKernel):
         if self.pairs_heads(kv_heads):
             return self._attend_in_pairs(queries, new, kv_cache, layer, metadata, window)
         if self.in_xla:
-            return XlaAttention(**self.settings)(queries, new, kv_cache, layer, metadata, window)
+            return super().__call__(queries, new, kv_cache, layer, metadata, window)
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
         seqs = jnp.arange(len(metadata.kv_lens), dtype=jnp.int32)
@@ -115,11 +112,11 @@ class TpuAttention(AttentionKernel):
 
         own_entries = None
         if new is not None:
-            entries, scales = store.encode(self, new, 2 * half)
+            entries, scales = self._encode(new, 2 * half)
             bits = tpu_store.as_bits(entries).reshape(num_tokens, kv_heads, -1, LANES)
             settings = layer, metadata, prompt_lengths, self.generation, self.interpret
             stored = tpu_store.store_prompts(jnp.moveaxis(bits, 0, 2), kv_cache[0], *settings)
-            kv_cache = stored, *store.store_scales(scales, kv_cache[1:], layer, metadata)
+            kv_cache = stored, *store_scales(scales, kv_cache[1:], layer, metadata)
             own_entries = bits[starts]
 
         blocks = chooser.for_decode()
@@ -192,34 +189,24 @@ class TpuAttention(AttentionKernel):
                 lambda heads, visit, scalars: (scalars.blocks[visit], heads, 0, 0),
             )
 
-        in_hbm, writes = pl.BlockSpec(memory_space=pl.ANY), int(new is not None)
-        results = rows, *kv_cache[:writes]
-        scoring = Scoring(self.scale, self.soft_cap, self.causal)
-
-        def kernel(scalars: Any, rows: Any, new: Any, kv_cache: Any, *rest: Any) -> None:
-            outputs, scratch = rest[: len(results)], rest[len(results) :]
-            own = next(iter(new), None)
-            tpu_kernel.kernel(
-                scalars, rows, own, kv_cache, outputs, *scratch, blocks=blocks, scoring=scoring
-            )
-
-        news = () if new is None else (new,)
-        out, *written = pl.pallas_call(
-            kernel,
-            out_shape=[jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
+        in_hbm, written = pl.BlockSpec(memory_space=pl.ANY), None if new is None else kv_cache[0]
+        outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (rows, written))
+        out, written = pl.pallas_call(
+            functools.partial(tpu_kernel.kernel, blocks=blocks, settings=self),
+            out_shape=outputs,
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(rows.shape[1] // blocks.heads, jnp.maximum(visits.total, 1)),
-                in_specs=[block_of(rows), tuple(map(block_of, news)), (in_hbm,) * len(kv_cache)],
-                out_specs=[block_of(rows), *[in_hbm] * writes],
+                in_specs=[*jax.tree.map(block_of, (rows, new)), (in_hbm,) * len(kv_cache)],
+                out_specs=(block_of(rows), None if new is None else in_hbm),
                 scratch_shapes=self._scratch(blocks, rows.shape[-1], kv_cache),
             ),
-            input_output_aliases={len(scalars) + 2: 1} if writes else {},
+            input_output_aliases={} if new is None else {len(scalars) + 2: 1},
             compiler_params=self.generation.compiler_params("parallel", "arbitrary"),
             interpret=interpreter(self.interpret),
             name=f"ragged_paged_attention_{'decode' if blocks.tokens == 1 else 'prefill'}",
-        )(scalars, rows, news, kv_cache)
-        return out, (*written, *kv_cache[writes:])
+        )(scalars, rows, new, kv_cache)
+        return out, kv_cache if new is None else (written, *kv_cache[1:])
 
     def _scratch(self, blocks: BlockShape, width: int, kv_cache: KVCache) -> list[Any]:
         size = blocks.pages * self.page_size

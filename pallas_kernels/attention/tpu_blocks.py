@@ -1,4 +1,4 @@
-"""Chooses the TPU kernel's block shapes: a tuned wish, cut down to what fits on the chip."""
+"""Chooses the TPU kernel's block shapes: the tuned sizes, cut down to what fits on the chip."""
 
 import functools
 import json
@@ -18,6 +18,8 @@ _PREFILL_TAIL_KEYS = 256
 
 
 class Tuning(NamedTuple):
+    """The block sizes that measured fastest on a generation."""
+
     decode_keys: int = 2048  # In a block, for each of its KV heads.
     prefill_keys: int = 512
     prefill_rows: int = 512  # Tokens times the query heads of one KV head.
@@ -25,6 +27,8 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockShape:
+    """The KV heads, tokens and pages that one grid step takes."""
+
     heads: int
     tokens: int
     group: int  # Rows for each token.
@@ -52,6 +56,8 @@ def tuning_for(generation: TpuGeneration, head_dim: int) -> Tuning:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockChooser:
+    """Fits a `Tuning` to a layer's shape and the chip's VMEM."""
+
     tuning: Tuning
     generation: TpuGeneration
     kv_heads: int

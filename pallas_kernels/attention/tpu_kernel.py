@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.attention.tpu_blocks import BlockShape
-from jax_engine.pallas_kernels.attention.tpu_softmax import Scoring, Softmax, Span, add_block
+from jax_engine.pallas_kernels.attention.tpu_softmax import Softmax, Span, add_block
 from jax_engine.pallas_kernels.attention.tpu_store import merge_rows, tile_rows
 from jax_engine.pallas_kernels.tpu_generations import Ref
 
@@ -24,6 +25,8 @@ _Place = tuple[jax.Array, jax.Array]  # A block's first position, and its buffer
 
 
 class Scalars(NamedTuple):
+    """What is prefetched into scalar memory."""
+
     layer: Ref  # [1]
     window: Ref  # [1]
     num_visits: Ref  # [1]
@@ -36,6 +39,8 @@ class Scalars(NamedTuple):
 
 
 class Stream(NamedTuple):
+    """The double buffer that pages stream through."""
+
     kv: Ref  # [2, heads, columns, pages * page_size, LANES]: the keys' columns, then the values'
     scales: Ref | None  # [2, heads, keys and values, pages * page_size], for int8
     done: Ref  # [3] DMA semaphores: one for each buffer, and one for a write
@@ -45,20 +50,21 @@ class Stream(NamedTuple):
 def kernel(
     scalars: Scalars,
     queries: Ref,  # [heads, rows, width]
-    new: Ref | None,  # [heads, columns, LANES]: the bits of a decode's own entry
+    new: Ref | None,  # [heads, columns, LANES]: the bits of a decode's key and value
     kv_cache: tuple[Ref, ...],  # In HBM.
-    outputs: tuple[Ref, ...],  # One shaped like `queries`; with `new`, also pool[0] to write to.
+    out: Ref,  # Like `queries`.
+    written: Ref | None,  # With `new`, an alias of `kv_cache[0]` to write to.
     stream: Stream,
     softmax: Softmax,
     *,
     blocks: BlockShape,
-    scoring: Scoring,
+    settings: AttentionKernel,
 ) -> None:
-    out, *written = outputs
     visit, num_visits = pl.program_id(1), scalars.num_visits[0]
-    pages = _Pages(scalars, (*written, *kv_cache[len(written) :]), stream, pl.program_id(0))
+    kv_cache = kv_cache if written is None else (written, *kv_cache[1:])
+    pages = _Pages(scalars, kv_cache, stream, pl.program_id(0))
     large, small = blocks.pages * pages.size, blocks.tail_pages * pages.size
-    find_span = functools.partial(_find_span, scalars, blocks, pages.size, scoring.causal)
+    find_span = functools.partial(_find_span, scalars, blocks, pages.size, settings.causal)
 
     @pl.when(visit < num_visits)  # A grid has at least one step.
     def attend() -> None:
@@ -91,7 +97,7 @@ def kernel(
             kv = stream.kv.at[buffer, :, :, :size]
             scales = None if stream.scales is None else stream.scales.at[buffer, :, :, :size]
             masks = size == small or blocks.tokens == 1
-            add_block(queries, kv, scales, softmax, span if masks else None, start, scoring)
+            add_block(queries, kv, scales, softmax, span if masks else None, start, settings)
             if new is not None:
                 pl.when(is_last)(lambda: pages.write(new, span, start, buffer, wait=True))
             return start + size, 1 - buffer
@@ -151,13 +157,13 @@ def _find_span(
 
 
 class _Pages:
-    """The copies between the pool and the buffers. Each method starts them, or waits for them."""
+    """The DMAs between the KV cache and the buffers. Each method starts them, or waits for them."""
 
     def __init__(
         self, scalars: Scalars, kv_cache: tuple[Ref, ...], stream: Stream, head_block: jax.Array
     ) -> None:
         self.size = kv_cache[0].shape[4]
-        self._scalars, self._pool, self._stream = scalars, kv_cache, stream
+        self._scalars, self._cache, self._stream = scalars, kv_cache, stream
         self._heads = pl.ds(head_block * stream.kv.shape[1], stream.kv.shape[1])
 
     def fetch(
@@ -179,7 +185,7 @@ class _Pages:
             if stream.scales is not None:
                 targets.append(stream.scales.at[buffer, :, :, slots])
             page = None if wait else self._page(seq, _div(start, self.size) + index)
-            for array, target in zip(self._pool, targets, strict=True):
+            for array, target in zip(self._cache, targets, strict=True):
                 # A wait needs only the size.
                 _copy(array.at[*page] if page else target, target, stream.done.at[buffer], wait)
 
@@ -191,8 +197,8 @@ class _Pages:
     def write(
         self, new: Ref, span: Span, start: jax.Array, buffer: jax.Array, *, wait: bool
     ) -> None:
-        """Puts the last position's entry into the block, and sends that tile back to its page."""
-        rows = tile_rows(self._pool[0])
+        """Puts the last key and value into the block, and sends that tile back to its page."""
+        rows = tile_rows(self._cache[0])
         first = _round_down(span.end - 1, rows)
         tile = self._stream.kv.at[buffer, :, :, pl.ds(pl.multiple_of(first - start, rows), rows)]
         if not wait:
@@ -201,7 +207,7 @@ class _Pages:
                 own = new[head, column : column + 1]
                 tile[head, column] = merge_rows(tile[head, column], own, row, row + 1)
         slots = pl.ds(pl.multiple_of(first - _round_down(first, self.size), rows), rows)
-        target = self._pool[0].at[*self._page(span.seq, _div(first, self.size)), :, slots]
+        target = self._cache[0].at[*self._page(span.seq, _div(first, self.size)), :, slots]
         _copy(tile, target, self._stream.done.at[2], wait)
 
     def _page(self, seq: jax.Array, index: jax.Array) -> tuple[Ref, ...]:

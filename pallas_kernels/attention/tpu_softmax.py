@@ -7,14 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_engine.pallas_kernels.attention.interface import AttentionKernel
 from jax_engine.pallas_kernels.numerics import precision_for
 from jax_engine.pallas_kernels.tpu_generations import LANES, Ref
-
-
-class Scoring(NamedTuple):
-    scale: float
-    soft_cap: float | None
-    causal: bool
 
 
 class Span(NamedTuple):
@@ -30,6 +25,8 @@ class Span(NamedTuple):
 
 
 class Softmax(NamedTuple):
+    """The state of an online softmax, as in FlashAttention."""
+
     top: Ref  # [heads, rows, LANES]: the largest score so far, in every lane
     total: Ref  # [heads, rows, LANES]: to be summed over the lanes
     weighted: Ref  # [heads, rows, width]
@@ -50,31 +47,37 @@ def add_block(
     softmax: Softmax,
     span: Span | None,  # None if every row sees all of the block.
     start: jax.Array,  # The block's first position.
-    scoring: Scoring,
+    settings: AttentionKernel,
 ) -> None:
     (heads, _, width), size, dtype = queries.shape, kv.shape[2], queries.dtype
     own_columns = width // LANES  # Of a key, or of a value.
-    masks = span and _find_masks(span, start, size, kv.dtype)
+    if span:
+        columns = jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
+        is_used = is_visible = _is_within(start + columns, span.begin, span.end)  # By any row.
+        if span.positions is not None:
+            newest = span.positions - start
+            is_visible = (columns <= newest) & (columns > newest - span.window)  # [rows, size]
+        used_bits = _bits_of_rows(span.begin - start, span.end - start, size, kv.dtype)
     # The scale goes into the exponent's own multiplication.
-    gain = (scoring.soft_cap or scoring.scale) * math.log2(math.e)
+    gain = (settings.soft_cap or settings.scale) * math.log2(math.e)
 
     def join(parts: list[jax.Array]) -> jax.Array:
         entries = jnp.concatenate(parts, axis=1)
         return entries if entries.dtype == dtype else entries.astype(jnp.float32).astype(dtype)
 
-    def product(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
+    def matmul(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
         axes = (((1,), (right_axis,)), ((), ()))
         return jax.lax.dot_general(left, right, axes, precision_for(dtype), jnp.float32)
 
     def score(head: int) -> jax.Array:
         # When a key and a value share a tile, both slices are that tile: the queries are zero in
         # the value's lanes, and the caller drops the key's lanes from the output.
-        scores = product(queries[head], join([kv[head, i] for i in range(own_columns)]), 1)
+        scores = matmul(queries[head], join([kv[head, i] for i in range(own_columns)]), 1)
         if scales is not None:
             scores *= jax.lax.bitcast_convert_type(scales[head], jnp.float32)[:1]
-        if scoring.soft_cap is not None:
-            scores = jnp.tanh(scores * (scoring.scale / scoring.soft_cap))
-        return jnp.where(masks.is_visible, scores, -jnp.inf) if masks else scores
+        if settings.soft_cap is not None:
+            scores = jnp.tanh(scores * (settings.scale / settings.soft_cap))
+        return jnp.where(is_visible, scores, -jnp.inf) if span else scores
 
     def weigh(head: int, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         old_top = softmax.top[head]
@@ -85,35 +88,18 @@ def add_block(
         softmax.total[head] = shrink * softmax.total[head] + _fold(weights)
         if scales is not None:
             value_scales = jax.lax.bitcast_convert_type(scales[head], jnp.float32)[1:]
-            weights *= jnp.where(masks.is_used, value_scales, 0) if masks else value_scales
+            weights *= jnp.where(is_used, value_scales, 0) if span else value_scales
         return weights.astype(dtype), shrink
 
     # Stage by stage, so that the matrix unit has another head's work while one's softmax runs.
     all_scores = [score(head) for head in range(heads)]
     for head, (weights, shrink) in enumerate([weigh(*each) for each in enumerate(all_scores)]):
         values = [kv[head, i] for i in range(kv.shape[1])[-own_columns:]]
-        if masks:  # A weight of zero does not hide a NaN in a page's tail or in a stale buffer.
-            words = (pltpu.bitcast(each, jnp.int32) & masks.used_bits for each in values)
+        if span:  # A weight of zero does not hide a NaN in a page's tail or in a stale buffer.
+            words = (pltpu.bitcast(each, jnp.int32) & used_bits for each in values)
             values = [pltpu.bitcast(each, kv.dtype) for each in words]
-        added = product(weights, join(values), 0)
+        added = matmul(weights, join(values), 0)
         softmax.weighted[head] = _widen(shrink, width) * softmax.weighted[head] + added
-
-
-class _Masks(NamedTuple):
-    is_visible: jax.Array  # [rows or 1, size]
-    is_used: jax.Array  # [1, size]: by any row
-    used_bits: jax.Array  # The same, for the words of a block of values.
-
-
-def _find_masks(span: Span, start: jax.Array, size: int, dtype: jnp.dtype) -> _Masks:
-    columns = jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
-    is_used = is_visible = _is_within(start + columns, span.begin, span.end)
-    if span.positions is not None:
-        newest = span.positions - start
-        is_visible = (columns <= newest) & (columns > newest - span.window)
-    return _Masks(
-        is_visible, is_used, _bits_of_rows(span.begin - start, span.end - start, size, dtype)
-    )
 
 
 def _fold(weights: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Writes prompts' keys and values into the pool, in place and a tile at a time.
+"""Writes prompts' keys and values into the KV cache, in place and a tile at a time.
 
 XLA's scatter goes row by row, and a row of a 16-bit page is only part of a word.
 """

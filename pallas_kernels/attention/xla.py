@@ -2,14 +2,18 @@
 
 Queries are cut into tiles, and loops with data-dependent bounds visit only the tiles and pages
 that exist. So the cost follows the true lengths, and not the size of the page table.
-It also takes the pages of the TPU and CUDA kernels, whose rows are padded or cut into columns.
+
+A page is [page_size, width], with a key and its value side by side in each row. The TPU and CUDA
+kernels extend this one, which also takes their pages, whose rows are padded or cut into columns.
 """
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import (
     AttentionKernel,
@@ -17,13 +21,14 @@ from jax_engine.pallas_kernels.attention.interface import (
     KVCache,
     NewTokens,
 )
-from jax_engine.pallas_kernels.attention.store import entry_dtype, scale_formats, store_tokens
-from jax_engine.pallas_kernels.numerics import einsum
+from jax_engine.pallas_kernels.numerics import einsum, pad_axis
 
+_CODE_DTYPES = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}
+_FP8_MAX = 448
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
 
 
-class _Tiles(NamedTuple):
+class _QueryTiles(NamedTuple):
     """Runs of consecutive tokens, each within one sequence."""
 
     seqs: jax.Array  # [tiles]
@@ -34,6 +39,8 @@ class _Tiles(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class XlaAttention(AttentionKernel):
+    """Paged attention for any back end, and the fallback of the Pallas kernels."""
+
     query_block: int = 64  # Tokens in a tile of a sequence that has several.
     decode_block: int = 8  # Sequences with one token that are taken together.
     kv_block: int = 128
@@ -42,10 +49,14 @@ class XlaAttention(AttentionKernel):
     def name(self) -> str:
         return "xla"
 
+    @property
+    def cache_dtype(self) -> np.dtype:
+        return self.dtype if self.codes is None else jnp.dtype(_CODE_DTYPES[self.codes])
+
     def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        # On CPU a scatter widens a narrow float array, and so copies it. Integers are left alone.
-        bits = jnp.dtype(f"uint{8 * entry_dtype(self).itemsize}")
-        return jax.ShapeDtypeStruct((self.page_size, 2 * self.head_dim), bits), *scale_formats(self)
+        """For int8, a second array holds the bits of the keys' and values' float32 scales."""
+        scales = jax.ShapeDtypeStruct((2, self.page_size), jnp.uint32)
+        return (self._page_format(), scales) if self.codes == "int8" else (self._page_format(),)
 
     def __call__(
         self,
@@ -57,7 +68,7 @@ class XlaAttention(AttentionKernel):
         window: jax.Array,
     ) -> tuple[jax.Array, KVCache]:
         if new is not None:
-            kv_cache = store_tokens(self, new, kv_cache, layer, metadata)
+            kv_cache = self._store(new, kv_cache, layer, metadata)
         num_tokens, kv_heads = len(queries), kv_cache[0].shape[2]
         grouped = queries.reshape(num_tokens, kv_heads, -1, self.head_dim)
         max_seqs, lengths = len(metadata.kv_lens), metadata.query_lens
@@ -82,10 +93,44 @@ class XlaAttention(AttentionKernel):
             out = attend(out, lengths > 1, min(self.query_block, num_tokens), 1)
         return out.reshape(queries.shape), kv_cache
 
+    def _page_format(self) -> jax.ShapeDtypeStruct:
+        # On CPU a scatter widens a narrow float array, and so copies it. Integers are left alone.
+        bits = jnp.dtype(f"uint{8 * self.cache_dtype.itemsize}")
+        return jax.ShapeDtypeStruct((self.page_size, 2 * self.head_dim), bits)
+
+    def _encode(self, new: NewTokens, width: int) -> tuple[jax.Array, jax.Array | None]:
+        """Rows [tokens, kv_heads, width], and for int8 their scales [tokens, kv_heads, 2]."""
+        halves, scales = jnp.stack(new, axis=2), None  # [tokens, kv_heads, 2, head_dim]
+        poison = halves - halves  # NaN where an infinity would otherwise become a code.
+        if self.codes == "int8":
+            top = abs(halves).max(axis=-1)
+            scales = jnp.where(top == 0, 1, top / 127) + poison.sum(axis=-1)
+            halves = jnp.round(halves / scales[..., None])
+        elif self.codes == "fp8":
+            halves = jnp.clip(halves, -_FP8_MAX, _FP8_MAX) + poison
+        keys, values = (pad_axis(halves[:, :, which], 2, width // 2) for which in (0, 1))
+        return jnp.concatenate([keys, values], axis=-1).astype(self.cache_dtype), scales
+
+    def _store(
+        self, new: NewTokens, kv_cache: KVCache, layer: jax.Array, metadata: AttentionMetadata
+    ) -> KVCache:
+        """Writes in place. A page may also be cut into columns: [columns, page_size, lanes]."""
+        entries = kv_cache[0]
+        _, num_pages, kv_heads, *columns, page_size, lanes = entries.shape
+        rows, scales = self._encode(new, math.prod(columns) * lanes)
+        rows = jax.lax.bitcast_convert_type(rows, entries.dtype)
+        place: tuple[Any, ...] = _slot_mapping(metadata, num_pages, kv_heads, page_size)
+        if columns:
+            pages, heads, slots = (each[..., None] for each in place)
+            place = pages, heads, jnp.arange(columns[0]), slots
+            rows = rows.reshape(*rows.shape[:2], -1, lanes)
+        entries = entries.at[layer, *place].set(rows, mode="drop")
+        return entries, *store_scales(scales, kv_cache[1:], layer, metadata)
+
     def _attend_tiles(
         self,
         grouped: jax.Array,  # [tokens, kv_heads, group, head_dim]
-        tiles: _Tiles,
+        tiles: _QueryTiles,
         kv_cache: KVCache,
         layer: jax.Array,
         metadata: AttentionMetadata,
@@ -111,12 +156,11 @@ class XlaAttention(AttentionKernel):
             # A weight of zero does not hide a NaN value, so unused entries are cleared.
             is_used = (positions >= begin[:, None]) & (positions < end[:, None])
             entries = jnp.where(is_used[:, None, :, None], entries, 0)
-            entries = jax.lax.bitcast_convert_type(entries, entry_dtype(self))
+            entries = jax.lax.bitcast_convert_type(entries, self.cache_dtype)
             keys, values = (half[..., : self.head_dim] for half in jnp.split(entries, 2, axis=-1))
             if scales:
-                by_token = jnp.einsum("tphws->wthps", scales[0].view(jnp.float32)).reshape(
-                    2, *keys.shape[:-1], 1
-                )
+                by_token = jnp.einsum("tphws->wthps", scales[0].view(jnp.float32))
+                by_token = by_token.reshape(2, *keys.shape[:-1], 1)
                 key_scales, value_scales = jnp.where(is_used[None, :, None, :, None], by_token, 0)
                 keys, values = keys * key_scales, values * value_scales
             keys, values = keys.astype(self.dtype), values.astype(self.dtype)
@@ -153,12 +197,39 @@ class XlaAttention(AttentionKernel):
         return new_top, total, shrink * weighted + added
 
 
+def store_scales(
+    scales: jax.Array | None, arrays: KVCache, layer: jax.Array, metadata: AttentionMetadata
+) -> KVCache:
+    """Writes `scales` [tokens, kv_heads, 2]. `arrays` is the KV cache without its first array."""
+    if scales is None:
+        return arrays
+    [stored] = arrays
+    _, num_pages, kv_heads, _, page_size = stored.shape
+    pages, heads, slots = _slot_mapping(metadata, num_pages, kv_heads, page_size)
+    # Whole rows are updated, because to set single numbers a TPU would copy the array.
+    is_own = (slots[..., None, None] == jnp.arange(page_size)[None, None, None]).astype("uint32")
+    cleared = stored.at[layer, pages, heads].multiply(1 - is_own, mode="drop")
+    bits = is_own * scales[..., None].view("uint32")
+    return (cleared.at[layer, pages, heads].add(bits, mode="drop"),)
+
+
+def _slot_mapping(
+    metadata: AttentionMetadata, num_pages: int, kv_heads: int, page_size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Indices that broadcast to [tokens, kv_heads]. A padding token's page is out of bounds."""
+    pages = metadata.page_table[metadata.token_seqs, metadata.positions // page_size]
+    pages = jnp.where(jnp.arange(len(pages)) < metadata.num_tokens, pages, num_pages)
+    # The heads are indexed and not sliced: with a slice, the TPU compiler copies the KV cache.
+    heads = jnp.arange(kv_heads, dtype=jnp.int32)
+    return pages[:, None], heads, metadata.positions[:, None] % page_size
+
+
 def _find_tiles(
     metadata: AttentionMetadata,
     counts: jax.Array,  # [seqs]: tiles in each sequence
     numbers: jax.Array,  # [tiles]
     tile_size: int,
-) -> _Tiles:
+) -> _QueryTiles:
     # Longest first, so that the tiles taken together need about the same number of blocks.
     order = jnp.argsort(-metadata.kv_lens)
     ends = jnp.cumsum(counts[order])
@@ -168,4 +239,4 @@ def _find_tiles(
     tokens = first_token[:, None] + jnp.arange(tile_size)
     remaining = metadata.query_starts[seqs + 1][:, None] - tokens
     is_live = (remaining > 0) & (numbers < ends[-1])[:, None]
-    return _Tiles(seqs, tokens, metadata.kv_lens[seqs][:, None] - remaining, is_live)
+    return _QueryTiles(seqs, tokens, metadata.kv_lens[seqs][:, None] - remaining, is_live)
