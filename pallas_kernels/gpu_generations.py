@@ -17,6 +17,8 @@ _LEAST_SHARED_KIB = 99
 
 @dataclass(frozen=True)
 class Gpu:
+    """An NVIDIA card's compute capability and size."""
+
     capability: tuple[int, ...]
     cores: int  # Streaming multiprocessors.
 

@@ -1,4 +1,4 @@
-"""The parts that the CUDA kernels share. They hide which copies and products a card has."""
+"""The parts that the CUDA kernels share. They hide which copies and matmuls a card has."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ plgpu: Any = mosaic_gpu  # What it offers depends on JAX's version.
 Ref: TypeAlias = Any
 Copy: TypeAlias = tuple[Ref, Ref]  # From global to shared memory.
 Carry = TypeVar("Carry")
-# How a product's float32 sums lie in registers, for wgmma and for mma.
+# How a matmul's float32 sums lie in registers, for wgmma and for mma.
 SUMS: Any = plgpu.Layout.WGMMA
 _LOAD_INDEX = ((),) * ("idx" in inspect.signature(plgpu.load).parameters)  # Until JAX 0.12.
 
@@ -125,7 +125,7 @@ def commit(gpu: Gpu) -> None:
 
 
 def left_layout(gpu: Gpu) -> Any:
-    """How a product's 16-bit left operand lies in registers."""
+    """How a matmul's 16-bit left operand lies in registers."""
     return SUMS if gpu.has_wgmma else plgpu.Layout.MMA_LHS(jnp.bfloat16)
 
 
@@ -136,7 +136,7 @@ def multiply(
     # memory. Each operand is a list of parts, as `split` gives. A generator may make them lazily.
     operands: Iterable[tuple[Sequence[Any], Sequence[Ref]]],
 ) -> jax.Array:
-    """Adds all the products to `sums`, without the terms that float32 could not hold."""
+    """Adds every `left @ right` to `sums`, without the terms that float32 could not hold."""
 
     def terms() -> Iterable[tuple[Any, Ref]]:
         for lefts, rights in operands:
@@ -146,7 +146,7 @@ def multiply(
     def with_wgmma(accumulator: Ref) -> None:
         for left, right in terms():
             plgpu.wgmma(accumulator, left, right)
-            if isinstance(left, jax.Array):  # Its registers are taken until the product ends.
+            if isinstance(left, jax.Array):  # Its registers are taken until the matmul ends.
                 plgpu.wgmma_wait(1)
 
     if gpu.has_wgmma:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 class Overlaps(NamedTuple):
-    """The pairs of a range and a block of rows that meet, in order. Later entries are zero."""
+    """The pairs of a range and a block of rows that meet, in order. The rest are zero."""
 
     total: jax.Array  # []
     ranges: jax.Array  # [most]

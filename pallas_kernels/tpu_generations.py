@@ -15,6 +15,8 @@ Ref: TypeAlias = Any
 
 @dataclass(frozen=True)
 class TpuGeneration:
+    """A TPU chip's vector memory and cores."""
+
     name: str
     vmem_bytes: int
     cores: int = 1  # That share the "parallel" axes of one grid.

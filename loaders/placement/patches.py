@@ -76,7 +76,7 @@ def _device_patch(param: ParamSpec, entry: int, rows: range, part: jax.Array) ->
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _pack(kernel: MatmulKernel, part: jax.Array, above: int, shape: tuple[int, int]) -> jax.Array:
     widths = [(above, shape[0] - above - len(part)), (0, shape[1] - part.shape[1])]
-    return kernel.pack_on_device(jnp.pad(part, widths))
+    return kernel.pack_dense(jnp.pad(part, widths))
 
 
 def _patch(

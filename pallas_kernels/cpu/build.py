@@ -10,6 +10,8 @@ SOURCE = Path("pallas_kernels/cpu/src")
 
 
 class BuildKernels(build_ext):
+    """Compiles the C++ kernels against jaxlib's FFI headers."""
+
     def build_extension(self, ext: Extension) -> None:
         jaxlib = find_spec("jaxlib")
         if jaxlib is not None and jaxlib.origin is not None:

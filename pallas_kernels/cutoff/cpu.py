@@ -10,6 +10,8 @@ from jax_engine.pallas_kernels.cpu import library
 
 @dataclass(frozen=True)
 class CpuCutoff:
+    """A `CutoffKernel` as an XLA custom call."""
+
     instruction_set: str
 
     def __call__(

@@ -6,6 +6,8 @@ import jax
 
 
 class CutoffKernel(Protocol):
+    """Min-p, top-k and top-p filtering, as a threshold on the logits."""
+
     def __call__(
         self,
         logits: jax.Array,  # [rows, vocab] float32

@@ -13,6 +13,8 @@ _INFINITY = 0x7F800000
 
 @dataclass(frozen=True)
 class XlaCutoff:
+    """A `CutoffKernel` for any back end."""
+
     # A pass weighs 2**bits - 1 candidates. At 4, an accelerator computes for as long as it reads.
     bits: int = 4
 

@@ -1,1 +1,1 @@
-"""Products of activations with one layer of a stack of weights."""
+"""Matmuls of activations with one layer of a stack of weights."""

@@ -1,4 +1,4 @@
-"""The C++ product, on weights packed in panels (see cpu/src/kernels.h)."""
+"""The C++ matmul, on weights packed in panels (see cpu/src/kernels.h)."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, round_up
 
 @dataclass(frozen=True, kw_only=True)
 class CpuMatmul(MatmulKernel):
+    """Dense, quantized and grouped matmuls as an XLA custom call."""
+
     instruction_set: str
 
     @property
@@ -26,10 +28,8 @@ class CpuMatmul(MatmulKernel):
         if self.quantization is not None:
             shape = self.quantization.panel_shape(outputs, inputs, PANEL)
             return jax.ShapeDtypeStruct(shape, jnp.uint32)
-        words = ceil_div(inputs, library.per_word(self.dtype))
-        return jax.ShapeDtypeStruct(
-            (outputs // PANEL, words, PANEL), library.word_dtype(self.dtype)
-        )
+        shape = outputs // PANEL, ceil_div(inputs, library.per_word(self.dtype)), PANEL
+        return jax.ShapeDtypeStruct(shape, library.word_dtype(self.dtype))
 
     def matmul(
         self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
@@ -58,12 +58,3 @@ class CpuMatmul(MatmulKernel):
         words = stack[0, ids // PANEL, :, ids % PANEL]
         rows = jax.lax.bitcast_convert_type(words, self.dtype).reshape(ids.shape[0], -1)
         return rows[:, :inputs].astype(jnp.float32)
-
-    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
-        packed = self.packed_format(*matrix.shape)
-        panels, words, _ = packed.shape
-        padded_shape = (panels * PANEL, words * library.per_word(self.dtype))
-        if matrix.shape != padded_shape:
-            matrix = np.pad(matrix, [(0, padded_shape[i] - matrix.shape[i]) for i in (0, 1)])
-        rows = np.ascontiguousarray(matrix, self.dtype).view(packed.dtype)
-        return rows.reshape(panels, PANEL, words).swapaxes(1, 2)

@@ -1,17 +1,17 @@
-"""Quantized and grouped products for NVIDIA's GPUs. A dense product of one matrix is cuBLAS's."""
+"""Quantized and grouped matmuls for NVIDIA's GPUs. A dense matmul of one matrix is cuBLAS's."""
 
 import dataclasses
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.gpu_generations import H100, Gpu
-from jax_engine.pallas_kernels.matmul.gpu_packing import PANEL, Packing
+from jax_engine.pallas_kernels.matmul.gpu_packing import PANEL, MatmulBlocks, Packing, Tiles
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
 from jax_engine.pallas_kernels.matmul.xla import XlaMatmul
 from jax_engine.pallas_kernels.numerics import (
@@ -29,40 +29,15 @@ _MOST_STAGES = 4
 _MOST_SPLITS = 8
 
 
-class Tiles(NamedTuple):
-    """Tiles of rows, each for one matrix. A matrix's first may begin with another's rows.
-
-    If one matrix takes all the rows, there is one entry and nothing else.
-    """
-
-    count: Any  # [1]
-    entries: Any  # [tiles]: in the stack
-    shifts: Any  # [tiles]: from its first row among the input's, to that among the tiles'
-
-
-@dataclass(frozen=True, kw_only=True)
-class MatmulBlocks:
-    """How the kernel divides a product."""
-
-    packing: Packing | None  # None if the weights are dense.
-    tile_rows: int
-    tiles: int  # At most.
-    panels: int
-    step_inputs: int
-    steps: int
-    splits: int  # Thread blocks that share a tile's and a panel's steps.
-    stages: int  # Steps in flight.
-
-
 @dataclass(frozen=True, kw_only=True)
 class GpuMatmul(XlaMatmul):
+    """A Mosaic GPU matmul that dequantizes in registers, as Marlin does."""
+
     gpu: Gpu = H100
     interpret: Any = None  # The GPU interpreter's parameters.
-    takes_dense: bool = (
-        False  # Whether the kernel also multiplies by weights that are not quantized.
-    )
+    takes_dense: bool = False  # Whether the kernel also takes unquantized weights.
     in_xla: bool = False
-    # With more, it is faster to widen the matrix once and leave the product to cuBLAS.
+    # With more, it is faster to widen the matrix once and leave the matmul to cuBLAS.
     most_kernel_rows: int = 256
 
     @property
@@ -84,11 +59,10 @@ class GpuMatmul(XlaMatmul):
         return super().packed_format(outputs, inputs)
 
     def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
-        if isinstance(matrix, CodedMatrix):
-            assert self.quantization is not None
-            return Packing(self.quantization, matrix.codes.shape[1]).pack(matrix)
-        padding = np.subtract(self.packed_format(*matrix.shape).shape, matrix.shape)
-        return super().pack(np.pad(matrix, [(0, n) for n in padding]) if padding.any() else matrix)
+        if isinstance(matrix, np.ndarray):
+            return self.pack_dense(matrix)
+        assert self.quantization is not None
+        return Packing(self.quantization, matrix.codes.shape[1]).pack(matrix)
 
     def output_numbers(self, part_shape: tuple[int, ...], inputs: int) -> np.ndarray:
         if self.quantization is None:
@@ -114,7 +88,7 @@ class GpuMatmul(XlaMatmul):
             tiles, places = _find_tiles(first, counts, rows, blocks)
             padded_rows = round_up(rows, _ROW_MULTIPLE) + blocks.tile_rows
         parts = jnp.stack(split(pad_axis(x, 0, padded_rows), self.dtype))
-        partial_sums = gpu_kernel.matmul(self, blocks, parts, stack, tiles)
+        partial_sums = gpu_kernel.matmul(blocks, parts, stack, tiles, self.interpret)
         # XLA fuses additions into whatever reads them, and would give a `sum` a launch of its own.
         return functools.reduce(operator.add, partial_sums)[places, :outputs]
 
@@ -150,6 +124,8 @@ class GpuMatmul(XlaMatmul):
         splits = max(1, min(splits, _MOST_SPLITS, inputs // (32 * tile_rows)))
         stages = min(_MOST_STAGES, max(2, self.gpu.buffer_bytes // 2 // stage_bytes))
         return MatmulBlocks(
+            gpu=self.gpu,
+            dtype=self.dtype,
             packing=packing,
             tile_rows=tile_rows,
             tiles=tiles,
@@ -168,10 +144,10 @@ class GpuMatmul(XlaMatmul):
             return 128 if self.gpu.has_wgmma else 64
         return 64 if self.gpu.has_wgmma or packing.step_groups <= 2 else 32
 
-    def _coded_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+    def _quantized_matmul(self, x: jax.Array, stack: jax.Array, index: jax.Array) -> jax.Array:
         assert self.quantization is not None
         packing = Packing(self.quantization, x.shape[1])
-        weights = packing.dequantize(stack[entry]).astype(self.dtype)
+        weights = packing.dequantize(stack[index]).astype(self.dtype)
         return einsum("ri,oi->ro", packing.pad(x).astype(self.dtype), weights)
 
 
@@ -199,7 +175,7 @@ def _find_tiles(
     shifts = first_tiles * size - aligned
     found = Tiles(
         count=tiles.sum().reshape(1),
-        entries=look_up(first + numbers, first_tiles, tiles, blocks.tiles),
+        matrices=look_up(first + numbers, first_tiles, tiles, blocks.tiles),
         shifts=look_up(shifts, first_tiles, tiles, blocks.tiles),
     )
     return found, jnp.arange(rows) + look_up(shifts, starts, counts, rows)

@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernel of quantized and grouped products. It reads a stack in place.
+"""The Mosaic GPU kernel of quantized and grouped matmuls. It reads a stack in place.
 
 The weights are the tensor cores' left operand, so that they can be widened in registers, and the
 rows are the right one, so that a few of them fill an instruction. A thread block takes work items
@@ -16,80 +16,78 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_engine.pallas_kernels import mosaic_gpu
-from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul, MatmulBlocks, Tiles
-from jax_engine.pallas_kernels.matmul.gpu_packing import PANEL
+from jax_engine.pallas_kernels.gpu_generations import Gpu
+from jax_engine.pallas_kernels.matmul.gpu_packing import PANEL, MatmulBlocks, Tiles
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
 from jax_engine.pallas_kernels.mosaic_gpu import Copy, Ref, div
-from jax_engine.pallas_kernels.numerics import split
-
-_as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
+from jax_engine.pallas_kernels.numerics import as_float, look_up, split
 
 
-class _Inputs(NamedTuple):
+class _MatmulRefs(NamedTuple):
+    """The kernel's inputs, in global memory."""
+
     x: Ref  # [parts, rows, depth]
-    weights: Ref  # Dense [entries, outputs, depth], or blocks of codes [entries, panels, *, span]
-    groups: Ref | None  # [entries, panels, lines, PANEL]: the memory of `weights` again
+    weights: Ref  # Dense [stack, outputs, depth], or blocks of codes [stack, panels, *, span]
+    groups: Ref | None  # [stack, panels, lines, PANEL]: the memory of `weights` again
     tiles: Tiles
 
 
-class _Shared(NamedTuple):
+class _MatmulBuffers(NamedTuple):
+    """A thread block's shared memory."""
+
     x: Ref  # [stages, parts, tile_rows, step_inputs]
     weights: Ref  # [stages, PANEL, step_inputs or span]
     arrived: Ref | None  # [stages]
 
 
 def matmul(
-    settings: GpuMatmul,
     blocks: MatmulBlocks,
     x: jax.Array,  # [parts, rows, depth]
-    stack: jax.Array,  # [entries, *packed]
+    stack: jax.Array,  # [stack, *packed]
     tiles: Tiles,
+    interpret: Any,
 ) -> jax.Array:  # [splits, tiles * tile_rows, panels * PANEL] float32
     packing, parts = blocks.packing, len(x)
-    inputs = _Inputs(x, stack, None, tiles)
+    inputs = _MatmulRefs(x, stack, None, tiles)
     width, x_swizzle = blocks.step_inputs, 128
     if packing is not None:
         codes = stack.reshape(*stack.shape[:2], -1, packing.span)
         inputs = inputs._replace(weights=codes, groups=stack)
         width, x_swizzle = packing.span, 2 * packing.span
     x_shape = blocks.stages, parts, blocks.tile_rows, blocks.step_inputs
-    shared = _Shared(
-        x=mosaic_gpu.stage_buffer(settings.gpu, x_shape, x.dtype, x_swizzle, blocks.tile_rows),
+    shared = _MatmulBuffers(
+        x=mosaic_gpu.stage_buffer(blocks.gpu, x_shape, x.dtype, x_swizzle, blocks.tile_rows),
         weights=mosaic_gpu.swizzled(
             (blocks.stages, PANEL, width), stack.dtype, min(128, width * stack.dtype.itemsize)
         ),
-        arrived=mosaic_gpu.stage_barriers(settings.gpu, blocks.stages, parts + 1),
+        arrived=mosaic_gpu.stage_barriers(blocks.gpu, blocks.stages, parts + 1),
     )
     items = blocks.splits * blocks.panels
-    thread_blocks = min(blocks.tiles * items, settings.gpu.thread_blocks)
+    thread_blocks = min(blocks.tiles * items, blocks.gpu.thread_blocks)
 
-    def body(inputs: _Inputs, out: Ref, shared: _Shared) -> None:
+    def body(inputs: _MatmulRefs, out: Ref, shared: _MatmulBuffers) -> None:
         # The number of tiles is known only on the device, and an idle thread block is not free.
         total = items * (blocks.tiles if inputs.tiles.count is None else inputs.tiles.count[0])
         own = jax.lax.axis_index("block")
 
         @pl.loop(0, div(total - own + thread_blocks - 1, thread_blocks))
         def run_item(turn: jax.Array) -> None:
-            _Item(settings, blocks, inputs, shared, own + turn * thread_blocks).run(out)
+            _MatmulItem(blocks, inputs, shared, own + turn * thread_blocks).run(out)
 
     shape = blocks.splits, blocks.tiles * blocks.tile_rows, blocks.panels * PANEL
+    out, grid = jax.ShapeDtypeStruct(shape, jnp.float32), {"block": thread_blocks}
     return mosaic_gpu.launch(
-        body,
-        inputs,
-        jax.ShapeDtypeStruct(shape, jnp.float32),
-        shared,
-        grid={"block": thread_blocks},
-        name="panel_matmul",
-        interpret=settings.interpret,
+        body, inputs, out, shared, grid=grid, name="panel_matmul", interpret=interpret
     )
 
 
 @dataclass
-class _Item:
-    settings: GpuMatmul
+class _MatmulItem:
+    """One work item of a thread block."""
+
     blocks: MatmulBlocks
-    inputs: _Inputs
-    shared: _Shared
+    inputs: _MatmulRefs
+    shared: _MatmulBuffers
     number: jax.Array
 
     def __post_init__(self) -> None:
@@ -100,13 +98,13 @@ class _Item:
         self.split = rest - self.tile * blocks.splits
         self.first_step = div(self.split * blocks.steps, blocks.splits)
         self.last_step = div((self.split + 1) * blocks.steps, blocks.splits) - 1
-        self.entry = tiles.entries[0 if tiles.count is None else self.tile]
+        self.matrix = tiles.matrices[0 if tiles.count is None else self.tile]
         self.first_row = self.tile * blocks.tile_rows
         if tiles.shifts is not None:
             self.first_row -= tiles.shifts[self.tile]
 
     def run(self, out: Ref) -> None:
-        blocks, gpu, parts = self.blocks, self.settings.gpu, self.inputs.x.shape[0]
+        blocks, gpu, parts = self.blocks, self.blocks.gpu, self.inputs.x.shape[0]
         steps = self.last_step + 1 - self.first_step
         pipeline = mosaic_gpu.Pipeline(
             gpu, self.shared.arrived, blocks.stages, steps, self._copies, parts + 1
@@ -133,25 +131,21 @@ class _Item:
         inputs, blocks, step = self.inputs, self.blocks, self.first_step + step
         columns = pl.ds(step * blocks.step_inputs, blocks.step_inputs)
         if blocks.packing is None:
-            weights = inputs.weights.at[self.entry, pl.ds(self.panel * PANEL, PANEL), columns]
+            weights = inputs.weights.at[self.matrix, pl.ds(self.panel * PANEL, PANEL), columns]
         else:
-            weights = inputs.weights.at[self.entry, self.panel, pl.ds(step * PANEL, PANEL)]
+            weights = inputs.weights.at[self.matrix, self.panel, pl.ds(step * PANEL, PANEL)]
         rows = pl.ds(self.first_row, blocks.tile_rows)
-        return [
-            (weights, self.shared.weights.at[stage]),
-            *(
-                (inputs.x.at[part, rows, columns], self.shared.x.at[stage, part])
-                for part in range(inputs.x.shape[0])
-            ),
-        ]
+        parts, shared = range(inputs.x.shape[0]), self.shared
+        x = [(inputs.x.at[part, rows, columns], shared.x.at[stage, part]) for part in parts]
+        return [(weights, shared.weights.at[stage]), *x]
 
     def _groups(self, step: jax.Array) -> list[jax.Array]:
         """The words of a step's groups, each [PANEL]."""
-        packing, layout = self.blocks.packing, mosaic_gpu.left_layout(self.settings.gpu).reduce(1)
+        packing, layout = self.blocks.packing, mosaic_gpu.left_layout(self.blocks.gpu).reduce(1)
         if packing is None or self.inputs.groups is None:
             return []
         first = packing.code_lines + div(step * packing.step_inputs, packing.group_size)
-        panel = self.inputs.groups.at[self.entry, self.panel]
+        panel = self.inputs.groups.at[self.matrix, self.panel]
         return [
             mosaic_gpu.load(panel.at[first + group], layout, is_global=True)
             for group in range(packing.step_groups)
@@ -160,8 +154,8 @@ class _Item:
     def _operands(
         self, stage: jax.Array, groups: list[jax.Array]
     ) -> Iterator[tuple[list[Any], list[Ref]]]:
-        settings, packing, block = self.settings, self.blocks.packing, self.shared.weights.at[stage]
-        layout = mosaic_gpu.left_layout(settings.gpu)
+        gpu, packing, block = self.blocks.gpu, self.blocks.packing, self.shared.weights.at[stage]
+        layout = mosaic_gpu.left_layout(gpu)
 
         def x(start: int, size: int) -> list[Ref]:
             parts = (self.shared.x.at[stage, part] for part in range(self.inputs.x.shape[0]))
@@ -178,41 +172,35 @@ class _Item:
         for field in range(packing.layout.per_word):
             start = field * packing.span
             group = groups[start // packing.group_size]
-            weights = _dequantize(settings, packing.layout, words, field, group)
-            yield split(weights, settings.dtype), x(start, packing.span)
+            weights = _dequantize(gpu, packing.layout, words, field, group)
+            yield split(weights, self.blocks.dtype), x(start, packing.span)
 
 
 def _dequantize(
-    settings: GpuMatmul,
+    gpu: Gpu,
     layout: Quantization,
     words: jax.Array,  # [PANEL, span] uint32
     field: int,
     group: jax.Array,  # [PANEL] uint32
 ) -> jax.Array:  # [PANEL, span] float32
-    by_row = functools.partial(
-        mosaic_gpu.by_row, like=words, layout=mosaic_gpu.left_layout(settings.gpu)
-    )
+    by_row = functools.partial(mosaic_gpu.by_row, like=words, layout=mosaic_gpu.left_layout(gpu))
     mask, shift = (1 << layout.bits) - 1, field * layout.bits
     if layout.codes == "fp8":
-        values = mosaic_gpu.fp8_values(settings.gpu, (words >> shift).astype(jnp.int8))
+        values = mosaic_gpu.fp8_values(gpu, (words >> shift).astype(jnp.int8))
     elif table := TABLES.get(layout.codes):
-        choices: list[Any] = [jnp.float32(value) for value in table]
-        for bit in range(shift, shift + layout.bits):
-            is_set = (words & jnp.uint32(1 << bit)) != 0
-            pairs = zip(choices[::2], choices[1::2], strict=True)
-            choices = [jnp.where(is_set, odd, even) for even, odd in pairs]
-        [values] = choices
+        choices = [jnp.float32(value) for value in table]
+        values = look_up(choices, lambda bit: (words & jnp.uint32(1 << shift + bit)) != 0)
     else:
         # Converting an integer is slow. Under this exponent, a code is a float32 where it lies:
         # a power of two plus the code. The same power of two plus the zero is then subtracted.
         words, shift = words >> shift // 16 * 16, shift % 16
         exponent = (127 + 23 - shift) << 23
         zeros = group & mask if layout.zeros == "point" else jnp.full_like(group, (mask + 1) // 2)
-        zeros = plgpu.layout_cast(zeros, mosaic_gpu.left_layout(settings.gpu).reduce(1))
-        values = _as_float(words & mask << shift | exponent)
-        values -= by_row(_as_float(zeros << shift | exponent))
+        zeros = plgpu.layout_cast(zeros, mosaic_gpu.left_layout(gpu).reduce(1))
+        values = as_float(words & mask << shift | exponent)
+        values -= by_row(as_float(zeros << shift | exponent))
 
     if layout.zeros == "offset":
-        return values * by_row(_as_float(group >> 16 << 16)) + by_row(_as_float(group << 16))
+        return values * by_row(as_float(group >> 16 << 16)) + by_row(as_float(group << 16))
     scales = group & ~jnp.uint32(mask) if layout.zeros == "point" else group
-    return values * by_row(_as_float(scales))
+    return values * by_row(as_float(scales))

@@ -1,4 +1,4 @@
-"""How quantized weights lie in memory for the CUDA kernel.
+"""How the CUDA kernel lays out quantized weights, and how it divides its work.
 
 A panel holds 128 outputs: a block of codes for each step of the kernel, and then a line of words
 for each group. A block is [128 outputs, span] words, and field `f` of its words holds `span`
@@ -6,23 +6,25 @@ consecutive inputs. So one mask turns a block into a tensor core's operand, all 
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_engine.pallas_kernels.gpu_generations import Gpu
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization, pack_fields
 from jax_engine.pallas_kernels.matmul.xla import scaled_values
-from jax_engine.pallas_kernels.numerics import ceil_div, pad_axis, round_up
+from jax_engine.pallas_kernels.numerics import Array, ceil_div, pad_axis, round_up
 
-Array = TypeVar("Array", jax.Array, np.ndarray)
 PANEL = 128
 _LEAST_SPAN, _MOST_SPAN = 16, 32  # The tensor cores take 16 inputs at a time.
 
 
 @dataclass(frozen=True)
 class Packing:
+    """The padded sizes of one quantized matrix, and its conversion to and from panels."""
+
     layout: Quantization
     inputs: int
 
@@ -106,3 +108,30 @@ class Packing:
     @property
     def _real_group_size(self) -> int:
         return min(self.layout.group_size or self.inputs, self.inputs)
+
+
+class Tiles(NamedTuple):
+    """Tiles of rows, each for one matrix. A matrix's first may begin with another's rows.
+
+    If one matrix takes all the rows, only `matrices` is set.
+    """
+
+    count: Any  # [1]
+    matrices: Any  # [tiles]: in the stack
+    shifts: Any  # [tiles]: from its first row among the input's, to that among the tiles'
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulBlocks:
+    """How the kernel divides a matmul."""
+
+    gpu: Gpu
+    dtype: np.dtype
+    packing: Packing | None  # None if the weights are dense.
+    tile_rows: int
+    tiles: int  # At most.
+    panels: int
+    step_inputs: int
+    steps: int
+    splits: int  # Thread blocks that share a tile's and a panel's steps.
+    stages: int  # Steps in flight.

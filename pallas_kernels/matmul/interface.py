@@ -1,4 +1,4 @@
-"""What a matrix product kernel provides."""
+"""What a matmul kernel provides."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
-from jax_engine.pallas_kernels.numerics import pad_axis
+from jax_engine.pallas_kernels.numerics import Array, pad_to
 
 # A matrix may be packed in pieces of a multiple of this many outputs, joined on their first axis.
 PIECE_MULTIPLE = 128
@@ -30,7 +30,7 @@ class MatmulKernel(ABC):
         """The shape and dtype that `pack` gives to a matrix of this size."""
 
     def for_experts(self) -> Self:
-        """The kernel for a stack that has several matrices in each product."""
+        """The kernel for a stack that has several matrices in each matmul."""
         return self
 
     def portable(self) -> Self:
@@ -44,20 +44,20 @@ class MatmulKernel(ABC):
     def pack(self, matrix: np.ndarray | CodedMatrix) -> np.ndarray:
         """Packs `matrix` [outputs, inputs], on the host."""
         if isinstance(matrix, np.ndarray):
-            return self._pack_dense(matrix)
+            return self.pack_dense(matrix)
         assert self.quantization is not None
         return self.quantization.pack(matrix, self.packed_format(*matrix.codes.shape).shape)
 
-    def pack_on_device(self, matrix: jax.Array) -> jax.Array:
-        """The same for a dense matrix. Each layout is either its rows, or panels of outputs."""
-        packed, matrix = self.packed_format(*matrix.shape), matrix.astype(self.dtype)
+    def pack_dense(self, matrix: Array) -> Array:
+        """The same for a dense matrix, wherever it is. A layout is rows, or panels of outputs."""
+        packed, matrix = self.packed_format(*matrix.shape), matrix.astype(self.dtype, copy=False)
         if packed.ndim == 2:
-            outputs, inputs = packed.shape
-            return pad_axis(pad_axis(matrix, 0, outputs), 1, inputs).view(packed.dtype)
+            return pad_to(matrix, *packed.shape).view(packed.dtype)
         panels, lines, width = packed.shape
         depth = lines * packed.dtype.itemsize // self.dtype.itemsize
-        rows = pad_axis(pad_axis(matrix, 0, panels * width), 1, depth).view(packed.dtype)
-        return rows.reshape(panels, width, lines).swapaxes(1, 2)
+        # To view it as wider words, NumPy needs it contiguous, which `ravel` makes it.
+        words = pad_to(matrix, panels * width, depth).ravel().view(packed.dtype)
+        return words.reshape(panels, width, lines).swapaxes(1, 2)
 
     def output_numbers(self, part_shape: tuple[int, ...], inputs: int) -> np.ndarray:
         """The output that each element of a packed matrix, or of some of its panels, belongs to."""
@@ -68,12 +68,12 @@ class MatmulKernel(ABC):
     def matmul(
         self,
         x: jax.Array,  # [rows, inputs]
-        stack: jax.Array,  # [entries, *packed]
+        stack: jax.Array,  # [stack_size, *packed]
         first: jax.Array,  # []
         counts: jax.Array,  # [matrices]
         outputs: int,
     ) -> jax.Array:  # [rows, outputs] float32
-        """`x @ matrix.T`, with entry `first + i` of the stack for the next `counts[i]` rows.
+        """`x @ matrix.T`, with matrix `first + i` of the stack for the next `counts[i]` rows.
 
         The rows that remain are padding, which a kernel may skip.
         """
@@ -86,6 +86,3 @@ class MatmulKernel(ABC):
         inputs: int,
     ) -> jax.Array:  # [rows, inputs] float32
         """`matrix[ids]` of a dense matrix, so that a tied embedding and head share one array."""
-
-    @abstractmethod
-    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray: ...

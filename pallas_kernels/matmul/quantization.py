@@ -33,12 +33,16 @@ TABLES: dict[str, tuple[float, ...]] = {
 
 
 class CodedMatrix(NamedTuple):
+    """A quantized matrix on the host: its codes, and its groups' scales and zeros."""
+
     codes: np.ndarray  # [outputs, inputs] uint8
     groups: np.ndarray  # [outputs, groups] uint32
 
 
 @dataclass(frozen=True)
 class Quantization:
+    """A matrix's weight-only quantization: its type, group size and kind of zero point."""
+
     codes: Codes
     group_size: int | None = None  # A multiple of `per_word`. None makes each row one group.
     zeros: Zeros = "none"
@@ -58,10 +62,8 @@ class Quantization:
 
     def depth(self, inputs: int) -> int:
         """`inputs`, padded to whole groups of whole words."""
-        is_grouped = self.group_size is not None and inputs > self.group_size
-        return round_up(
-            inputs, self.group_size if self.group_size and is_grouped else self.per_word
-        )
+        size = self.group_size or inputs
+        return round_up(inputs, size if inputs > size else self.per_word)
 
     def group_words(self, scales: np.ndarray, zeros: np.ndarray | None = None) -> np.ndarray:
         """From scales and zero points or offsets, each [outputs, groups]."""

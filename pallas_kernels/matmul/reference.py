@@ -1,4 +1,4 @@
-"""The product that every kernel is tested against."""
+"""The matmul that every kernel is tested against."""
 
 import ml_dtypes
 import numpy as np

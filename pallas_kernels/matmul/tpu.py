@@ -1,4 +1,4 @@
-"""Quantized and grouped products for TPU. A dense product of one matrix is left to XLA."""
+"""Quantized and grouped matmuls for TPU. A dense matmul of one matrix is left to XLA."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ _MOST_PANELS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class TpuMatmul(MatmulKernel):
-    """Its weights lie in panels of 128 outputs, so a block of them is one stretch of memory."""
+    """A Pallas TPU matmul. Weights lie in panels of 128 outputs, so a block is contiguous."""
 
     generation: TpuGeneration = SMALLEST
     interpret: bool = False
@@ -110,14 +110,6 @@ class TpuMatmul(MatmulKernel):
     @property
     def _xla(self) -> XlaMatmul:
         return XlaMatmul(dtype=self.dtype, quantization=self.quantization)
-
-    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
-        if self._is_plain:
-            return self._xla.pack(matrix)
-        panels, lines, _ = self.packed_format(*matrix.shape).shape
-        padded = np.zeros((panels * LANES, lines), self.dtype)
-        padded[: len(matrix), : matrix.shape[1]] = matrix
-        return padded.reshape(panels, LANES, lines).swapaxes(1, 2)
 
     def _block_shape(self, x: jax.Array, stack: jax.Array, matrices: int) -> tuple[int, int]:
         """Rows and panels. The two buffers of each get at most half of the chip's budget."""

@@ -1,4 +1,4 @@
-"""The Pallas TPU kernel of quantized and grouped products.
+"""The Pallas TPU kernel of quantized and grouped matmuls.
 
 A grid step multiplies a tile of rows by a block of one matrix's panels. Codes are unpacked in
 vector registers, a chunk at a time, so the weights cross from HBM only in their packed form.
@@ -14,14 +14,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
-from jax_engine.pallas_kernels.numerics import pad_axis, precision_for, round_up
+from jax_engine.pallas_kernels.numerics import as_float, look_up, pad_axis, precision_for, round_up
 from jax_engine.pallas_kernels.tpu_generations import LANES, SUBLANES, Ref
 
 _CHUNK_INPUTS = 512
 
 
 class Visits(NamedTuple):
-    first: Ref  # [1]: the stack's entry for matrix 0
+    """The matrix and the tile of rows for each grid step."""
+
+    first: Ref  # [1]: matrix 0's index in the stack
     matrices: Ref  # [visits]
     tiles: Ref  # [visits]
     row_starts: Ref  # [matrices]
@@ -82,12 +84,8 @@ def kernel(
 
         weights = jnp.concatenate([weights_of(panel) for panel in range(len(panels))], axis=1)
         start = first * per_line
-        inputs = x[
-            :,
-            pl.ds(
-                start if isinstance(start, int) else pl.multiple_of(start, LANES), count * per_line
-            ),
-        ]
+        start = start if isinstance(start, int) else pl.multiple_of(start, LANES)
+        inputs = x[:, pl.ds(start, count * per_line)]
         sums[...] += jnp.dot(
             inputs, weights, precision=precision_for(x.dtype), preferred_element_type=jnp.float32
         )
@@ -110,7 +108,6 @@ def kernel(
 
 
 _signed = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.int32)
-_as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
 
 
 def _scales_after(chunks: Chunks) -> bool:
@@ -120,7 +117,7 @@ def _scales_after(chunks: Chunks) -> bool:
 
 def _scale_in(layout: Quantization, words: jax.Array) -> jax.Array:
     spare_bits = {"none": 0, "point": layout.bits, "offset": 16}[layout.zeros]
-    return _as_float(words & -(1 << spare_bits) if spare_bits else words)
+    return as_float(words & -(1 << spare_bits) if spare_bits else words)
 
 
 def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> jax.Array:
@@ -139,16 +136,14 @@ def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> j
         elif layout.codes == "fp8":
             values = _fp8_values(at_top)
         elif table := TABLES.get(layout.codes):
-            values = _look_up(table, words >> bits * field)
+            codes = words >> bits * field
+            values = jnp.asarray(look_up(table, lambda bit: codes & 1 << bit != 0), jnp.float32)
         else:
             values = (at_top >> 32 - bits).astype(jnp.float32)
         if _scales_after(chunks):
             return values
-        return (
-            values * scales + _as_float(groups << 16)
-            if layout.zeros == "offset"
-            else values * scales
-        )
+        values *= scales
+        return values + as_float(groups << 16) if layout.zeros == "offset" else values
 
     return jnp.concatenate([weights(field) for field in range(layout.per_word)])
 
@@ -179,18 +174,8 @@ def _group_words(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int)
 def _fp8_values(at_top: jax.Array) -> jax.Array:
     """From e4m3 in each word's top byte, with integer arithmetic that every generation has."""
     size = at_top >> 4 & 0x07F00000  # The exponent and mantissa, in float32's places.
-    normal = _as_float(size + (120 << 23))
+    normal = as_float(size + (120 << 23))
     # A TPU flushes subnormal floats, so these are made from normal ones.
     value = jnp.where(size < 1 << 23, 2 * normal - 2.0**-6, normal)
     value = jnp.where(size == 0x07F00000, jnp.nan, value)
-    return _as_float(_signed(value) | at_top & -(2**31))
-
-
-def _look_up(table: tuple[float, ...], codes: jax.Array) -> jax.Array:
-    """By a tree of selects on the codes' lowest bits, because a gather is slow on a TPU."""
-    choices: list[jax.Array | float] = list(table)
-    for bit in range(len(table).bit_length() - 1):
-        is_set = codes & 1 << bit != 0
-        pairs = zip(choices[::2], choices[1::2], strict=True)
-        choices = [jnp.where(is_set, odd, even) for even, odd in pairs]
-    return jnp.asarray(choices[0], jnp.float32)
+    return as_float(_signed(value) | at_top & -(2**31))

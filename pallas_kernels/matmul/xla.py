@@ -1,6 +1,5 @@
-"""XLA's own product. Dense weights are laid out as the checkpoint has them."""
+"""XLA's own matmul. Dense weights are laid out as the checkpoint has them."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,14 +9,14 @@ import numpy as np
 
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
-from jax_engine.pallas_kernels.numerics import ceil_div, einsum, pad_axis, round_up
+from jax_engine.pallas_kernels.numerics import as_float, ceil_div, einsum, pad_axis, round_up
 
 _SUBLANES, _LANES = 8, 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class XlaMatmul(MatmulKernel):
-    """For accelerators, which fuse the choice of a dense matrix into the product."""
+    """For accelerators, which fuse the choice of a dense matrix into the matmul."""
 
     piece_elements: int = 2**22  # Quantized weights are widened this many at a time.
     tile_rows: int = 128  # The most rows that meet one of several matrices at a time.
@@ -39,9 +38,9 @@ class XlaMatmul(MatmulKernel):
     def matmul(
         self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, outputs: int
     ) -> jax.Array:
-        def multiply(rows: jax.Array, entry: jax.Array) -> jax.Array:
-            own = self._dense_product if self.quantization is None else self._coded_product
-            return own(rows, stack, entry)[:, :outputs]
+        def multiply(rows: jax.Array, index: jax.Array) -> jax.Array:
+            own = self._dense_matmul if self.quantization is None else self._quantized_matmul
+            return own(rows, stack, index)[:, :outputs]
 
         if len(counts) == 1:
             return multiply(x, first)
@@ -58,21 +57,17 @@ class XlaMatmul(MatmulKernel):
     def _operand_dtype(self) -> np.dtype:
         return self.dtype
 
-    def _pack_dense(self, matrix: np.ndarray) -> np.ndarray:
-        return matrix.astype(self.dtype, copy=False).view(self._stored_dtype)
-
-    def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
-        matrix = jax.lax.dynamic_index_in_dim(stack, entry, keepdims=False)
+    def _dense_matmul(self, x: jax.Array, stack: jax.Array, index: jax.Array) -> jax.Array:
+        matrix = jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
         # A tuned kernel's weights may be padded, or in panels [panels, inputs, outputs].
         x = pad_axis(x, 1, matrix.shape[1]).astype(self.dtype)
         out = einsum("ri,oi->ro" if matrix.ndim == 2 else "ri,pio->rpo", x, matrix)
         # With a bias or an activation fused into it, a cuBLAS call would get a copy of the matrix.
-        out = jax.lax.platform_dependent(
-            out, cuda=jax.lax.optimization_barrier, default=lambda x: x
-        )
+        barrier = jax.lax.optimization_barrier
+        out = jax.lax.platform_dependent(out, cuda=barrier, default=lambda x: x)
         return out.reshape(len(x), -1)
 
-    def _coded_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+    def _quantized_matmul(self, x: jax.Array, stack: jax.Array, index: jax.Array) -> jax.Array:
         (rows, inputs), quantization = x.shape, self.quantization
         assert quantization is not None
         x = pad_axis(x, 1, quantization.depth(inputs)).astype(self._operand_dtype)
@@ -82,7 +77,7 @@ class XlaMatmul(MatmulKernel):
             return einsum("ri,pio->rpo", x, weights).reshape(rows, -1)
 
         most = self.piece_elements // (inputs * _LANES)
-        return _in_pieces(multiply, stack, entry, max(1, most), (rows, _LANES))
+        return _in_pieces(multiply, stack, index, max(1, most), (rows, _LANES))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,13 +99,13 @@ class SlicedXlaMatmul(XlaMatmul):
     def _operand_dtype(self) -> np.dtype:
         return np.dtype(np.float32)
 
-    def _dense_product(self, x: jax.Array, stack: jax.Array, entry: jax.Array) -> jax.Array:
+    def _dense_matmul(self, x: jax.Array, stack: jax.Array, index: jax.Array) -> jax.Array:
         def multiply(piece: jax.Array) -> jax.Array:
             weights = jax.lax.bitcast_convert_type(piece, self.dtype).astype(jnp.float32)
             return einsum("ri,oi->ro", x, weights)
 
         rows, inputs = x.shape
-        return _in_pieces(multiply, stack, entry, max(64, self.piece_elements // inputs), (rows, 1))
+        return _in_pieces(multiply, stack, index, max(64, self.piece_elements // inputs), (rows, 1))
 
 
 def dequantize(
@@ -129,7 +124,6 @@ def dequantize(
 
 def scaled_values(quantization: Quantization, codes: jax.Array, words: jax.Array) -> jax.Array:
     """The float32 weights, from uint32 codes and their groups' words, which broadcast together."""
-    as_float = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.float32)
     if quantization.zeros == "point":
         mask = np.uint32((1 << quantization.bits) - 1)
         zeros = (words & mask).astype(jnp.float32)
@@ -152,8 +146,8 @@ def _values(quantization: Quantization, codes: jax.Array) -> jax.Array:
 
 def _in_pieces(
     multiply: Callable[[jax.Array], jax.Array],
-    stack: jax.Array,  # [entries, parts, ...]
-    entry: jax.Array,
+    stack: jax.Array,  # [stack_size, parts, ...]
+    index: jax.Array,
     most_parts: int,
     part_shape: tuple[int, int],  # What one part adds to the result.
 ) -> jax.Array:
@@ -161,9 +155,9 @@ def _in_pieces(
     pieces = ceil_div(parts, most_parts)
     size = ceil_div(parts, pieces)
 
-    def visit(index: jax.Array, out: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * size, parts - size)
-        starts = [entry, start, *[jnp.int32(0)] * (stack.ndim - 2)]
+    def visit(number: jax.Array, out: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * size, parts - size)
+        starts = [index, start, *[jnp.int32(0)] * (stack.ndim - 2)]
         piece = jax.lax.dynamic_slice(stack, starts, (1, size, *stack.shape[2:]))[0]
         return jax.lax.dynamic_update_slice_in_dim(out, multiply(piece), start * part_width, axis=1)
 
