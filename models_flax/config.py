@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from jax_engine.errors import ModelError
 
 @dataclass(frozen=True)
 class Config:
-    """A key that is absent or null takes the default; with no default it is an error."""
+    """A JSON object, read by type. An absent or null key takes the default, if there is one."""
 
     values: Mapping[str, Any]
     file: str = "config.json"
@@ -21,34 +21,28 @@ class Config:
         return Config({**defaults, **self.values}, self.file)
 
     def size(self, key: str, default: int | None = None) -> int:
-        value = self._get(key, default)
-        return self._require(key, value, type(value) is int and value > 0, "a positive integer")
+        return self._read(key, default, "a positive integer", lambda x: type(x) is int and x > 0)
 
     def count(self, key: str, default: int = 0) -> int:
-        value = self._get(key, default)
-        return self._require(key, value, type(value) is int and value >= 0, "a whole number")
+        return self._read(key, default, "a whole number", lambda x: type(x) is int and x >= 0)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        return float(self._require(key, value, _is_positive(value), "a positive number"))
+        return float(self._read(key, default, "a positive number", _is_positive))
 
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if self.values.get(key) else None
 
     def numbers(self, key: str, length: int) -> list[float]:
-        value = self._get(key, None)
-        is_valid = (
-            isinstance(value, list) and len(value) == length and all(map(_is_positive, value))
-        )
-        return self._require(key, value, is_valid, f"a list of {length} positive numbers")
+        def is_valid(x: Any) -> bool:
+            return isinstance(x, list) and len(x) == length and all(map(_is_positive, x))
+
+        return self._read(key, None, f"a list of {length} positive numbers", is_valid)
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        return self._require(key, value, isinstance(value, bool), "true or false")
+        return self._read(key, default, "true or false", lambda x: isinstance(x, bool))
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self._get(key, default)
-        return self._require(key, value, isinstance(value, str), "a string")
+        return self._read(key, default, "a string", lambda x: isinstance(x, str))
 
     def choice(self, key: str, supported: Collection[Any], default: Any = None) -> Any:
         value = self._get(key, default)
@@ -60,13 +54,13 @@ class Config:
         return value
 
     def items(self, key: str, kind: type = str) -> list[Any]:
-        value = self._get(key, [])
-        is_valid = isinstance(value, list | tuple) and all(isinstance(x, kind) for x in value)
-        return list(self._require(key, value, is_valid, f"a list of {kind.__name__}"))
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list | tuple) and all(isinstance(x, kind) for x in value)
+
+        return list(self._read(key, [], f"a list of {kind.__name__}", is_valid))
 
     def section(self, key: str) -> Mapping[str, Any]:
-        value = self._get(key, {})
-        return self._require(key, value, isinstance(value, Mapping), "an object")
+        return self._read(key, {}, "an object", lambda x: isinstance(x, Mapping))
 
     def refuse(self, *keys: str) -> None:
         """Settings that must be off."""
@@ -80,8 +74,8 @@ class Config:
             raise ModelError(f"{self.file} has no {key!r}")
         return default if value is None else value
 
-    def _require(self, key: str, value: Any, is_valid: bool, expected: str) -> Any:
-        if not is_valid:
+    def _read(self, key: str, default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
+        if not is_valid(value := self._get(key, default)):
             raise ModelError(
                 f"{key!r} in {self.file} must be {expected}, not {reprlib.repr(value)}"
             )

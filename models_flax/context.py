@@ -68,7 +68,7 @@ class Scope:
 
 
 class ModelInputs(NamedTuple):
-    """A step, as the model sees it."""
+    """The inputs of one forward pass."""
 
     token_ids: jax.Array  # [tokens]
     fields: dict[str, jax.Array]  # The model's batch fields, each [tokens].
@@ -77,7 +77,7 @@ class ModelInputs(NamedTuple):
 
 
 class LayerContext(NamedTuple):
-    """A step, as one layer sees it."""
+    """What a layer takes beside its hidden states and KV cache."""
 
     layer_index: jax.Array  # []: in its stack
     fields: dict[str, jax.Array]

@@ -46,12 +46,8 @@ class Decoder(nnx.Module):
         self.cache_layout, places = _lay_out_cache(spec, context)
         runs = find_runs(stacking_keys(spec, context, places))
         self.repeats = tuple(run.repeats for run in runs)
-        self.runs = nnx.List(
-            [
-                nnx.List([LayerStack(spec, context, own, places) for own in run.stacks])
-                for run in runs
-            ]
-        )
+        stacks = ([LayerStack(spec, context, own, places) for own in run.stacks] for run in runs)
+        self.runs = nnx.List([nnx.List(each) for each in stacks])
 
     @property
     def output_head(self) -> LMHead | PoolerHead:
@@ -109,11 +105,11 @@ class Decoder(nnx.Module):
 
 def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayout, Places]:
     """A layer's keys and values are kept for the widest window that reads them."""
-    owners, scope = [*map(spec.kv_layer, range(len(spec.layers)))], spec.scope(context)
+    kv_layers, scope = [*map(spec.kv_layer, range(len(spec.layers)))], spec.scope(context)
     windows: dict[int, int] = {}
-    for owner, layer in zip(owners, spec.layers, strict=True):
+    for kv_layer, layer in zip(kv_layers, spec.layers, strict=True):
         window = (context.hybrid_kv_cache and layer.window) or NO_WINDOW
-        windows[owner] = max(window, windows.get(owner, 0))
+        windows[kv_layer] = max(window, windows.get(kv_layer, 0))
     layout, places = make_layout(
         {
             number: KVCacheSpec(page, window if window < NO_WINDOW else None)
@@ -121,4 +117,4 @@ def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayou
             if (page := spec.layers[number].mixer.page_format(scope))
         }
     )
-    return layout, [*map(places.get, owners)]
+    return layout, [*map(places.get, kv_layers)]

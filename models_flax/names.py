@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Names:
+    """The module names in a family's Hugging Face checkpoints."""
+
     head: str = "lm_head"
     body: str = "model."  # The loader finds the prefix that a checkpoint really has.
 

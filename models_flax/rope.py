@@ -86,10 +86,10 @@ def read_rope(
     kind = settings.text("rope_type", "default")
     if kind not in _SCALINGS:
         raise ModelError(f"RoPE type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    share = 1 if kind == "proportional" else settings.number("partial_rotary_factor", 1)
-    if share > 1 or (share < 1 and not may_be_partial):
-        raise ModelError(f"partial_rotary_factor {share} is not supported for this architecture")
-    width = int(head_dim * share)
+    fraction = 1 if kind == "proportional" else settings.number("partial_rotary_factor", 1)
+    if fraction > 1 or (fraction < 1 and not may_be_partial):
+        raise ModelError(f"partial_rotary_factor {fraction} is not supported for this architecture")
+    width = int(head_dim * fraction)
     if width % 2:
         raise ModelError(f"RoPE needs an even head size, and config.json gives {width}")
     # In float32, as the models were trained: far positions magnify any difference.

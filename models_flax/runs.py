@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Run(NamedTuple):
-    """A pattern of stretches of like layers, repeated. Each stretch is one stack of weights."""
+    """One loop over a repeated pattern of layers. Each part of the pattern is one stack."""
 
     repeats: int
     stacks: tuple[tuple[int, ...], ...]  # The layers' numbers, through all the repeats.

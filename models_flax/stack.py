@@ -86,17 +86,9 @@ class LayerStack(nnx.Module):
             choice = _choice(tuple(spec.rope for spec in self.specs), index)
             rotation = jax.tree.map(lambda *each: jax.lax.select_n(choice, *each), *rotations)
         windows = tuple(min(spec.window or NO_WINDOW, NO_WINDOW) for spec in self.specs)
-        return LayerContext(
-            layer_index=index,
-            fields=fields,
-            metadata=metadata,
-            rotation=rotation,
-            window=_look_up(windows, index),
-            cache_index=_look_up(self.cache_indices, index),
-            layer_input=(
-                None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
-            ),
-        )
+        own = None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
+        window, cache_index = _look_up(windows, index), _look_up(self.cache_indices, index)
+        return LayerContext(index, fields, metadata, rotation, window, cache_index, own)
 
     def _fetch(self, index: jax.Array) -> Layer:
         """Copies one layer's weights from the host, as a stack of one."""
@@ -121,10 +113,8 @@ def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> lis
             sources = (s for each in params if isinstance(each, MatrixSpec) for s in each.sources)
             matrices[blocks] = [source.names[0].removeprefix(prefix) for source in sources]
         layouts = tuple(context.layouts(prefix + name) for name in matrices[blocks])
-        rotated, is_offloaded = (
-            layer.rope and len(layer.rope.frequencies),
-            number < context.offloaded_layers,
-        )
+        rotated = layer.rope and len(layer.rope.frequencies)
+        is_offloaded = number < context.offloaded_layers
         keys.append((blocks, layouts, rotated, is_offloaded, place and place.array))
     return keys
 
@@ -146,6 +136,7 @@ def _choice(values: tuple[Hashable, ...], index: jax.Array) -> jax.Array:
 
 
 def _look_up(values: tuple[int, ...], index: jax.Array) -> Any:
+    """`values[index]`, with no gather if they are evenly spaced."""
     steps = set(np.diff(values).tolist())
     if len(steps) > 1:
         return jnp.array(values, jnp.int32)[index]

@@ -31,7 +31,7 @@ _NAMES = Names(
 
 
 class BertLayer(Layer):
-    """Post-norm: each norm follows a residual sum."""
+    """A post-norm encoder layer: each norm follows a residual sum."""
 
     def __call__(
         self, x: jax.Array, kv_cache: KVCache, context: LayerContext

@@ -39,9 +39,8 @@ def read_attention(config: Config, **differences: Any) -> AttentionSpec:
 
 def read_mlp(config: Config, **differences: Any) -> MlpSpec:
     activation = config.choice("hidden_act", ACTIVATIONS, "silu")
-    return replace(
-        MlpSpec(size=config.size("intermediate_size"), activation=activation), **differences
-    )
+    spec = MlpSpec(size=config.size("intermediate_size"), activation=activation)
+    return replace(spec, **differences)
 
 
 def with_windows(

@@ -41,7 +41,7 @@ NAMES = Names(
 
 
 class GemmaLayer(Layer):
-    """Each block has a norm before it and one after it."""
+    """A decoder layer with a norm before and after each block."""
 
     def __init__(self, scope: Scope, spec: LayerSpec) -> None:
         super().__init__(scope, spec)

@@ -18,10 +18,13 @@ _MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_07
 
 
 class LlamaLayer(Layer):
-    """Pre-norm: each block reads a normalized residual stream, and adds to it."""
+    """A pre-norm decoder layer: attention, then the MLP, each added to the residual stream."""
 
     def __call__(
-        self, x: jax.Array, kv_cache: KVCache, context: LayerContext
+        self,
+        x: jax.Array,  # [tokens, hidden]
+        kv_cache: KVCache,
+        context: LayerContext,
     ) -> tuple[jax.Array, KVCache]:
         attended, kv_cache = self.attention(self.attention_norm(x), kv_cache, context)
         x += attended

@@ -1,9 +1,9 @@
 """Phi-3, Phi-4 and Phi-4-mini."""
 
 from jax_engine.models_flax.config import Config
+from jax_engine.models_flax.families import common
 from jax_engine.models_flax.families.llama import LlamaLayer
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.families import common
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 

@@ -39,7 +39,7 @@ def with_pooler(spec: ModelSpec, config: Config, suffix: str) -> ModelSpec:
     return replace(spec, pooler=pooler, default_length=length)
 
 
-def _report_obstacles(settings: Config) -> None:
+def _check_supported(settings: Config) -> None:
     if obstacle := settings.text("unsupported", ""):
         raise ModelError(f"this sentence-transformers model has {obstacle}, which is not supported")
     for remark in settings.items("notices"):
@@ -47,7 +47,7 @@ def _report_obstacles(settings: Config) -> None:
 
 
 def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
-    _report_obstacles(settings)
+    _check_supported(settings)
     projections = tuple(
         Projection(
             f"{dense.text('path')}.linear",
@@ -101,7 +101,7 @@ def _token_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
 
 
 def _cross_encoder(pooler: PoolerSpec, settings: Config) -> PoolerSpec:
-    _report_obstacles(settings)
+    _check_supported(settings)
     pooler = replace(pooler, lower_case=settings.flag("lower_case", False))
     return _with_activation(pooler, settings.text("activation_fn", ""))
 

@@ -29,14 +29,14 @@ class AttentionSpec(MixerSpec):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    scale: float | None = None  # None is one over the root of the head size.
+    scale: float | None = None  # None is head_dim ** -0.5.
     soft_cap: float | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
     value_norm: bool = False
     values_are_keys: bool = False
-    borrows_kv: bool = False  # It reads an earlier layer's keys and values, and has none itself.
+    shares_kv: bool = False  # It reads an earlier layer's keys and values, and has none itself.
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -82,11 +82,11 @@ class Attention(Mixer):
 
     def __init__(self, scope: Scope, spec: AttentionSpec) -> None:
         names, (heads, kv_heads) = scope.names, spec.heads(scope)
-        self.kernel, self.borrows_kv = spec.kernel(scope), spec.borrows_kv
+        self.kernel, self.shares_kv = spec.kernel(scope), spec.shares_kv
         self.heads, self.kv_heads = heads.shard_size, kv_heads.shard_size
         self.value_eps = scope.norm.eps if spec.value_norm else None
         query, key = heads.scaled(spec.head_dim), kv_heads.scaled(spec.head_dim)
-        count = 1 if spec.borrows_kv else 2 if spec.values_are_keys else 3
+        count = 1 if spec.shares_kv else 2 if spec.values_are_keys else 3
         outputs = [query, key, key][:count]
         self.qkv = Linear(scope, names.qkv[:count], outputs, scope.hidden, bias=spec.qkv_bias)
         self.out = Linear(scope, [names.attention_out], [scope.hidden], query, bias=spec.out_bias)
@@ -96,7 +96,7 @@ class Attention(Mixer):
             return nnx.data(Norm(scope, name, spec.head_dim) if exists else None)
 
         self.query_norm = norm("q", spec.qk_norm)
-        self.key_norm = norm("k", spec.qk_norm and not spec.borrows_kv)
+        self.key_norm = norm("k", spec.qk_norm and not spec.shares_kv)
         stored = replace(scope, prefixes=scope.kv_prefixes)
         scales = (stored.source(f"{names.attention}.{letter}_scale", kv_heads) for letter in "kv")
         is_fp8 = self.kernel.codes == "fp8"
@@ -111,7 +111,7 @@ class Attention(Mixer):
         heads = self.qkv(x).reshape(len(x), -1, self.kernel.head_dim)
         queries = _norm_and_rotate(heads[:, : self.heads], self.query_norm, context)
         new: NewTokens | None = None
-        if not self.borrows_kv:
+        if not self.shares_kv:
             keys = heads[:, self.heads : self.heads + self.kv_heads]
             values = heads[:, -self.kv_heads :]
             if self.value_eps is not None:

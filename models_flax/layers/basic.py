@@ -86,7 +86,7 @@ class Linear(nnx.Module):
 
 
 class TokenTable(nnx.Module):
-    """A row for each token or position: an embedding, the output head, or both."""
+    """A vocab-parallel table: an embedding, the LM head, or both when they are tied."""
 
     def __init__(self, scope: Scope, name: str, rows: int, width: int) -> None:
         scope, context = replace(scope, form="table"), scope.context

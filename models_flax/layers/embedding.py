@@ -15,7 +15,7 @@ from jax_engine.scheduler.sequence import Chunk
 
 
 class TokenTypes(BatchField):
-    """1 in the second text of a pair."""
+    """BERT's token_type_ids: 1 in the second text of a pair, and otherwise 0."""
 
     name, per = "token_types", "token"
 

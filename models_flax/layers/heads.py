@@ -37,7 +37,7 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolerSpec:
-    """Hidden states are pooled, projected and then activated."""
+    """A pooling model's head: how hidden states are pooled, projected and activated."""
 
     task: Literal["embed", "classify"]
     pooling: str  # One of POOLING_TYPES; or ALL or STEP, which keep tokens apart.

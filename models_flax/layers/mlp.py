@@ -120,7 +120,7 @@ class Moe(nnx.Module):
         return self.combine(x, *self.route(x), context)
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The chosen experts' weights and their numbers, each [tokens, top_k]."""
+        """From [tokens, hidden] to the chosen experts' weights and ids, each [tokens, top_k]."""
         weights, chosen = jax.lax.top_k(jax.nn.softmax(self.router(x)), self.spec.top_k)
         if self.spec.renormalizes:
             weights /= weights.sum(axis=-1, keepdims=True)
@@ -134,13 +134,13 @@ class Moe(nnx.Module):
         context: LayerContext,
     ) -> jax.Array:
         is_live = jnp.arange(len(x))[:, None] < context.metadata.num_tokens
-        held = self.spec.num_experts // self.ep_size
+        local_experts = self.spec.num_experts // self.ep_size
         if self.ep_size > 1:  # Other devices' rows are padding here.
             is_live &= chosen % self.ep_size == jax.lax.axis_index(MODEL_AXIS)
-        chosen = jnp.where(is_live, chosen // self.ep_size, held).ravel()
-        counts = (chosen[:, None] == jnp.arange(held)[None]).sum(0, dtype=jnp.int32)
+        chosen = jnp.where(is_live, chosen // self.ep_size, local_experts).ravel()
+        counts = (chosen[:, None] == jnp.arange(local_experts)[None]).sum(0, dtype=jnp.int32)
         order = jnp.argsort(chosen)
-        experts = bind(self.experts, context.layer_index * held, counts)
+        experts = bind(self.experts, context.layer_index * local_experts, counts)
         out = experts.down.partial_sum(experts.inner(x[order // self.spec.top_k]))
         out = out[jnp.argsort(order)].reshape(*weights.shape, -1)
         if self.ep_size > 1:

@@ -1,7 +1,7 @@
 """Parameter specs stand in for a model's arrays until they are loaded. See docs/model-code.md.
 
-Each array is a stack, with an entry for each layer or for each of their experts, so that one loop
-body serves them all. The devices' shards of an entry lie side by side on axis 1.
+Each array is a stack, whose axis 0 runs over layers or over their experts, so that one loop body
+serves them all. The devices' shards lie side by side on axis 1.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Form = Literal["plain", "transposed", "table"]
 
 @dataclass(frozen=True)
 class Source:
-    """For each entry of a stack, a vector's tensor or a matrix's module in the checkpoint."""
+    """The checkpoint's tensors (for vectors) or modules (for matrices) that fill a stack."""
 
     names: tuple[str, ...]
     axes: tuple[Axis, ...]
@@ -28,8 +28,8 @@ class Source:
     # With expert parallelism, device `d` holds names `d`, `d + ep_size`, and so on.
     ep_size: int = 1
 
-    def name_for(self, entry: int, device: int) -> str:
-        return self.names[entry * self.ep_size + device % self.ep_size]
+    def name_for(self, index: int, device: int) -> str:
+        return self.names[index * self.ep_size + device % self.ep_size]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ class ParamSpec:
         raise NotImplementedError
 
     @property
-    def entries(self) -> int:
+    def stack_size(self) -> int:
         return len(self.sources[0].names) // self.sources[0].ep_size
 
     @property
@@ -65,15 +65,14 @@ class ParamSpec:
 
     @property
     def device_bytes(self) -> int:
-        return self.entries * self.block.size * self.block.dtype.itemsize
+        return self.stack_size * self.block.size * self.block.dtype.itemsize
 
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         first, *rest = self.block.shape
-        shape = (self.entries, first * (mesh.shape[MODEL_AXIS] if self.is_sharded else 1), *rest)
+        shape = (self.stack_size, first * (mesh.shape[MODEL_AXIS] if self.is_sharded else 1), *rest)
         partition = PartitionSpec(None, MODEL_AXIS) if self.is_sharded else PartitionSpec()
-        sharding = NamedSharding(
-            mesh, partition, memory_kind="pinned_host" if self.on_host else None
-        )
+        memory_kind = "pinned_host" if self.on_host else None
+        sharding = NamedSharding(mesh, partition, memory_kind=memory_kind)
         return jax.ShapeDtypeStruct(shape, self.block.dtype, sharding=sharding)
 
 
@@ -81,8 +80,7 @@ class ParamSpec:
 class VectorSpec(ParamSpec):
     """A stack of vectors. They are small, and stay in float32."""
 
-    # Then it is zeros if the checkpoint lacks it, and one number may stand for all.
-    is_optional: bool = False
+    is_optional: bool = False  # Then it is zeros if absent, and a scalar is broadcast.
 
     @property
     def block(self) -> jax.ShapeDtypeStruct:
@@ -106,9 +104,9 @@ class MatrixSpec(ParamSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class InputOrderSpec(ParamSpec):
-    """For each input that a device's matrix holds, its place among all the devices' activations."""
+    """The permutation of a quantized matrix's inputs, as for GPTQ's act-order."""
 
-    activations: Axis
+    activations: Axis  # It indexes these, gathered from all the devices.
 
     @property
     def block(self) -> jax.ShapeDtypeStruct:
