@@ -1,48 +1,51 @@
-"""A checkpoint, as the vectors and matrices that a model's recipes ask for."""
+"""A checkpoint, as the vectors and matrices that a model's parameter specs ask for."""
 
 import functools
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Protocol
 
 import jax
 
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import FLOATS, SAME_REVISION, Tensor, Tensors
-from jax_engine.loaders.matrices import DenseMatrix, Matrix, Module
+from jax_engine.loaders.matrices import DenseMatrix, Matrix, ModuleTensors
 from jax_engine.loaders.quantization.scheme import Scheme
+from jax_engine.models_flax.context import Layouts
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.params.specs import Form, MatrixSpec, VectorSpec
 from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
-# For 8-bit attention. The keys' and values' scales are used if the pool is in FP8.
+# For 8-bit attention. The keys' and values' scales are used if the KV cache is in FP8.
 _ATTENTION_SCALES = re.compile(
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.output_(scale|zero_point)$"
 )
 
 
-class Checkpoint(Protocol):
-    @property
-    def spec(self) -> ModelSpec:
-        """With the names that this checkpoint uses."""
+class Checkpoint(ABC):
+    """A source of weights. `spec` has the module names that it uses."""
 
-    def layout(self, module: str) -> Quantization | None: ...
+    def __init__(self, spec: ModelSpec, layout: Layouts) -> None:
+        self.spec, self.layout = spec, layout
 
+    @abstractmethod
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix: ...
 
+    @abstractmethod
     def vector(self, name: str, size: int) -> Tensor: ...
 
-    def cache_scale(self, name: str, heads: int) -> Tensor | None: ...
+    def cache_scale(self, name: str, heads: int) -> Tensor | None:
+        return None
 
-    def check_all_explained(self) -> None: ...
+    def check_all_used(self) -> None:  # noqa: B027
+        """Refuses a tensor that the model has not asked for."""
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a model needs, checked and not yet read."""
+    """The matrices and vectors that a model needs, checked and not yet read."""
 
     matrices: dict[str, Matrix]
     vectors: dict[str, Tensor | None]  # None is an optional one that is absent.
@@ -70,11 +73,13 @@ def find_contents(
             elif isinstance(param, VectorSpec):
                 find = checkpoint.cache_scale if param.is_optional else checkpoint.vector
                 contents.vectors[name] = find(name, source.shape[0])
-    checkpoint.check_all_explained()
+    checkpoint.check_all_used()
     return contents
 
 
-class StoredCheckpoint:
+class StoredCheckpoint(Checkpoint):
+    """Weights from named tensors, dense or in a quantization format."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -83,17 +88,12 @@ class StoredCheckpoint:
         *,
         may_hold_more: bool = False,  # Modules beside the model, such as a trainer's value head.
     ) -> None:
-        self._may_hold_more = may_hold_more
-        self.spec, self.tensors, self.scheme = spec, tensors, scheme
-        self._layout = functools.cache(
-            lambda module: None if scheme is None else scheme.stored_layout(module, tensors)
-        )
-
-    def layout(self, module: str) -> Quantization | None:
-        return self._layout(module)
+        layout = functools.cache(lambda name: scheme and scheme.stored_layout(name, tensors))
+        super().__init__(spec, layout)
+        self.tensors, self.scheme, self._may_hold_more = tensors, scheme, may_hold_more
 
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix:
-        module = Module(self.tensors, name, *shape)
+        module = ModuleTensors(self.tensors, name, *shape)
         if self.scheme is not None and (layout := self.layout(name)):
             return self.scheme.open(module, layout)
         if not module.has("weight"):
@@ -113,10 +113,10 @@ class StoredCheckpoint:
         shapes = (), (1,), (heads,), (heads, 1, 1)
         return None if found is None else self.tensors.take(found, *shapes)
 
-    def check_all_explained(self) -> None:
-        own, others = {name.partition(".")[0] for name in self.tensors.explained}, set()
+    def check_all_used(self) -> None:
+        own, others = {name.partition(".")[0] for name in self.tensors.used}, set()
         for name, tensor in self.tensors.by_name.items():
-            if name in self.tensors.explained or _ATTENTION_SCALES.search(name):
+            if name in self.tensors.used or _ATTENTION_SCALES.search(name):
                 continue
             if self._may_hold_more and (root := name.partition(".")[0]) not in own:
                 others.add(root)

@@ -152,9 +152,8 @@ def _encode(
     outputs, inputs = source.shape
     if layout is None:
         dense = np.asarray(matrix.read(slice(0, outputs), slice(0, inputs)))
-        return {
-            "weight": np.array(dense.T if source.form == "transposed" else dense, dtype, order="C")
-        }
+        dense = dense.T if source.form == "transposed" else dense
+        return {"weight": np.array(dense, dtype, order="C")}
     encode = functools.partial(converted.encode, matrix, layout, inputs=inputs)
     pieces = list(threads.map(encode, pieces_of(outputs, inputs)))
     joined = {part: np.concatenate([piece[part] for piece in pieces]) for part in pieces[0]}

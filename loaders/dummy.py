@@ -7,39 +7,30 @@ from pathlib import Path
 
 import numpy as np
 
+from jax_engine.loaders.checkpoint import Checkpoint
 from jax_engine.loaders.containers.tensors import Tensor
-from jax_engine.models_flax.context import Layouts
+from jax_engine.loaders.matrices import Matrix
 from jax_engine.models_flax.params.specs import Form
-from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
 from jax_engine.pallas_kernels.numerics import ceil_div
 
 
-@dataclass(frozen=True)
-class DummyCheckpoint:
-    spec: ModelSpec
-    layouts: Layouts
-
-    def layout(self, module: str) -> Quantization | None:
-        return self.layouts(module)
+class DummyCheckpoint(Checkpoint):
+    """The weights of `load_format="dummy"`."""
 
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> "_RandomMatrix":
-        return _RandomMatrix(f"{name}.weight", shape[1], self.layouts(name))
+        return _RandomMatrix(f"{name}.weight", shape[1], self.layout(name))
 
     def vector(self, name: str, size: int) -> Tensor:
         is_gain = name.endswith((".weight", "scale", "scalar"))
         values = (_noise(name, 0, size) - 0.5) * size**-0.5 + is_gain
         return Tensor((size,), "float32", Path(), values.__getitem__)
 
-    def cache_scale(self, name: str, heads: int) -> None:
-        return None
-
-    def check_all_explained(self) -> None:
-        pass
-
 
 @dataclass(frozen=True)
-class _RandomMatrix:
+class _RandomMatrix(Matrix):
+    """Uniform noise, seeded by the name."""
+
     name: str
     inputs: int
     layout: Quantization | None
@@ -59,11 +50,8 @@ class _RandomMatrix:
         zeros = {"point": np.full(shape, half), "offset": np.zeros(shape)}.get(layout.zeros)
         return CodedMatrix(codes, layout.group_words(np.full(shape, scale), zeros))
 
-    def order(self) -> None:
-        return None
-
 
 def _noise(name: str, start: int, stop: int) -> np.ndarray:
-    """A stretch of the tensor's stream of uniform numbers, which come two to a draw."""
+    """A range of the tensor's uniform numbers. The generator gives two for each step."""
     bits = np.random.PCG64(zlib.crc32(name.encode())).advance(start // 2)
     return np.random.Generator(bits).random(stop - start + start % 2, np.float32)[start % 2 :]

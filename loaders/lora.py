@@ -27,8 +27,8 @@ _UNSUPPORTED = (
     *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
     *("monteclora_config", "velora_config"),
 )
-# The others also change the base model's weights, and the adapter does not hold that change.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "mica", "nora", "orthogonal")
+# Other initializations modify the base model's weights, and the adapter does not hold that change.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "mica", "nora", "orthogonal")
 _OWN_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector|B\.bias)(?:\.weight)?")
 _PEFT_PREFIX = "base_model.model."
 _SAME_MODEL = "check that the adapter was trained on this model"
@@ -36,7 +36,7 @@ _SAME_MODEL = "check that the adapter was trained on this model"
 
 @dataclass(frozen=True)
 class Adapter:
-    """Making one checks its config, which needs no weights."""
+    """A PEFT LoRA adapter. The constructor checks its config, which needs no weights."""
 
     files: ModelFiles
 
@@ -44,7 +44,7 @@ class Adapter:
         config, path = self._config, self.files.folder / ADAPTER_CONFIG
         refused = [key for key in _UNSUPPORTED if config.get(key)]
         refused += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
-        refused += ["init_lora_weights"] * (config.get("init_lora_weights", 1) not in _PLAIN_STARTS)
+        refused += ["init_lora_weights"] * (config.get("init_lora_weights", 1) not in _PLAIN_INITS)
         if refused:
             raise ModelError(
                 f"{refused[0]}={config[refused[0]]!r} in {path} is not supported: merge the "

@@ -1,8 +1,9 @@
 """A module's matrix [outputs, inputs], read a block at a time, whatever its format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,20 @@ from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantizat
 from jax_engine.pallas_kernels.numerics import ceil_div
 
 
-class Matrix(Protocol):
+class Matrix(ABC):
+    """Reads blocks of one weight matrix, dense or quantized."""
+
+    @abstractmethod
     def read(self, rows: slice, columns: slice) -> np.ndarray | CodedMatrix:
         """The columns are counted in sorted order, and start where a group does."""
 
     def order(self) -> np.ndarray | None:
         """The inputs in sorted order, unless they are in it already."""
+        return None
 
 
 @dataclass(frozen=True)
-class Module:
+class ModuleTensors:
     """The tensors that make up one matrix."""
 
     tensors: Tensors
@@ -38,12 +43,20 @@ class Module:
     def take_words(self, part: str, shape: tuple[int, ...]) -> Tensor:
         return self.take(part, shape, dtypes=["int32"])
 
+    def take_bytes(self, part: str, dtype: str) -> Callable[[slice, slice], np.ndarray]:
+        """A reader of int8 or FP8 codes. Our integer codes are offset, not two's complement."""
+        tensor = self.take(part, (self.outputs, self.inputs), dtypes=[dtype])
+        offset = 128 if dtype == "int8" else 0
+        return lambda rows, columns: tensor[rows, columns].view(np.uint8) ^ offset
+
     def ignore(self, *parts: str) -> None:
-        self.tensors.explained.update(f"{self.name}.{part}" for part in parts)
+        self.tensors.used.update(f"{self.name}.{part}" for part in parts)
 
 
 @dataclass(frozen=True)
-class DenseMatrix:
+class DenseMatrix(Matrix):
+    """An unquantized matrix."""
+
     tensor: Tensor
     is_transposed: bool = False
 
@@ -56,15 +69,12 @@ class DenseMatrix:
             return self.tensor.part(columns, rows).T
         return self.tensor.part(rows, columns)
 
-    def order(self) -> None:
-        return None
-
 
 @dataclass(frozen=True)
-class StoredCodes:
+class StoredCodes(Matrix):
     """A quantized matrix, as a format's decoder describes it."""
 
-    module: Module
+    module: ModuleTensors
     layout: Quantization
     codes: Callable[[slice, slice], np.ndarray]  # [rows, columns] uint8, in the file's order
     groups: Callable[[slice], np.ndarray]  # [rows, all groups] uint32
@@ -103,11 +113,6 @@ def read_fields(read: Callable[[slice], np.ndarray], fields: slice, bits: int) -
     first = fields.start // 32  # Any 32 fields fill `bits` whole words.
     words = read(slice(first * bits, ceil_div(fields.stop, 32) * bits))
     return unpack_fields(words, bits)[:, fields.start - 32 * first : fields.stop - 32 * first]
-
-
-def byte_codes(values: np.ndarray) -> np.ndarray:
-    """From int8 or FP8. Our integer codes are offset, and not in two's complement."""
-    return values.view(np.uint8) ^ 128 if values.dtype == np.int8 else values.view(np.uint8)
 
 
 def by_row(scales: Tensor, rows: slice, rows_in_block: int = 1) -> np.ndarray:

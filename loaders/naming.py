@@ -101,11 +101,9 @@ def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
         if (experts := layer.moe) is None:
             continue
         prefix = names.layer_prefix(number)
-        if (
-            f"{prefix}{names.router}.weight" not in by_name
-            and f"{prefix}mlp.gate.weight" in by_name
-        ):
-            by_name[f"{prefix}{names.router}.weight"] = by_name.pop(f"{prefix}mlp.gate.weight")
+        router, usual = f"{prefix}{names.router}.weight", f"{prefix}mlp.gate.weight"
+        if router not in by_name and usual in by_name:
+            by_name[router] = by_name.pop(usual)
         for fused, modules in parts.items():
             stored = (f"{prefix}{block}experts.{fused}" for block in ("mlp.", ""))
             if (name := next(filter(by_name.__contains__, stored), None)) is None:

@@ -11,8 +11,8 @@ from jax_engine.loaders.containers.safetensors import open_safetensors
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
 from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.loaders.naming import prefix_of
-from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.models_flax.layers.heads import PoolerSpec
+from jax_engine.models_flax.spec import ModelSpec
 
 
 def add_dense_modules(
@@ -24,11 +24,7 @@ def add_dense_modules(
         if f"{name}.weight" in tensors:  # A converted checkpoint has them with the rest.
             continue
         safe, pickled = f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin"
-        if (
-            safe in files.names_here()
-            or pickled not in (present := files.names())
-            or safe in present
-        ):
+        if safe in files.names_here() or safe in (names := files.names()) or pickled not in names:
             named = open_safetensors(*files.fetch([safe]))
         else:
             named = open_pytorch(files.fetch([pickled]), location)
@@ -49,7 +45,7 @@ def locate_pooler(spec: ModelSpec, tensors: Tensors, token_id: Callable[[str], i
         score = _label_rows(tensors, table, rows, projections[0].outputs)
         tensors.add(f"{projections[0].name}.weight", score)
     spare = {f"{names.head}.", f"{names.body}pooler.dense."} - {f"{p.name}." for p in projections}
-    tensors.explained.update(name for name in tensors.by_name if name.startswith(tuple(spare)))
+    tensors.used.update(name for name in tensors.by_name if name.startswith(tuple(spare)))
     return dataclasses.replace(spec, pooler=dataclasses.replace(pooler, projections=projections))
 
 

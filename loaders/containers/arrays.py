@@ -22,18 +22,12 @@ _ORIGIN = Path("the given weights")
 def open_arrays(arrays: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
     """Nothing is read or copied yet. The keys of nested mappings are joined with dots."""
     from_torch, seen = _TorchReader(), dict[int, tuple[Any, Tensor]]()
-    for name, array in _flatten(arrays, ""):
-        if id(array) not in seen:  # Tied names then shard a Tensor, and need no comparing.
+    for path, leaf in nnx.traversals.flatten_mapping(arrays).items():
+        name = ".".join(map(str, path))
+        array = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        if id(array) not in seen:  # Tied names then share a Tensor, and need no comparing.
             seen[id(array)] = array, _tensor_of(name, array, from_torch)
         yield name, seen[id(array)][1]
-
-
-def _flatten(arrays: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in arrays.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value.get_value() if isinstance(value, nnx.Variable) else value
 
 
 def _tensor_of(name: str, array: Any, from_torch: "_TorchReader") -> Tensor:

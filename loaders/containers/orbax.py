@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor, reading
 from jax_engine.loaders.hub.json_files import read_json
 
 METADATA = "_METADATA"

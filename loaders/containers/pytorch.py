@@ -16,8 +16,7 @@ import numpy as np
 
 from jax_engine.errors import InvalidInputError, ModelError
 from jax_engine.loaders.containers import torchao_pickles
-from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor, reading
 
 MapLocation = str | Mapping[str, str]
 
@@ -32,14 +31,16 @@ def open_pytorch(paths: Sequence[Path], location: MapLocation) -> Iterator[tuple
         raise ModelError(
             f"{paths[0]} is a PyTorch file, which needs torch: install jax-engine's [torch] extra"
         )
-    files = _Files(location)
+    files = _PickleFiles(location)
     for path in paths:
         for name, array in files.arrays(path).items():
             read = functools.partial(files.read, path, name)
             yield name, Tensor(array.shape, array.dtype.name, path, read)
 
 
-class _Files:
+class _PickleFiles:
+    """Loads files on demand, and bounds how much of them stays mapped."""
+
     def __init__(self, location: MapLocation) -> None:
         self._devices = _DeviceMap({"": location} if isinstance(location, str) else location)
         self._loaded: dict[Path, dict[str, np.ndarray]] = {}
@@ -66,7 +67,7 @@ class _Files:
 
 
 class _DeviceMap(dict[str, str]):
-    """torch asks a dictionary for each saved device. This one also knows "" and "cuda" as keys."""
+    """A `map_location` for torch.load, with "" and device types such as "cuda" as keys too."""
 
     def __init__(self, targets: Mapping[str, str]) -> None:
         super().__init__(targets)

@@ -1,6 +1,5 @@
 """Safetensors files."""
 
-import functools
 import json
 import math
 from collections.abc import Iterator
@@ -11,8 +10,7 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the names of the narrow floats.
 import numpy as np
 from safetensors import safe_open
 
-from jax_engine.loaders.containers.damage import reading
-from jax_engine.loaders.containers.tensors import Tensor
+from jax_engine.loaders.containers.tensors import Tensor, reading
 
 _DTYPES = {
     "BF16": "bfloat16",
@@ -36,14 +34,12 @@ def open_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 def _tensor(path: Path, start: int, entry: dict[str, Any]) -> Tensor:
     shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
-    read = functools.partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
+    offset = start + entry["data_offsets"][0]
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        # Mapped for each read: a file that stays mapped counts as the process's memory.
+        with reading(path):
+            whole = np.asarray(np.memmap(path, dtype, "r", offset, math.prod(shape))).reshape(shape)
+        return np.asarray(whole[index])
+
     return Tensor(shape, dtype, path, read)
-
-
-def _read(
-    path: Path, offset: int, shape: tuple[int, ...], dtype: str, index: tuple[slice, ...]
-) -> np.ndarray:
-    # Mapped for each read: a file that stays mapped counts as the process's memory.
-    with reading(path):
-        whole = np.asarray(np.memmap(path, dtype, "r", offset, math.prod(shape))).reshape(shape)
-    return np.asarray(whole[index])

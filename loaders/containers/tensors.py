@@ -1,13 +1,14 @@
 """A checkpoint's tensors, whatever files they are in. Each is read a piece at a time."""
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_engine.errors import ModelError
+from jax_engine.errors import JaxEngineError, ModelError, first_line, is_out_of_memory
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 SAME_REVISION = "check that config.json and the weights come from the same model"
@@ -15,6 +16,8 @@ SAME_REVISION = "check that config.json and the weights come from the same model
 
 @dataclass(frozen=True)
 class Tensor:
+    """A lazy tensor, which reads only the slices that are asked for."""
+
     shape: tuple[int, ...]
     dtype: str  # NumPy's name for it.
     file: Path
@@ -34,10 +37,10 @@ class Tensor:
 
 @dataclass
 class Tensors:
-    """Keeps track of the tensors that have been explained, so that none is silently left out."""
+    """A checkpoint's tensors by name. It tracks which are used, so that none is ignored."""
 
     by_name: dict[str, Tensor] = field(default_factory=dict)
-    explained: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_name
@@ -58,7 +61,7 @@ class Tensors:
         return self.by_name[name]
 
     def take(self, name: str, *shapes: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Tensor:
-        """Explains a tensor that has one of `shapes`, or any if none is given."""
+        """Marks a tensor as used. It must have one of `shapes`, if any are given."""
         tensor = self.find(name)
         if tensor.dtype not in dtypes:
             raise ModelError(
@@ -70,5 +73,29 @@ class Tensors:
                 f"tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shapes[0])}: {SAME_REVISION}"
             )
-        self.explained.add(name)
+        self.used.add(name)
         return tensor
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Explains a damaged file. The libraries raise many types for one, even plain `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, JaxEngineError) or is_out_of_memory(error):
+            raise
+        raise ModelError(_diagnose(path, error)) from error
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    try:
+        with (path / "manifest.ocdbt" if path.is_dir() else path).open("rb") as file:
+            start = file.read(64)
+    except FileNotFoundError as missing:
+        return f"the weight file {missing.filename} is missing: fetch it again"
+    except OSError as obstacle:
+        return f"cannot read {path}: {obstacle.strerror}"
+    if start.startswith(b"version https://git-lfs"):
+        return f"{path} is a Git LFS pointer: run `git lfs pull`"
+    return f"{path} is truncated or damaged ({first_line(error)[:200]}): fetch it again"

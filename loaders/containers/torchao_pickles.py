@@ -24,8 +24,9 @@ _OLDER_NAMES = {"int_data": "qdata", "packed_weight": "qdata"}
 
 
 class _Setting:
-    def __init__(self, *_: Any) -> None:
-        pass
+    """Stands in for any torchao class that is not a tensor."""
+
+    def __init__(self, *_: Any) -> None: ...
 
 
 def stand_ins(names: Iterable[str]) -> list[Any]:

@@ -10,7 +10,7 @@ from jax_engine.loaders.containers.orbax import METADATA, open_orbax
 from jax_engine.loaders.containers.pytorch import MapLocation, open_pytorch
 from jax_engine.loaders.containers.safetensors import open_safetensors
 from jax_engine.loaders.containers.tensors import Tensors
-from jax_engine.loaders.hub.json_files import read_json
+from jax_engine.loaders.hub.json_files import check_inside, read_json
 from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.models_flax.config import Config
 
@@ -61,7 +61,7 @@ def _names_in_config(files: ModelFiles) -> list[str]:
     config = Config(read_json(path) if path.exists() else {})
     if not (name := config.text("transformers_weights", "")):
         return []
-    _check_inside(name, path)
+    check_inside(name, path)
     return _names_in_index(*files.fetch([name])) if name.endswith(".index.json") else [name]
 
 
@@ -80,15 +80,7 @@ def _names_in_index(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} has no 'weight_map'")
-    names = sorted(set(map(str, weight_map.values())))
-    for name in names:
-        _check_inside(name, index)
-    return names
-
-
-def _check_inside(name: str, source: Path) -> None:
-    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-        raise ModelError(f"{source} names {name}, which is outside the model's folder")
+    return [check_inside(name, index) for name in sorted(set(map(str, weight_map.values())))]
 
 
 def _other_names(kind: str, present: Collection[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads the JSON files of a model folder."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jax_engine.errors import ModelError
@@ -18,6 +18,13 @@ def read_json_list(path: Path) -> list[dict[str, Any]]:
     if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
         raise ModelError(f"{path} must hold a list of JSON objects")
     return content
+
+
+def check_inside(name: str, source: Path) -> str:
+    """Returns `name`, a path that the JSON file `source` gives."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise ModelError(f"{source} names {name}, which is outside the model's folder")
+    return name
 
 
 def _parse(path: Path) -> Any:

@@ -55,7 +55,7 @@ _SMALL_FILES = [
 
 @dataclass
 class ModelFiles:
-    """From the hub, the small files come first, so that an unusable model costs no big download."""
+    """A model's folder or hub repository. Small files come first, so a bad model fails early."""
 
     name: str
     revision: str | None = None
@@ -189,6 +189,8 @@ def is_disk_full(error: BaseException) -> bool:
 
 def _download_bar(show: bool) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
+        """A progress bar that shows only once a download takes a while."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs.pop("name", None)
             super().__init__(*args, **{**kwargs, "disable": not show, "delay": _QUIET_SECONDS})

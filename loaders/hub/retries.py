@@ -20,7 +20,7 @@ def retrying(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            if (reply := _passing_fault(error)) is None:
+            if (reply := _transient_reply(error)) is None:
                 raise
             asked = reply.headers.get("Retry-After", "")
             seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
@@ -31,7 +31,7 @@ def retrying(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     return call(*args, **kwargs)
 
 
-def _passing_fault(error: BaseException | None) -> Any:
+def _transient_reply(error: BaseException | None) -> Any:
     """The hub's reply, if it is one that may change. A lost connection means being offline."""
     while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__

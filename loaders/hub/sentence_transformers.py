@@ -1,11 +1,10 @@
 """Reads the files that sentence-transformers keeps beside a model."""
 
 import sys
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from jax_engine.errors import ModelError
-from jax_engine.loaders.hub.json_files import read_json, read_json_list
+from jax_engine.loaders.hub.json_files import check_inside, read_json, read_json_list
 from jax_engine.models_flax.config import Config
 
 FILES = [
@@ -41,11 +40,11 @@ def read_embedder(folder: Path) -> dict[str, Any] | None:
 
     What cannot be honoured is listed under "unsupported", and refused only if it is needed.
     """
-    if not (folder / "modules.json").exists():
+    if not (listing := folder / "modules.json").exists():
         return None
-    modules = read_json_list(folder / "modules.json")
+    modules = read_json_list(listing)
     kinds = [_kind(str(module.get("type"))) for module in modules]
-    paths = [_inside(folder, str(module.get("path") or "")) for module in modules]
+    paths = [check_inside(str(module.get("path") or ""), listing) for module in modules]
     if not kinds or "LogitScore" in kinds:  # A language model that reranks is still one.
         return None
     general = _first(folder, "config_sentence_transformers.json")
@@ -148,7 +147,7 @@ def _pooling_modes(pooling: Config) -> list[str]:
 
 
 def _rewirings(module: dict[str, Any]) -> list[str]:
-    """The keys by which a module does other than replace the text's embedding."""
+    """The keys that make a module do more than replace the sentence embedding."""
     keys = ("module_input_name", "module_output_name")
     found = [key for key in keys if module.get(key) not in (None, "sentence_embedding")]
     return found + ["use_residual"] * bool(module.get("use_residual"))
@@ -157,11 +156,3 @@ def _rewirings(module: dict[str, Any]) -> list[str]:
 def _first(folder: Path, pattern: str) -> Config:
     found = (Config(read_json(path), path.name) for path in sorted(folder.glob(pattern)))
     return next(found, Config({}))
-
-
-def _inside(folder: Path, path: str) -> str:
-    if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
-        raise ModelError(
-            f"{folder / 'modules.json'} names {path}, which is outside the model's folder"
-        )
-    return path

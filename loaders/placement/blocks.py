@@ -1,4 +1,4 @@
-"""Makes one device's block of one entry of a recipe, on the host."""
+"""Makes one device's shard of one layer or expert of a `ParamSpec`, on the host."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from jax_engine.loaders.checkpoint import Contents
 from jax_engine.models_flax.params.specs import InputOrderSpec, MatrixSpec, ParamSpec
 from jax_engine.pallas_kernels.matmul.interface import PIECE_MULTIPLE
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
+from jax_engine.pallas_kernels.numerics import pad_to
 
 # A matrix is read and packed about this many weights at a time, which bounds the memory it takes.
 PIECE_WEIGHTS = 2**21
@@ -20,7 +21,7 @@ def pieces_of(outputs: int, inputs: int) -> Iterator[slice]:
 
 
 def fill_tasks(
-    param: ParamSpec, contents: Contents, entry: int, device: int, block: np.ndarray
+    param: ParamSpec, contents: Contents, index: int, device: int, block: np.ndarray
 ) -> Iterator[Callable[[], int]]:
     """Tasks that fill `block`, in any order. Each returns how many bytes it wrote."""
 
@@ -32,32 +33,32 @@ def fill_tasks(
     if isinstance(param, MatrixSpec):
         for rows in pieces_of(param.outputs, param.inputs):
             start = param.kernel.packed_format(rows.start, param.inputs).shape[0]
-            make = functools.partial(packed_rows, param, contents, entry, device, rows)
+            make = functools.partial(packed_rows, param, contents, index, device, rows)
             yield functools.partial(write, start, make)
     elif isinstance(param, InputOrderSpec):
-        yield lambda: write(0, lambda: order(param, contents, entry, device))
+        yield lambda: write(0, lambda: order(param, contents, index, device))
     else:
-        yield lambda: write(0, lambda: vector(param, contents, entry, device))
+        yield lambda: write(0, lambda: vector(param, contents, index, device))
 
 
-def vector(param: ParamSpec, contents: Contents, entry: int, device: int) -> np.ndarray:
+def vector(param: ParamSpec, contents: Contents, index: int, device: int) -> np.ndarray:
     parts = []
     for source in param.sources:
-        [axis], tensor = source.axes, contents.vectors.get(source.name_for(entry, device))
+        [axis], tensor = source.axes, contents.vectors.get(source.name_for(index, device))
         whole = np.broadcast_to(0 if tensor is None else tensor[()].ravel(), axis.size)
         shard = axis.shard(device)
         own = whole[shard.start : shard.stop].astype(np.float32)
-        parts.append(_padded(own, axis.shard_size))
+        parts.append(pad_to(own, axis.shard_size))
     return np.concatenate(parts)
 
 
-def order(param: InputOrderSpec, contents: Contents, entry: int, device: int) -> np.ndarray:
+def order(param: InputOrderSpec, contents: Contents, index: int, device: int) -> np.ndarray:
     [source], given = param.sources, param.activations
     places = np.empty(given.size, np.int32)
     shards = given.shards or (range(given.size),)
     for number, shard in enumerate(shards):
         places[shard.start : shard.stop] = number * given.shard_size + np.arange(len(shard))
-    sorting = contents.matrices[source.name_for(entry, device)].order()
+    sorting = contents.matrices[source.name_for(index, device)].order()
     held = source.axes[1].shard(device)
     own = (places if sorting is None else places[sorting])[held.start : held.stop]
     nowhere = len(shards) * given.shard_size
@@ -65,7 +66,7 @@ def order(param: InputOrderSpec, contents: Contents, entry: int, device: int) ->
 
 
 def packed_rows(
-    param: MatrixSpec, contents: Contents, entry: int, device: int, rows: slice
+    param: MatrixSpec, contents: Contents, index: int, device: int, rows: slice
 ) -> np.ndarray:
     """`rows` counts through the device's padded shards of all the sources. Absent ones are zero."""
     parts: list[tuple[np.ndarray, ...]] = []
@@ -78,19 +79,11 @@ def packed_rows(
         first += size
         own, columns = source.axes[0].shard(device)[start:stop], source.axes[1].shard(device)
         arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
-        if own and columns and (matrix := contents.matrices.get(source.name_for(entry, device))):
+        if own and columns and (matrix := contents.matrices.get(source.name_for(index, device))):
             read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
-            arrays = (
-                read if isinstance(read, CodedMatrix) else (read.astype(dtypes[0], copy=False),)
-            )
+            arrays = read if isinstance(read, CodedMatrix) else (np.asarray(read, dtypes[0]),)
         if start < stop:
             pairs = zip(arrays, widths, strict=True)
-            parts.append(tuple(_padded(array, stop - start, width) for array, width in pairs))
+            parts.append(tuple(pad_to(array, stop - start, width) for array, width in pairs))
     joined = parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))
     return param.kernel.pack(joined[0] if layout is None else CodedMatrix(*joined))
-
-
-def _padded(array: np.ndarray, *shape: int) -> np.ndarray:
-    if array.shape == shape:
-        return array
-    return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])

@@ -1,4 +1,4 @@
-"""Turns a model's recipes into arrays on a mesh. A process reads only its own devices' shards."""
+"""Turns parameter specs into arrays on a mesh. A process reads only its own devices' shards."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from jax_engine.loaders.placement.blocks import fill_tasks
 from jax_engine.models_flax.params.specs import ParamSpec
 from jax_engine.pallas_kernels.cpu.library import usable_cores
 
-# The host holds no more of an accelerator's array than this, or than one entry.
+# The host holds no more of an accelerator's array than this, or than one layer or expert.
 STAGED_BYTES = 256 * 2**20
 _MOST_THREADS = 8
 
@@ -29,37 +29,39 @@ def reading_threads() -> ThreadPoolExecutor:
 
 @dataclass(frozen=True)
 class Placer:
+    """Reads parameters from a checkpoint onto their devices."""
+
     contents: Contents
     mesh: Mesh
     threads: Executor
-    advance: Callable[[int], object]  # Hears of the bytes that have been read.
+    advance: Callable[[int], object]  # Called with the number of bytes just read.
 
     def place(self, param: ParamSpec) -> jax.Array:
         local = set(self.mesh.local_devices)
         pieces = [
-            self._place_share(param, number, device)
+            self._place_shard(param, number, device)
             for number, device in enumerate(self.mesh.devices.flat)
             if device in local
         ]
         return join(param, self.mesh, pieces)
 
-    def _place_share(self, param: ParamSpec, number: int, device: jax.Device) -> jax.Array:
-        step = max(1, STAGED_BYTES * param.entries // param.device_bytes)
-        if param.on_host or step >= param.entries or adopts_host_arrays(device):
-            return put(param, self._read(param, range(param.entries), number), device)
+    def _place_shard(self, param: ParamSpec, number: int, device: jax.Device) -> jax.Array:
+        step = max(1, STAGED_BYTES * param.stack_size // param.device_bytes)
+        if param.on_host or step >= param.stack_size or adopts_host_arrays(device):
+            return put(param, self._read(param, range(param.stack_size), number), device)
 
         array = zeros(param, device)
-        for start in range(0, param.entries, step):
-            entries = self._read(param, range(param.entries)[start : start + step], number)
-            array = _write_in_place(array, entries, np.int32(start)).block_until_ready()
+        for start in range(0, param.stack_size, step):
+            part = self._read(param, range(param.stack_size)[start : start + step], number)
+            array = _write_in_place(array, part, np.int32(start)).block_until_ready()
         return array
 
-    def _read(self, param: ParamSpec, entries: range, number: int) -> np.ndarray:
-        stack = aligned_empty((len(entries), *param.block.shape), param.block.dtype)
+    def _read(self, param: ParamSpec, indices: range, number: int) -> np.ndarray:
+        stack = aligned_empty((len(indices), *param.block.shape), param.block.dtype)
         tasks = [
             task
-            for entry, block in zip(entries, stack, strict=True)
-            for task in fill_tasks(param, self.contents, entry, number, block)
+            for index, block in zip(indices, stack, strict=True)
+            for task in fill_tasks(param, self.contents, index, number, block)
         ]
         for written in self.threads.map(operator.call, tasks):
             self.advance(written)
@@ -76,7 +78,7 @@ def put(param: ParamSpec, stack: np.ndarray, device: jax.Device) -> jax.Array:
 def zeros(param: ParamSpec, device: jax.Device) -> jax.Array:
     # With only `device=`, JAX fills the array on the default device and then copies it.
     with jax.default_device(device):
-        return jnp.zeros((param.entries, *param.block.shape), param.block.dtype, device=device)
+        return jnp.zeros((param.stack_size, *param.block.shape), param.block.dtype, device=device)
 
 
 def join(param: ParamSpec, mesh: Mesh, shards: list[Any]) -> jax.Array:
@@ -89,8 +91,8 @@ def adopts_host_arrays(device: jax.Device) -> bool:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _write_in_place(array: jax.Array, entries: jax.Array, start: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, entries, start, axis=0)
+def _write_in_place(array: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, part, start, axis=0)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -18,22 +18,21 @@ from jax_engine.models_flax.params.specs import ParamSpec, VectorSpec
 
 # One device's stack: where it is used, or waiting on the host, or dropped.
 Shard = jax.Array | np.ndarray | None
-Guard = Callable[
-    [ParamSpec, int], AbstractContextManager[None]
-]  # Takes the bytes placed before it.
+# Explains running out of memory. It takes a parameter and the bytes placed before it.
+Guard = Callable[[ParamSpec, int], AbstractContextManager[None]]
 
 
 class WeightStore:
-    """No step may run between a change and the next call of `model`."""
+    """Owns the weights. No step may run between a change and the next call of `model`."""
 
     def __init__(self, model: Decoder, arrays: list[jax.Array], mesh: Mesh, guard: Guard) -> None:
-        self._recipes, self._structure = jax.tree.flatten(model)
+        self._specs, self._structure = jax.tree.flatten(model)
         self._stacks: list[jax.Array | list[Shard]] = list(arrays)
         self._mesh, self._guard = mesh, guard
 
     def model(self) -> Decoder:
         """Puts whatever waits on the host in its place."""
-        for index, param in enumerate(self._recipes):
+        for index, param in enumerate(self._specs):
             if isinstance(shards := self._stacks[index], list):
                 with self._guarded(index):
                     for number, device in enumerate(self._mesh.devices.flat):
@@ -44,10 +43,10 @@ class WeightStore:
 
     def write(self, contents: Contents) -> None:
         with placer.reading_threads() as threads:
-            for index, param in enumerate(self._recipes):
+            for index, param in enumerate(self._specs):
                 if contents.names.isdisjoint(param.names):
                     continue
-                shards = self._shares(index)
+                shards = self._shards(index)
                 with self._guarded(index):
                     for number, device in enumerate(self._mesh.devices.flat):
                         patches = find_patches(param, contents, number, device, threads)
@@ -57,18 +56,18 @@ class WeightStore:
         """Those of which a shard has been dropped, or was donated to a write that failed."""
         return {
             name
-            for param, shards in zip(self._recipes, self._stacks, strict=True)
+            for param, shards in zip(self._specs, self._stacks, strict=True)
             if isinstance(shards, list) and any(map(_is_lost, shards))
             for name in param.names
         }
 
     def leave_devices(self, *, keep: bool) -> None:
-        for index, param in enumerate(self._recipes):
-            # A trainer does not have the scales of an FP8 pool, so it could not replace them.
+        for index, param in enumerate(self._specs):
+            # A trainer does not have the scales of an FP8 KV cache, so it could not replace them.
             is_kept = keep or (isinstance(param, VectorSpec) and param.is_optional)
             if is_kept and param.on_host:
                 continue
-            shards = self._shares(index)
+            shards = self._shards(index)
             for number, shard in enumerate(shards):
                 if not is_kept or _is_lost(shard):
                     shards[number] = None
@@ -81,7 +80,7 @@ class WeightStore:
             _delete(array)
         self._stacks = []
 
-    def _shares(self, index: int) -> list[Shard]:
+    def _shards(self, index: int) -> list[Shard]:
         if isinstance(stack := self._stacks[index], list):
             return stack
         by_device = {shard.device: shard.data for shard in stack.addressable_shards}
@@ -90,8 +89,8 @@ class WeightStore:
         return shards
 
     def _guarded(self, index: int) -> AbstractContextManager[None]:
-        placed = sum(each.device_bytes for each in self._recipes[:index] if not each.on_host)
-        return self._guard(self._recipes[index], placed)
+        placed = sum(each.device_bytes for each in self._specs[:index] if not each.on_host)
+        return self._guard(self._specs[index], placed)
 
 
 def _apply(
@@ -100,7 +99,7 @@ def _apply(
     is_cpu, shard = placer.adopts_host_arrays(device), shards[number]
     if _is_lost(shard):
         if is_cpu or param.on_host:
-            shape = param.entries, *param.block.shape
+            shape = param.stack_size, *param.block.shape
             shard = shards[number] = placer.aligned_empty(shape, param.block.dtype)
             shard.fill(0)
         else:
@@ -109,22 +108,22 @@ def _apply(
         shards[number] = _copy_on_host(shard)
         shard.delete()
 
-    for entry, start, part, mask in patches:
+    for index, start, part, mask in patches:
         shard = shards[number]
         if isinstance(shard, jax.Array) and not is_cpu:
             # Waiting bounds the memory in flight, and lets the caller delete its own arrays.
-            written = _write(shard, part, mask, np.int32(entry), np.int32(start))
+            written = _write(shard, part, mask, np.int32(index), np.int32(start))
             shards[number] = written.block_until_ready()
         else:
             stack = shard if isinstance(shard, np.ndarray) else _memory_of(shard)
-            np.copyto(stack[entry, start : start + len(part)], part, where=bool(mask.all()) or mask)
+            np.copyto(stack[index, start : start + len(part)], part, where=bool(mask.all()) or mask)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(
-    stack: jax.Array, part: jax.Array, mask: jax.Array, entry: jax.Array, start: jax.Array
+    stack: jax.Array, part: jax.Array, mask: jax.Array, index: jax.Array, start: jax.Array
 ) -> jax.Array:
-    corner = [entry, start, *[jnp.int32(0)] * (part.ndim - 1)]
+    corner = [index, start, *[jnp.int32(0)] * (part.ndim - 1)]
     old = jax.lax.dynamic_slice(stack, corner, (1, *part.shape))
     return jax.lax.dynamic_update_slice(stack, jnp.where(mask, part, old), corner)
 

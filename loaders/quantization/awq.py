@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_engine.loaders.containers.tensors import Tensor
-from jax_engine.loaders.matrices import Module, StoredCodes
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes
 from jax_engine.loaders.quantization.scheme import Scheme, checked, group_size_in
 from jax_engine.models_flax.config import Config
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
@@ -13,6 +13,8 @@ _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class Awq(Scheme):
+    """Reads AutoAWQ checkpoints."""
+
     method = "awq"
     markers = ("qweight",)
 
@@ -26,7 +28,7 @@ class Awq(Scheme):
         settings.choice("version", ["gemm"])
         return checked(Quantization("int4", group_size_in(settings, "group_size", 128), "point"))
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         words, num_groups = ceil_div(module.outputs, 8), layout.num_groups(module.inputs)
         weight = module.take_words("qweight", (module.inputs, words))
         zeros = module.take_words("qzeros", (num_groups, words))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import FLOATS, SAME_REVISION
-from jax_engine.loaders.matrices import Module, StoredCodes, by_row, byte_codes
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, by_row
 from jax_engine.loaders.quantization.scheme import Scheme, checked
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
 from jax_engine.pallas_kernels.numerics import ceil_div
@@ -17,6 +17,8 @@ _BLOCK_SIZE = 64
 
 
 class Bitsandbytes(Scheme):
+    """Reads bitsandbytes checkpoints."""
+
     method = "bitsandbytes"
     markers = ("SCB", "weight.absmax")
 
@@ -28,24 +30,21 @@ class Bitsandbytes(Scheme):
         sizes = (size for block in self.spec.blocks for size in block.input_sizes)
         return checked(Quantization(codes, math.gcd(_BLOCK_SIZE, self.spec.hidden_size, *sizes)))
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         return (_open_int8 if layout.codes == "int8" else _open_4_bit)(module, layout)
 
 
-def _open_int8(module: Module, layout: Quantization) -> StoredCodes:
-    weight = module.take("weight", (module.outputs, module.inputs), dtypes=["int8"])
+def _open_int8(module: ModuleTensors, layout: Quantization) -> StoredCodes:
+    codes = module.take_bytes("weight", "int8")
     maxima = module.take("SCB", (module.outputs,))
     if module.has("weight_format") and module.take("weight_format", dtypes=["uint8"])[()].any():
         raise ModelError(f"{module.name}.weight is in a GPU's own order: save the model again")
     return StoredCodes(
-        module,
-        layout,
-        lambda rows, columns: byte_codes(weight[rows, columns]),
-        lambda rows: layout.group_words(by_row(maxima, rows) / 127),
+        module, layout, codes, lambda rows: layout.group_words(by_row(maxima, rows) / 127)
     )
 
 
-def _open_4_bit(module: Module, layout: Quantization) -> StoredCodes:
+def _open_4_bit(module: ModuleTensors, layout: Quantization) -> StoredCodes:
     outputs, inputs, group_size = module.outputs, module.inputs, layout.group_size or 1
     name = f"weight.quant_state.bitsandbytes__{layout.codes}"
     text = module.take(name, dtypes=["uint8"])[()].tobytes()
@@ -87,7 +86,7 @@ def _open_4_bit(module: Module, layout: Quantization) -> StoredCodes:
 
 
 def _block_maxima(
-    module: Module, count: int, nested_size: int, nested_offset: float
+    module: ModuleTensors, count: int, nested_size: int, nested_offset: float
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Looks up blocks by number. Double quantization has quantized their maxima too."""
     if not nested_size:

@@ -1,16 +1,11 @@
 """compressed-tensors, which llm-compressor writes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
-from jax_engine.loaders.matrices import (
-    Module,
-    StoredCodes,
-    by_row,
-    byte_codes,
-    read_fields,
-    words_for,
-)
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, by_row, read_fields, words_for
 from jax_engine.loaders.quantization import sparse
 from jax_engine.loaders.quantization.fp8 import block_shape, scale_shapes
 from jax_engine.loaders.quantization.scheme import Scheme, checked, matches
@@ -18,10 +13,13 @@ from jax_engine.models_flax.config import Config
 from jax_engine.pallas_kernels.matmul.quantization import Codes, Quantization
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "marlin-24")
+_SORTED_ORDERS = (True, "group", "dynamic")
 _INTEGERS: dict[int, Codes] = {2: "int2", 4: "int4", 8: "int8"}
 
 
 class CompressedTensors(Scheme):
+    """Reads integer, FP8 and 2:4 sparse checkpoints in this format."""
+
     method = "compressed-tensors"
     markers = ("weight_scale", "scale_packed")
 
@@ -37,24 +35,20 @@ class CompressedTensors(Scheme):
         strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
         size = block_shape(weights, "block_structure")[1] if strategy == "block" else None
         size = weights.size("group_size") if strategy == "group" else size
-        is_sorted = size is not None and weights.values.get("actorder") in (
-            True,
-            "group",
-            "dynamic",
-        )
+        is_sorted = size is not None and weights.values.get("actorder") in _SORTED_ORDERS
         is_symmetric = is_float or weights.flag("symmetric", True)
         codes: Codes = "fp8" if is_float else _INTEGERS[bits]
         return checked(Quantization(codes, size, "none" if is_symmetric else "point", is_sorted))
 
     def expected_layout(self, module: str) -> Quantization | None:
-        if any(_names(target, module) for target in self.settings.items("ignore")):
+        if any(_targets(target, module) for target in self.settings.items("ignore")):
             return None
         return super().expected_layout(module)
 
     def prepare(self, tensors: Tensors) -> None:
         sparse.expand_bitmasks(tensors)
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         if module.has("scale_packed"):
             return sparse.open_marlin_24(module, layout)
         outputs, inputs, bits = module.outputs, module.inputs, layout.bits
@@ -63,11 +57,7 @@ class CompressedTensors(Scheme):
         block_rows = block_shape(weights, "block_structure")[0] if is_blocks else 1
         shapes = scale_shapes(module, layout, block_rows)
         scales = module.take("weight_scale", *shapes)
-        if module.has("weight_packed"):
-            weight = module.take_words("weight_packed", (outputs, words_for(inputs, bits)))
-        else:
-            dtype = "float8_e4m3fn" if layout.codes == "fp8" else "int8"
-            weight = module.take("weight", (outputs, inputs), dtypes=[dtype])
+        codes = _take_codes(module, layout)
         zeros = index = None
         if layout.zeros == "point":
             packed = (words_for(outputs, bits), layout.num_groups(inputs))
@@ -75,11 +65,6 @@ class CompressedTensors(Scheme):
         if layout.sorted_inputs:
             index = module.take("weight_g_idx", (inputs,), dtypes=["int32"])
         module.ignore("weight_shape", "input_scale", "input_zero_point")
-
-        def codes(rows: slice, columns: slice) -> np.ndarray:
-            if weight.dtype == "int32":
-                return read_fields(lambda words: weight[rows, words], columns, bits)
-            return byte_codes(weight[rows, columns]) - np.uint8(128 - (1 << bits - 1))
 
         def groups(rows: slice) -> np.ndarray:
             points = None if zeros is None else _zero_points(zeros, rows, bits, block_rows)
@@ -95,7 +80,7 @@ class CompressedTensors(Scheme):
             (target == "Linear", target != module, number)
             for number, group in enumerate(groups)
             for target in group.items("targets")
-            if group.section("weights") and (target == "Linear" or _names(target, module))
+            if group.section("weights") and (target == "Linear" or _targets(target, module))
         ]
         if not ranked:
             return None
@@ -104,8 +89,21 @@ class CompressedTensors(Scheme):
         return Config(group.section("weights"))
 
 
-def _names(target: str, module: str) -> bool:
+def _targets(target: str, module: str) -> bool:
     return matches(target[3:], module) if target.startswith("re:") else target == module
+
+
+def _take_codes(
+    module: ModuleTensors, layout: Quantization
+) -> Callable[[slice, slice], np.ndarray]:
+    bits = layout.bits
+    if module.has("weight_packed"):
+        weight = module.take_words(
+            "weight_packed", (module.outputs, words_for(module.inputs, bits))
+        )
+        return lambda rows, columns: read_fields(lambda words: weight[rows, words], columns, bits)
+    read = module.take_bytes("weight", "float8_e4m3fn" if layout.codes == "fp8" else "int8")
+    return lambda rows, columns: read(rows, columns) - np.uint8(128 - (1 << bits - 1))
 
 
 def _zero_points(zeros: Tensor, rows: slice, bits: int, block_rows: int) -> np.ndarray:

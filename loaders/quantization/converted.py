@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jax_engine.loaders.matrices import Matrix, Module, StoredCodes
+from jax_engine.loaders.matrices import Matrix, ModuleTensors, StoredCodes
 from jax_engine.loaders.quantization.scheme import Scheme, checked
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.spec import ModelSpec
@@ -25,6 +25,8 @@ from jax_engine.pallas_kernels.numerics import ceil_div
 
 
 class Converted(Scheme):
+    """Reads the quantized checkpoints that `jax-engine convert` writes."""
+
     method = "jax_engine"
     markers = ("codes",)
 
@@ -47,7 +49,7 @@ class Converted(Scheme):
     def expected_layout(self, module: str) -> Quantization | None:
         return self.layout(module)
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         outputs, inputs, per_byte = module.outputs, module.inputs, 8 // layout.bits
         packed = module.take("codes", (outputs, ceil_div(inputs, per_byte)), dtypes=["uint8"])
         words = module.take("groups", (outputs, layout.num_groups(inputs)), dtypes=["uint32"])

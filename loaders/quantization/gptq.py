@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_engine.loaders.matrices import Module, StoredCodes, read_fields, words_for
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, read_fields, words_for
 from jax_engine.loaders.quantization.scheme import Scheme, checked, group_size_in, matches
 from jax_engine.models_flax.config import Config
 from jax_engine.pallas_kernels.matmul.quantization import Codes, Quantization
@@ -11,6 +11,8 @@ _CODES: dict[int, Codes] = {2: "int2", 3: "int4", 4: "int4", 8: "int8"}
 
 
 class Gptq(Scheme):
+    """Reads AutoGPTQ and GPTQModel checkpoints."""
+
     method = "gptq"
     markers = ("qweight",)
 
@@ -21,9 +23,8 @@ class Gptq(Scheme):
         settings = self._settings_of(module)
         size = group_size_in(settings, "group_size", -1)
         is_sorted = size is not None and settings.flag("desc_act", False)
-        return checked(
-            Quantization(_CODES[settings.choice("bits", _CODES)], size, "point", is_sorted)
-        )
+        codes = _CODES[settings.choice("bits", _CODES)]
+        return checked(Quantization(codes, size, "point", is_sorted))
 
     def expected_layout(self, module: str) -> Quantization | None:
         if module == self.spec.names.head and self.settings.flag("lm_head", False):
@@ -33,7 +34,7 @@ class Gptq(Scheme):
             return None
         return super().expected_layout(module)
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         bits, outputs = self._settings_of(module.name).size("bits"), module.outputs
         num_groups = layout.num_groups(module.inputs)
         weight = module.take_words("qweight", (words_for(module.inputs, bits), outputs))

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import Tensors
-from jax_engine.loaders.matrices import DenseMatrix, Module
+from jax_engine.loaders.matrices import DenseMatrix, Matrix, ModuleTensors
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.spec import ModelSpec
@@ -21,6 +21,8 @@ LAYOUTS = {
 
 
 class Rounding(Scheme):
+    """Round-to-nearest (RTN) quantization, for the `quantization` option."""
+
     def __init__(self, settings: Config, spec: ModelSpec) -> None:
         super().__init__(settings, spec)
         self.method = settings.text("method")
@@ -31,15 +33,17 @@ class Rounding(Scheme):
     def stored_layout(self, module: str, tensors: Tensors) -> Quantization | None:
         return self.expected_layout(module)
 
-    def open(self, module: Module, layout: Quantization) -> "_Rounded":
+    def open(self, module: ModuleTensors, layout: Quantization) -> "_Rounded":
         is_transposed, shape = self.spec.names.transposed, (module.outputs, module.inputs)
         tensor = module.take("weight", shape[::-1] if is_transposed else shape)
         return _Rounded(module, layout, DenseMatrix(tensor, is_transposed))
 
 
 @dataclass(frozen=True)
-class _Rounded:
-    module: Module
+class _Rounded(Matrix):
+    """A dense matrix that is quantized as it is read."""
+
+    module: ModuleTensors
     layout: Quantization
     dense: DenseMatrix
 
@@ -53,27 +57,23 @@ class _Rounded:
             weights = np.pad(weights, [(0, 0), (0, padding)])
         if not np.isfinite(weights).all():
             raise ModelError(f"tensor {self.module.name}.weight has NaN or infinity in it")
-        round_groups = _round_unevenly if self.layout.zeros == "point" else _round_evenly
+        round_groups = _round_asymmetric if self.layout.zeros == "point" else _round_symmetric
         codes, words = round_groups(self.layout, weights.reshape(len(weights), -1, size))
         own = codes.reshape(len(weights), -1)[:, columns.start - start : columns.stop - start]
         return CodedMatrix(own, words[..., 0])
 
-    def order(self) -> None:
-        return None
 
-
-def _round_evenly(layout: Quantization, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _round_symmetric(layout: Quantization, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`groups` is [rows, groups, size]. The largest weight of each takes the largest code."""
-    scales = _nonzero(
-        abs(groups).max(axis=2, keepdims=True) / (448 if layout.codes == "fp8" else 127)
-    )
+    largest = 448 if layout.codes == "fp8" else 127
+    scales = _nonzero(abs(groups).max(axis=2, keepdims=True) / largest)
     groups /= scales
     if layout.codes == "fp8":
         return groups.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), layout.group_words(scales)
     return (np.rint(groups, groups) + 128).astype(np.uint8), layout.group_words(scales)
 
 
-def _round_unevenly(layout: Quantization, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _round_asymmetric(layout: Quantization, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The codes span each group's range, and one of them is zero."""
     top = (1 << layout.bits) - 1
     low = groups.min(axis=2, keepdims=True, initial=0)

@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import Tensors
-from jax_engine.loaders.matrices import Matrix, Module
+from jax_engine.loaders.matrices import Matrix, ModuleTensors
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
 
 class Scheme(ABC):
-    """Modules are named as in the checkpoint."""
+    """A quantization format, like vLLM's QuantizationConfig. Module names are the checkpoint's."""
 
     method: str  # The value of the `quantization` option that matches it.
     markers: tuple[str, ...]  # A module that has one of these tensors is quantized.
@@ -22,10 +22,10 @@ class Scheme(ABC):
 
     @abstractmethod
     def layout(self, module: str) -> Quantization | None:
-        """That of `module`, if it is quantized at all."""
+        """How `module` is quantized, assuming that it is."""
 
     @abstractmethod
-    def open(self, module: Module, layout: Quantization) -> Matrix: ...
+    def open(self, module: ModuleTensors, layout: Quantization) -> Matrix: ...
 
     def expected_layout(self, module: str) -> Quantization | None:
         """From config.json alone. Quantizers differ in how they list exceptions, so it may err."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import FLOATS, Tensor, Tensors
-from jax_engine.loaders.matrices import Module, StoredCodes
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes
 from jax_engine.pallas_kernels.matmul.quantization import Quantization, unpack_fields
 from jax_engine.pallas_kernels.numerics import ceil_div
 
@@ -20,7 +20,7 @@ def expand_bitmasks(tensors: Tensors) -> None:
         kept = tensors.take(f"{module}.compressed", dtypes=[*FLOATS, "int8", "float8_e4m3fn"])
         outputs, inputs = kept.shape[0], 2 * kept.shape[-1]
         mask = tensors.take(module + suffix, (outputs, ceil_div(inputs, 8)), dtypes=["uint8"])
-        tensors.explained.add(f"{module}.shape")
+        tensors.used.add(f"{module}.shape")
         read = functools.partial(_scatter, module, kept, mask)
         tensors.add(f"{module}.weight", Tensor((outputs, inputs), kept.dtype, kept.file, read))
 
@@ -36,7 +36,7 @@ def _scatter(module: str, kept: Tensor, mask: Tensor, index: tuple[slice, ...]) 
     return dense[:, columns]
 
 
-def open_marlin_24(module: Module, layout: Quantization) -> StoredCodes:
+def open_marlin_24(module: ModuleTensors, layout: Quantization) -> StoredCodes:
     outputs, inputs, bits = module.outputs, module.inputs, layout.bits
     if outputs % _TILE or inputs % 64 or layout.codes not in ("int4", "int8"):
         raise ModelError(f"{module.name} cannot be in marlin-24 format: check config.json")

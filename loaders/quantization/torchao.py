@@ -4,7 +4,7 @@ import numpy as np
 
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import Tensors
-from jax_engine.loaders.matrices import Module, StoredCodes, by_row, byte_codes
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, by_row
 from jax_engine.loaders.quantization.fp8 import scale_shapes
 from jax_engine.loaders.quantization.scheme import Scheme, checked
 from jax_engine.models_flax.config import Config
@@ -23,6 +23,8 @@ _TILE_INPUTS = 128
 
 
 class Torchao(Scheme):
+    """Reads torchao checkpoints."""
+
     method = "torchao"
     markers = ("_weight_qdata",)
 
@@ -52,7 +54,7 @@ class Torchao(Scheme):
         size = codes.shape[-1] // groups if groups > 1 else None
         return checked(Quantization("int8", size, "point" if zeros and zeros[()].any() else "none"))
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         if module.has("_weight_act_pre_scale"):
             raise ModelError(
                 f"{module.name} has an act_pre_scale (torchao's AWQ or SmoothQuant), which is not "
@@ -63,24 +65,21 @@ class Torchao(Scheme):
         return (_open_tiles if module.has("_weight_scale_and_zero") else _open_int4)(module, layout)
 
 
-def _open_int8(module: Module, layout: Quantization) -> StoredCodes:
-    weight = module.take("_weight_qdata", (module.outputs, module.inputs), dtypes=["int8"])
+def _open_int8(module: ModuleTensors, layout: Quantization) -> StoredCodes:
+    codes = module.take_bytes("_weight_qdata", "int8")
     scales = module.take("_weight_scale", *scale_shapes(module, layout, 1))
     zeros = None
     if layout.zeros == "point":
         zeros = module.take("_weight_zero_point", scales.shape, dtypes=["int8", "int32", "int64"])
     module.ignore("_weight_zero_point", "_weight_act_quant_scale", "_weight_act_quant_zero_point")
-    return StoredCodes(
-        module,
-        layout,
-        lambda rows, columns: byte_codes(weight[rows, columns]),
-        lambda rows: layout.group_words(
-            by_row(scales, rows), None if zeros is None else by_row(zeros, rows) + 128
-        ),
-    )
+
+    def groups(rows: slice) -> np.ndarray:
+        return layout.group_words(by_row(scales, rows), zeros and by_row(zeros, rows) + 128)
+
+    return StoredCodes(module, layout, codes, groups)
 
 
-def _open_int4(module: Module, layout: Quantization) -> StoredCodes:
+def _open_int4(module: ModuleTensors, layout: Quantization) -> StoredCodes:
     weight = module.take("_weight_qdata", (module.outputs, module.inputs // 2), dtypes=["int8"])
     shape = (layout.num_groups(module.inputs), module.outputs)
     scales = module.take("_weight_scale", shape, dtypes=["bfloat16"])
@@ -93,7 +92,7 @@ def _open_int4(module: Module, layout: Quantization) -> StoredCodes:
     )
 
 
-def _open_tiles(module: Module, layout: Quantization) -> StoredCodes:
+def _open_tiles(module: ModuleTensors, layout: Quantization) -> StoredCodes:
     outputs, inputs = round_up(module.outputs, 8), round_up(module.inputs, 1024)
     tiles = module.take_words("_weight_qdata", (outputs // 8, inputs // _TILE_INPUTS, 32, 4))
     shape = (layout.num_groups(inputs), outputs, 2)
