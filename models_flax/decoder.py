@@ -14,9 +14,8 @@ from jax_engine.models_flax.layers.basic import Norm, TokenTable
 from jax_engine.models_flax.layers.embedding import Embedding
 from jax_engine.models_flax.layers.heads import LMHead, PoolerHead
 from jax_engine.models_flax.params.weights import bind
-from jax_engine.models_flax.runs import find_runs
 from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.models_flax.stack import LayerStack, Places, stacking_keys
+from jax_engine.models_flax.stack import LayerStack, Places, find_runs, stacking_keys
 from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, KVCache
 
 

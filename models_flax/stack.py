@@ -1,6 +1,7 @@
-"""Layers that are alike share stacked parameters and one loop body."""
+"""Like layers share stacked parameters and a loop body, so depth adds no compile time."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -99,6 +100,38 @@ class LayerStack(nnx.Module):
             return jax.device_put(own, jax.memory.Space.Device)
 
         return jax.tree.map(fetch, self.layer)
+
+
+class Run(NamedTuple):
+    """One loop over a repeated pattern of layers. Each part of the pattern is one stack."""
+
+    repeats: int
+    stacks: tuple[tuple[int, ...], ...]  # The layers' numbers, through all the repeats.
+
+
+def find_runs(kinds: Sequence[Hashable]) -> list[Run]:
+    """`kinds` has equal values for layers that can share a loop body."""
+    stretches = [
+        list(group) for _, group in itertools.groupby(range(len(kinds)), kinds.__getitem__)
+    ]
+    keys = [(kinds[stretch[0]], len(stretch)) for stretch in stretches]
+
+    def repeats_of(start: int, period: int) -> int:
+        count, pattern = 1, keys[start : start + period]
+        while keys[start + count * period :][:period] == pattern:
+            count += 1
+        return count
+
+    runs, start = [], 0
+    while start < len(keys):
+        periods = range(1, len(keys) - start + 1)
+        period = max(periods, key=lambda period: (repeats_of(start, period) - 1) * period)
+        repeats = repeats_of(start, period)
+        own = stretches[start : start + repeats * period]
+        stacks = tuple(tuple(itertools.chain(*own[place::period])) for place in range(period))
+        runs.append(Run(repeats, stacks))
+        start += repeats * period
+    return runs
 
 
 def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> list[Hashable]:

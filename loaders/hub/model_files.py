@@ -4,22 +4,28 @@ import errno
 import functools
 import glob
 import os
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import list_repo_files, snapshot_download
 from tqdm.auto import tqdm
 
+from jax_engine.console import logger
 from jax_engine.errors import ModelError, first_line
 from jax_engine.loaders.hub import sentence_transformers
 from jax_engine.loaders.hub.json_files import read_json
-from jax_engine.loaders.hub.retries import retrying
 from jax_engine.models_flax.config import Config
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PAUSES = (1, 2, 4, 8, 16)  # Seconds between retries.
+_LONGEST_PAUSE = 60
 _QUIET_SECONDS = 0.5
 _DEEPEST_FOLDER = 5  # Orbax keeps its data this far down.
 # Older quantizers keep their settings beside config.json.
@@ -102,7 +108,9 @@ class ModelFiles:
             return self.names_here()
         try:
             # A snapshot's folder is named for its commit, which keeps weights and config together.
-            return retrying(list_repo_files, self.name, revision=self.folder.name, token=self.token)
+            return _retrying(
+                list_repo_files, self.name, revision=self.folder.name, token=self.token
+            )
         except Exception:  # The hub's client lets its HTTP library's errors through.
             return self.names_here()
 
@@ -147,7 +155,7 @@ class ModelFiles:
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
-            folder = retrying(
+            folder = _retrying(
                 snapshot_download,
                 self.name,
                 revision=revision,
@@ -185,6 +193,33 @@ def is_disk_full(error: BaseException) -> bool:
     texts = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
     cause = error.__cause__ or error.__context__
     return any(text in str(error) for text in texts) or (cause is not None and is_disk_full(cause))
+
+
+def _retrying(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Waits out a busy hub. Its client retries a download, but not the requests before it."""
+    for pause in _PAUSES:
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            if (reply := _transient_reply(error)) is None:
+                raise
+            asked = reply.headers.get("Retry-After", "")
+            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
+            logger.warning(
+                "jax-engine: the hub answered %d; trying again in %d s", reply.status_code, seconds
+            )
+        time.sleep(seconds)
+    return call(*args, **kwargs)
+
+
+def _transient_reply(error: BaseException | None) -> Any:
+    """The hub's reply, if it is one that may change. A lost connection means being offline."""
+    while error is not None and not isinstance(error, hub_errors.HfHubHTTPError):
+        error = error.__cause__
+    if error is None:
+        return None
+    status = error.response.status_code
+    return error.response if status in (408, 429) or status >= 500 else None
 
 
 def _download_bar(show: bool) -> Any:

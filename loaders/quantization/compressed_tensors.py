@@ -1,7 +1,5 @@
 """compressed-tensors, which llm-compressor writes."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
@@ -57,7 +55,10 @@ class CompressedTensors(Scheme):
         block_rows = block_shape(weights, "block_structure")[0] if is_blocks else 1
         shapes = scale_shapes(module, layout, block_rows)
         scales = module.take("weight_scale", *shapes)
-        codes = _take_codes(module, layout)
+        if is_packed := module.has("weight_packed"):
+            weight = module.take_words("weight_packed", (outputs, words_for(inputs, bits)))
+        else:
+            read = module.take_bytes("weight", "float8_e4m3fn" if layout.codes == "fp8" else "int8")
         zeros = index = None
         if layout.zeros == "point":
             packed = (words_for(outputs, bits), layout.num_groups(inputs))
@@ -65,6 +66,11 @@ class CompressedTensors(Scheme):
         if layout.sorted_inputs:
             index = module.take("weight_g_idx", (inputs,), dtypes=["int32"])
         module.ignore("weight_shape", "input_scale", "input_zero_point")
+
+        def codes(rows: slice, columns: slice) -> np.ndarray:
+            if is_packed:
+                return read_fields(lambda words: weight[rows, words], columns, bits)
+            return read(rows, columns) - np.uint8(128 - (1 << bits - 1))
 
         def groups(rows: slice) -> np.ndarray:
             points = None if zeros is None else _zero_points(zeros, rows, bits, block_rows)
@@ -91,19 +97,6 @@ class CompressedTensors(Scheme):
 
 def _targets(target: str, module: str) -> bool:
     return matches(target[3:], module) if target.startswith("re:") else target == module
-
-
-def _take_codes(
-    module: ModuleTensors, layout: Quantization
-) -> Callable[[slice, slice], np.ndarray]:
-    bits = layout.bits
-    if module.has("weight_packed"):
-        weight = module.take_words(
-            "weight_packed", (module.outputs, words_for(module.inputs, bits))
-        )
-        return lambda rows, columns: read_fields(lambda words: weight[rows, words], columns, bits)
-    read = module.take_bytes("weight", "float8_e4m3fn" if layout.codes == "fp8" else "int8")
-    return lambda rows, columns: read(rows, columns) - np.uint8(128 - (1 << bits - 1))
 
 
 def _zero_points(zeros: Tensor, rows: slice, bits: int, block_rows: int) -> np.ndarray:

@@ -21,7 +21,6 @@ from jax_engine.pallas_kernels.attention.tpu_blocks import (
     Tuning,
     tuning_for,
 )
-from jax_engine.pallas_kernels.attention.tpu_softmax import Softmax
 from jax_engine.pallas_kernels.attention.xla import XlaAttention, store_scales
 from jax_engine.pallas_kernels.numerics import pad_axis, round_up
 from jax_engine.pallas_kernels.overlaps import find_overlaps
@@ -220,4 +219,4 @@ class TpuAttention(XlaAttention):
         sums = (
             pltpu.VMEM((blocks.heads, blocks.rows, n), jnp.float32) for n in (LANES, LANES, width)
         )
-        return [stream, Softmax(*sums)]
+        return [stream, tpu_kernel.Softmax(*sums)]

@@ -24,7 +24,7 @@ from jax_engine.pallas_kernels.tpu_generations import (
 
 
 class _Pieces(NamedTuple):
-    """Each is the part of one sequence's new tokens that falls in one stretch of a page."""
+    """Work items: each is one sequence's new tokens in one stretch (up to 128 rows) of a page."""
 
     layer: Ref  # [1]
     pages: Ref  # [pieces]

@@ -27,8 +27,8 @@ class _MatmulRefs(NamedTuple):
     """The kernel's inputs, in global memory."""
 
     x: Ref  # [parts, rows, depth]
-    weights: Ref  # Dense [stack, outputs, depth], or blocks of codes [stack, panels, *, span]
-    groups: Ref | None  # [stack, panels, lines, PANEL]: the memory of `weights` again
+    weights: Ref  # Dense [stack_size, outputs, depth], or codes [stack_size, panels, *, span]
+    groups: Ref | None  # [stack_size, panels, lines, PANEL]: the memory of `weights` again
     tiles: Tiles
 
 
@@ -43,7 +43,7 @@ class _MatmulBuffers(NamedTuple):
 def matmul(
     blocks: MatmulBlocks,
     x: jax.Array,  # [parts, rows, depth]
-    stack: jax.Array,  # [stack, *packed]
+    stack: jax.Array,  # [stack_size, *packed]
     tiles: Tiles,
     interpret: Any,
 ) -> jax.Array:  # [splits, tiles * tile_rows, panels * PANEL] float32
