@@ -88,7 +88,7 @@ class StoredCheckpoint(Checkpoint):
         *,
         may_hold_more: bool = False,  # Modules beside the model, such as a trainer's value head.
     ) -> None:
-        layout = functools.cache(lambda name: scheme and scheme.stored_layout(name, tensors))
+        layout = functools.cache(lambda x: scheme.stored_layout(x, tensors) if scheme else None)
         super().__init__(spec, layout)
         self.tensors, self.scheme, self._may_hold_more = tensors, scheme, may_hold_more
 

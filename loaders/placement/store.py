@@ -32,9 +32,9 @@ Guard = Callable[[ParamSpec, int], AbstractContextManager[None]]
 
 
 class Patch(NamedTuple):
-    """Where `mask` is set, `part` replaces `stack[index, start : start + len(part)]`."""
+    """Where `mask` is set, `part` replaces `stack[position, start : start + len(part)]`."""
 
-    index: int
+    position: int
     start: int
     part: np.ndarray | jax.Array
     mask: np.ndarray  # Fused projections share panels, and one may be replaced without the rest.

@@ -74,7 +74,8 @@ def _open_int8(module: ModuleTensors, layout: Quantization) -> StoredCodes:
     module.ignore("_weight_zero_point", "_weight_act_quant_scale", "_weight_act_quant_zero_point")
 
     def groups(rows: slice) -> np.ndarray:
-        return layout.group_words(by_row(scales, rows), zeros and by_row(zeros, rows) + 128)
+        points = None if zeros is None else by_row(zeros, rows) + 128
+        return layout.group_words(by_row(scales, rows), points)
 
     return StoredCodes(module, layout, codes, groups)
 
