@@ -14,9 +14,8 @@ from jax_engine.models_flax.layers.basic import Norm, TokenTable
 from jax_engine.models_flax.layers.embedding import Embedding
 from jax_engine.models_flax.layers.heads import LMHead, PoolerHead
 from jax_engine.models_flax.params.weights import bind
-from jax_engine.models_flax.runs import find_runs
 from jax_engine.models_flax.spec import ModelSpec
-from jax_engine.models_flax.stack import LayerStack, Places, stacking_keys
+from jax_engine.models_flax.stack import LayerStack, Places, find_runs, stacking_keys
 from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, KVCache
 
 
@@ -46,12 +45,8 @@ class Decoder(nnx.Module):
         self.cache_layout, places = _lay_out_cache(spec, context)
         runs = find_runs(stacking_keys(spec, context, places))
         self.repeats = tuple(run.repeats for run in runs)
-        self.runs = nnx.List(
-            [
-                nnx.List([LayerStack(spec, context, own, places) for own in run.stacks])
-                for run in runs
-            ]
-        )
+        stacks = ([LayerStack(spec, context, own, places) for own in run.stacks] for run in runs)
+        self.runs = nnx.List([nnx.List(each) for each in stacks])
 
     @property
     def output_head(self) -> LMHead | PoolerHead:
@@ -109,11 +104,11 @@ class Decoder(nnx.Module):
 
 def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayout, Places]:
     """A layer's keys and values are kept for the widest window that reads them."""
-    owners, scope = [*map(spec.kv_layer, range(len(spec.layers)))], spec.scope(context)
+    kv_layers, scope = [*map(spec.kv_layer, range(len(spec.layers)))], spec.scope(context)
     windows: dict[int, int] = {}
-    for owner, layer in zip(owners, spec.layers, strict=True):
+    for kv_layer, layer in zip(kv_layers, spec.layers, strict=True):
         window = (context.hybrid_kv_cache and layer.window) or NO_WINDOW
-        windows[owner] = max(window, windows.get(owner, 0))
+        windows[kv_layer] = max(window, windows.get(kv_layer, 0))
     layout, places = make_layout(
         {
             number: KVCacheSpec(page, window if window < NO_WINDOW else None)
@@ -121,4 +116,4 @@ def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayou
             if (page := spec.layers[number].mixer.page_format(scope))
         }
     )
-    return layout, [*map(places.get, owners)]
+    return layout, [*map(places.get, kv_layers)]

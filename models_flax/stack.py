@@ -1,6 +1,7 @@
-"""Layers that are alike share stacked parameters and one loop body."""
+"""Like layers share stacked parameters and a loop body, so depth adds no compile time."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -86,17 +87,9 @@ class LayerStack(nnx.Module):
             choice = _choice(tuple(spec.rope for spec in self.specs), index)
             rotation = jax.tree.map(lambda *each: jax.lax.select_n(choice, *each), *rotations)
         windows = tuple(min(spec.window or NO_WINDOW, NO_WINDOW) for spec in self.specs)
-        return LayerContext(
-            layer_index=index,
-            fields=fields,
-            metadata=metadata,
-            rotation=rotation,
-            window=_look_up(windows, index),
-            cache_index=_look_up(self.cache_indices, index),
-            layer_input=(
-                None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
-            ),
-        )
+        own = None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
+        window, cache_index = _look_up(windows, index), _look_up(self.cache_indices, index)
+        return LayerContext(index, fields, metadata, rotation, window, cache_index, own)
 
     def _fetch(self, index: jax.Array) -> Layer:
         """Copies one layer's weights from the host, as a stack of one."""
@@ -107,6 +100,38 @@ class LayerStack(nnx.Module):
             return jax.device_put(own, jax.memory.Space.Device)
 
         return jax.tree.map(fetch, self.layer)
+
+
+class Run(NamedTuple):
+    """One loop over a repeated pattern of layers. Each part of the pattern is one stack."""
+
+    repeats: int
+    stacks: tuple[tuple[int, ...], ...]  # The layers' numbers, through all the repeats.
+
+
+def find_runs(kinds: Sequence[Hashable]) -> list[Run]:
+    """`kinds` has equal values for layers that can share a loop body."""
+    stretches = [
+        list(group) for _, group in itertools.groupby(range(len(kinds)), kinds.__getitem__)
+    ]
+    keys = [(kinds[stretch[0]], len(stretch)) for stretch in stretches]
+
+    def repeats_of(start: int, period: int) -> int:
+        count, pattern = 1, keys[start : start + period]
+        while keys[start + count * period :][:period] == pattern:
+            count += 1
+        return count
+
+    runs, start = [], 0
+    while start < len(keys):
+        periods = range(1, len(keys) - start + 1)
+        period = max(periods, key=lambda period: (repeats_of(start, period) - 1) * period)
+        repeats = repeats_of(start, period)
+        own = stretches[start : start + repeats * period]
+        stacks = tuple(tuple(itertools.chain(*own[place::period])) for place in range(period))
+        runs.append(Run(repeats, stacks))
+        start += repeats * period
+    return runs
 
 
 def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> list[Hashable]:
@@ -121,10 +146,8 @@ def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> lis
             sources = (s for each in params if isinstance(each, MatrixSpec) for s in each.sources)
             matrices[blocks] = [source.names[0].removeprefix(prefix) for source in sources]
         layouts = tuple(context.layouts(prefix + name) for name in matrices[blocks])
-        rotated, is_offloaded = (
-            layer.rope and len(layer.rope.frequencies),
-            number < context.offloaded_layers,
-        )
+        rotated = layer.rope and len(layer.rope.frequencies)
+        is_offloaded = number < context.offloaded_layers
         keys.append((blocks, layouts, rotated, is_offloaded, place and place.array))
     return keys
 
@@ -146,6 +169,7 @@ def _choice(values: tuple[Hashable, ...], index: jax.Array) -> jax.Array:
 
 
 def _look_up(values: tuple[int, ...], index: jax.Array) -> Any:
+    """`values[index]`, with no gather if they are evenly spaced."""
     steps = set(np.diff(values).tolist())
     if len(steps) > 1:
         return jnp.array(values, jnp.int32)[index]
