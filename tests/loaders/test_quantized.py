@@ -51,7 +51,7 @@ def test_whole_experts_on_each_device(name, devices):
     with logits_llm(FOLDER / name, enable_expert_parallel=True, **options) as llm:
         np.testing.assert_allclose(logits_of(llm, ids), expected, atol=1e-4, rtol=0)
         experts = jax.tree.leaves(engine_config_of(llm).model.stacks[0].layer.mlp.experts)
-        assert {param.entries for param in experts} == {4 // devices}
+        assert {param.stack_size for param in experts} == {4 // devices}
     with refused("cannot deal 4 experts evenly to 3 devices"):
         logits_llm(FOLDER / name, enable_expert_parallel=True, tensor_parallel_size=3)
     with refused("needs a mixture of experts"):

@@ -7,7 +7,7 @@ import pytest
 
 from jax_engine import LLM, ModelError
 from jax_engine.models_flax.registry import read_spec
-from jax_engine.models_flax.runs import find_runs
+from jax_engine.models_flax.stack import find_runs
 from tests.support import families, oracle
 from tests.support.families import CASES, config_of, random_network
 from tests.support.helpers import first_output, generate, greedy, random_prompts, refused

@@ -32,10 +32,12 @@ def find_limits(
         moe = stack.specs[0].moe
         chosen = moe.top_k / moe.num_experts if moe else 1
         for param in jax.tree.leaves(stack):
-            shares.append((param, chosen if param.entries > len(stack.numbers) else 1))
+            shares.append((param, chosen if param.stack_size > len(stack.numbers) else 1))
     matrices = [(each, share) for each, share in shares if isinstance(each, MatrixSpec)]
     read = sum(share * each.device_bytes for each, share in matrices)
-    multiplied = sum(share * each.entries * each.outputs * each.inputs for each, share in matrices)
+    multiplied = sum(
+        share * each.stack_size * each.outputs * each.inputs for each, share in matrices
+    )
     return SpeedLimits(
         one_request=bandwidth / read,
         any_batch=flops / (2 * multiplied),
