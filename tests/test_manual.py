@@ -42,7 +42,6 @@ def test_the_tour_in_a_real_kernel(tmp_path, monkeypatch):
     assert sum("<table>" in each.get("text/html", "") for each in shown) == 3
 
 
-@pytest.mark.main_only
 def test_the_rl_loop_learns_and_keeps_the_engine_on_its_policy(tiny_model):
     train = runpy.run_path(str(ROOT / "docs/rl_loop.py"))["train"]
     rewards, gaps = zip(*train(tiny_model, steps=16, learning_rate=3e-3), strict=True)

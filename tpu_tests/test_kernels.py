@@ -15,8 +15,6 @@ from tests.support.compiling import compiler_for
 from tests.support.configs import LLAMA_8B
 from tests.support.matmul_cases import DTYPES, LAYOUTS, name_of
 
-pytestmark = pytest.mark.main_only
-
 
 @pytest.fixture(scope="module")
 def hardware():

@@ -46,7 +46,6 @@ def assert_offload_changes_nothing(folder, **options):
     assert full == plain
 
 
-@pytest.mark.main_only
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantized_weights(name, devices):

@@ -53,7 +53,6 @@ def test_matches_transformers(tmp_path, variant):
     }
 
 
-@pytest.mark.main_only
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("name", quantized.cases())
 def test_float32_logits_match_the_makers_dequantized_model(name, devices):

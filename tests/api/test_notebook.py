@@ -43,11 +43,11 @@ asyncio.run(cell())
 """
 
 
-@pytest.mark.main_only
 def test_it_starts_no_process_and_changes_no_setting(tiny_model):
     subprocess.run([sys.executable, "-c", GUEST, tiny_model], check=True)
 
 
+@pytest.mark.both_versions
 def test_the_callers_settings_do_not_reach_it(llm, tiny_model, monkeypatch):
     monkeypatch.setenv(program_cache.VARIABLE, "")
     params = seeded(max_tokens=4, logprobs=2, top_k=5, repetition_penalty=1.2)
@@ -73,6 +73,7 @@ def test_the_callers_settings_do_not_reach_it(llm, tiny_model, monkeypatch):
         assert jax.config.jax_enable_x64
 
 
+@pytest.mark.both_versions
 def test_it_runs_on_the_devices_of_the_callers_mesh(llm, tiny_model):
     devices = [jax.devices()[3], jax.devices()[1]]
     mesh = jax.sharding.Mesh(np.array([devices]), ("data", "model"))
@@ -125,6 +126,7 @@ def test_the_memory_plan_is_the_same_table_in_html(llm):
     assert " ".join(Page(llm.memory_plan).texts).split() == str(llm.memory_plan).split()
 
 
+@pytest.mark.both_versions
 def test_a_cpu_starts_no_copy_that_could_end_while_python_exits(llm, monkeypatch):
     monkeypatch.setattr(jax, "copy_to_host_async", lambda _: pytest.fail("a copy was started"))
     assert len(llm.generate("The dog", greedy(4))[0].outputs[0].token_ids) == 4

@@ -24,8 +24,6 @@ from tests.support.helpers import refused
 from tests.support.hosts import free_address
 from tests.support.waiting import PATIENCE, eventually
 
-pytestmark = pytest.mark.main_only  # The other stage has no loopback.
-
 GKE = {"TPU_WORKER_HOSTNAMES": "llm-0.llm,llm-0-1.llm", "TPU_WORKER_ID": "1"}
 
 

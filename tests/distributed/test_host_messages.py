@@ -16,8 +16,6 @@ from jax_engine.distributed import wire_types
 from jax_engine.distributed.messages import MalformedMessageError, decode, encode
 from tests.support.fuzzing import fuzz
 
-pytestmark = pytest.mark.main_only
-
 RECORDS = (*wire_types.NAMED_TUPLES, *wire_types.DATACLASSES)
 DTYPES = st.sampled_from("?bhilqBHILQefd").map(np.dtype)
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)  # With lone surrogates.

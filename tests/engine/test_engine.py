@@ -52,7 +52,6 @@ def notices(caplog):
     ],
     ids=str,
 )
-@pytest.mark.main_only
 def test_options_do_not_change_the_output(llm, tiny_model, options):
     with small_llm(tiny_model, **options) as other:
         assert_same_outputs(generate(other, PROMPTS, PARAMS), generate(llm, PROMPTS, PARAMS))
@@ -68,6 +67,7 @@ def test_the_interpreted_tpu_kernel_generates_the_same_tokens(llm, tiny_model, d
         assert_same_outputs(generate(interpreted, prompts, params), generate(llm, prompts, params))
 
 
+@pytest.mark.both_versions
 def test_without_the_cpu_library_the_engine_says_so_once(llm, tiny_model, monkeypatch, notices):
     monkeypatch.setattr(library, "instruction_sets", tuple)
     params = seeded(top_k=20, top_p=0.9, logprobs=0)
@@ -108,6 +108,7 @@ def test_prompt_logprobs_are_whole_when_the_prompt_is_cached(llm):
     assert len(cold[0].prompt_logprobs) == 70
 
 
+@pytest.mark.both_versions
 def test_many_overlapping_prompts_in_a_small_pool(llm, tiny_model):
     stems = [prompt["prompt_token_ids"] for prompt in random_prompts(40, 40, 40)]
     prompts = [{"prompt_token_ids": [*stems[i % 3][: 5 + i // 2], 3 + i]} for i in range(64)]
@@ -122,6 +123,7 @@ def test_many_overlapping_prompts_in_a_small_pool(llm, tiny_model):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.both_versions
 def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
     monkeypatch.setenv("JAX_ENGINE_CACHE_DIR", "")
     every_option = [
@@ -143,12 +145,14 @@ def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
         assert compiles == []
 
 
+@pytest.mark.both_versions
 def test_a_shape_that_was_not_planned_fails_loudly(llm):
     with pytest.raises(TypeError, match="differ"):
         runner_of(llm).run(ProgramKey("forward", 1), batch=np.zeros(3, np.int32))
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.both_versions
 def test_memory_is_returned(tiny_model, closes):
     before = live_bytes()
     for _ in range(3):
@@ -165,6 +169,7 @@ def test_memory_is_returned(tiny_model, closes):
         assert live_bytes() == before
 
 
+@pytest.mark.both_versions
 def test_the_pool_is_sharded(tiny_model):
     with small_llm(tiny_model, tensor_parallel_size=4) as llm:
         [pool] = kv_caches_of(llm)
@@ -195,6 +200,7 @@ def test_vllms_harmless_options_are_accepted(tiny_model, notices):
     assert notices() == ["jax-engine: swap_space has no effect here"]
 
 
+@pytest.mark.both_versions
 def test_the_callers_jax_settings_do_not_change_the_output(llm, tiny_model):
     params = seeded(top_p=0.9, logprobs=0, frequency_penalty=1)
     expected = generate(llm, PROMPTS[1], params)

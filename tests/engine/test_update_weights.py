@@ -97,6 +97,7 @@ def device_kind(request, monkeypatch):
         monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)
 
 
+@pytest.mark.both_versions
 def test_an_update_clears_the_prefix_cache_and_compiles_no_step(engine, trained, answers):
     assert answer(engine) == answers[0]
     with compiles_with_no_cache() as compiles:
@@ -115,6 +116,7 @@ def test_an_update_clears_the_prefix_cache_and_compiles_no_step(engine, trained,
     ],
     ids=str,
 )
+@pytest.mark.both_versions
 def test_jax_and_numpy_arrays_give_a_fresh_engines_bits(tiny_model, trained, options, monkeypatch):
     monkeypatch.setattr(blocks, "PIECE_WEIGHTS", 1)
     with bare_llm(tiny_model, **options) as llm:
@@ -125,6 +127,7 @@ def test_jax_and_numpy_arrays_give_a_fresh_engines_bits(tiny_model, trained, opt
 
 
 @pytest.mark.usefixtures("device_kind")
+@pytest.mark.both_versions
 def test_sharded_arrays_stay_on_devices_and_may_then_be_donated(tiny_model, trained, monkeypatch):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
 
@@ -171,6 +174,7 @@ def test_pieces_from_an_iterator_are_let_go_one_by_one(engine, trained):
     assert_equals_fresh(engine, trained)
 
 
+@pytest.mark.both_versions
 def test_no_second_copy_of_the_model_is_held(tmp_path):
     sizes = {"hidden_size": 288, "intermediate_size": 512, "num_hidden_layers": 16}
     tensors = tensors_of(write_model(tmp_path, **sizes))
@@ -184,7 +188,7 @@ def test_no_second_copy_of_the_model_is_held(tmp_path):
         assert peak < llm.memory_plan.weight_bytes / 8
 
 
-@pytest.mark.main_only
+@pytest.mark.both_versions
 def test_folders_and_orbax_checkpoints(engine, tiny_model, trained, tmp_path):
     import orbax.checkpoint as ocp
 
@@ -283,7 +287,7 @@ def test_wrong_sources(llm, tiny_model, tmp_path):
         (iter([]), "used up"),
         (tmp_path / "absent", "there is no folder"),
         (partial, f"lacks tensor {NORM}"),
-        (write_model(tmp_path / "b", rms_norm_eps=0.1), "another model.*norm_eps"),
+        (write_model(tmp_path / "b", rms_norm_eps=0.1), "another model.*in its norm"),
     ]:
         with refused(cause):
             llm.update_weights(source)
@@ -335,6 +339,7 @@ def test_an_open_stream_ends_on_the_old_weights_and_a_new_call_waits(engine, tra
 
 @pytest.mark.usefixtures("device_kind")
 @pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.both_versions
 def test_sleep_frees_the_devices(tiny_model, trained, answers, level):
     before, tensors = live_bytes(), tensors_of(trained)
     with bare_llm(tiny_model, tensor_parallel_size=2) as llm:

@@ -11,8 +11,6 @@ from jax_engine.requests.generation.constraints import tokenize_bad_words
 from tests.support import tiny_models
 from tests.support.helpers import greedy, refused, small_llm
 
-pytestmark = pytest.mark.main_only
-
 LIST_TOOLS = "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
 CALLS = "{% for c in m.tool_calls %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}"
 TEMPLATES = {

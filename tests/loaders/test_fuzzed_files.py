@@ -17,8 +17,6 @@ from jax_engine.serving.cli.files.prompts import Line, parse, read_lines
 from jax_engine.serving.cli.files.results import open_results
 from tests.support.fuzzing import fuzz
 
-pytestmark = pytest.mark.main_only
-
 SCALARS = st.one_of(
     st.sampled_from([None, True, False, 0, 1, -1, 4.0, 2**63, 2**64, 10**400, "\ud800", "7"]),
     st.integers(),

@@ -66,6 +66,7 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(llm, tiny_
     assert tokens == first_output(llm, PROMPT, greedy()).token_ids
 
 
+@pytest.mark.both_versions
 def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_model, monkeypatch):
     monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)
     monkeypatch.setattr(placer, "STAGED_BYTES", 70_000)
@@ -75,6 +76,7 @@ def test_an_accelerators_arrays_are_filled_in_place_a_piece_at_a_time(llm, tiny_
             np.testing.assert_array_equal(ours, whole)
 
 
+@pytest.mark.both_versions
 def test_each_share_is_made_on_its_own_device(tiny_model, monkeypatch):
     """A share that is made on the first device and then copied would need room on both."""
     monkeypatch.setattr(placer, "adopts_host_arrays", lambda device: False)

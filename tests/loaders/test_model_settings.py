@@ -24,8 +24,6 @@ from tests.support.pooling import (
 )
 from tests.support.tiny_models import CONFIG, edit_tensors, write_model
 
-pytestmark = pytest.mark.main_only
-
 TEXTS = ["The quick brown fox jumps over the lazy dog. " * 3, "no", "What is the capital?"]
 
 

@@ -24,8 +24,6 @@ from tests.support.quantized import (
 )
 from tests.support.tiny_models import edit_tensors, write_model
 
-pytestmark = pytest.mark.main_only
-
 DOWN = "model.layers.0.mlp.down_proj"
 
 

@@ -66,7 +66,6 @@ def test_two_processes_each_read_their_own_half_of_every_matrix():
         )
 
 
-@pytest.mark.main_only
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kind", ["safetensors", pytest.param("pt", marks=pytest.mark.oracle)])
 def test_the_checkpoint_is_never_in_memory_beside_the_weights(tmp_path, kind):

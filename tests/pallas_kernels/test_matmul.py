@@ -90,7 +90,6 @@ def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
         np.testing.assert_array_equal(out[rows:], 0)
 
 
-@pytest.mark.main_only
 @pytest.mark.parametrize("layout", LAYOUTS[1:5], ids=name_of)
 @pytest.mark.parametrize("name", CPU_KERNELS)
 def test_extreme_activations_stay_in_their_own_rows(name, layout):

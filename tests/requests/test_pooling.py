@@ -70,7 +70,6 @@ def preempt_once(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("pooling", POOLINGS)
-@pytest.mark.main_only
 def test_the_result_is_the_same_in_chunks_from_the_cache_and_after_preemption(
     tiny_model, hidden, pooling, monkeypatch
 ):

@@ -8,6 +8,8 @@ from jax_engine.tools.plan.compile import analyze
 from tests.support.compiling import assert_nothing_big_is_copied, compiler_for, lower_for_rows
 from tests.support.configs import LLAMA_8B
 
+pytestmark = [pytest.mark.both_versions, pytest.mark.usefixtures("default_compiler")]
+
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
 
 

@@ -84,6 +84,7 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
         ((runner.ModelRunner, "_zeros_for"), "running a step"),
     ],
 )
+@pytest.mark.both_versions
 def test_a_failure_in_a_call_frees_the_pool_and_the_next_call_works(
     llm, tiny_model, monkeypatch, place, stage
 ):
@@ -161,6 +162,7 @@ assert answer(2**20) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.both_versions
 def test_a_real_allocation_fails_under_a_memory_cap(tiny_model):
     output = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, tiny_model], text=True)
     assert re.search(rf"the KV pool: it asked for 2.00 GiB {AMOUNTS}.*\| .*Out of memory", output)
@@ -196,6 +198,7 @@ def test_what_the_plan_foresees_is_refused_before_anything_is_allocated(tiny_mod
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be asked to populate memory")
+@pytest.mark.both_versions
 def test_a_cpus_pool_becomes_resident_at_warmup_and_keeps_its_pages(tiny_model):
     size, prompt = 2**28, {"prompt_token_ids": list(range(3, 43))}
     with small_llm(tiny_model, kv_cache_memory_bytes=size) as llm:

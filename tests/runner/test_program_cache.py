@@ -57,6 +57,7 @@ def run(model, **options):
     return len(compiles), output
 
 
+@pytest.mark.both_versions
 def test_a_second_process_compiles_nothing(tiny_model, folder):
     command = [sys.executable, "-c", WARM_UP, tiny_model]
     first, second = (subprocess.check_output(command, text=True).split(" ", 1) for _ in range(2))
@@ -65,6 +66,7 @@ def test_a_second_process_compiles_nothing(tiny_model, folder):
     assert folder.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.both_versions
 def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monkeypatch):
     count, expected = run(tiny_model)
     assert (count, run(tiny_model)) == (PROGRAMS, (0, expected))
@@ -78,6 +80,7 @@ def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monk
     assert run(write_model(tmp_path / "wider", intermediate_size=96))[0] == 1
 
 
+@pytest.mark.both_versions
 def test_a_second_start_traces_only_if_the_source_or_a_setting_changed(
     tiny_model, folder, monkeypatch
 ):
@@ -145,6 +148,7 @@ def test_the_description_of_programs_leaves_nothing_out(llm):
 
 
 @pytest.mark.parametrize("change", ["version", "processor", "flags", "device"])
+@pytest.mark.both_versions
 def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change):
     def compiles(device):
         array = jax.ShapeDtypeStruct(
@@ -167,6 +171,7 @@ def test_another_compiler_or_machine_compiles_afresh(folder, monkeypatch, change
     assert compiles(second if change == "device" else first) == 1
 
 
+@pytest.mark.both_versions
 def test_damaged_files_are_replaced(tiny_model, folder):
     _, expected = run(tiny_model)
     cut, flipped, swapped = sorted(folder.glob("*.program"))

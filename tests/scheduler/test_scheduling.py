@@ -23,8 +23,6 @@ from jax_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support import fake_runner
 from tests.support.fake_runner import EOS, POISON, FakeRunner
 
-pytestmark = pytest.mark.main_only
-
 MAX_LENGTH = 24
 FULL = (KVCacheGroup(),)
 SLIDING = [

@@ -12,8 +12,6 @@ from jax_engine.serving.bench.workloads import WORKLOADS
 from jax_engine.serving.cli.main import main
 from tests.support.helpers import first_output, greedy
 
-pytestmark = pytest.mark.main_only
-
 GREEDY = ["--temperature", "0", "--max_tokens=6", "--ignore-eos"]
 SMALL = ["--max-num-seqs", "2", "--max_num_batched_tokens", "2"]
 

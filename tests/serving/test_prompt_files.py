@@ -14,8 +14,6 @@ from jax_engine.serving.cli.main import main
 from tests.support.helpers import first_output, greedy, refused
 from tests.support.tiny_models import edit_tensors, write_model
 
-pytestmark = pytest.mark.main_only
-
 FLAGS = ["--max-tokens=6", "--ignore-eos", "--max-num-seqs=4", "--max-num-batched-tokens=32"]
 PROMPTS = [" The dog ", "naïve\u2028café\x0c🙂", '{"a": 1}']
 

@@ -18,12 +18,9 @@ SMALL_LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 1
 
 
 def staged(kernels):
-    """Each kernel's tables run in one stage of `scripts/test`; the engine's tests run in both."""
-    pallas, other = pytest.mark.newest_only, pytest.mark.main_only
-    return [
-        pytest.param(name, marks=pallas if name.startswith(("tpu", "cuda")) else other)
-        for name in kernels
-    ]
+    """The Pallas kernels' tables run on the newest JAX, and the others on the default one."""
+    pallas = [pytest.mark.newest_only]
+    return [pytest.param(name, marks=pallas * name.startswith(("tpu", "cuda"))) for name in kernels]
 
 
 def small_llm(folder, **options):

@@ -41,7 +41,6 @@ def assert_identical_arrays(first, second, **options):
             )
 
 
-@pytest.mark.main_only
 @pytest.mark.parametrize("name", quantized.cases(*SOURCES, "torchao-old-int8-pickled"))
 def test_a_quantized_checkpoint_restores_identically_on_any_mesh(tmp_path, name, monkeypatch):
     monkeypatch.setattr(conversion, "BATCH_BYTES", 30_000)
@@ -59,6 +58,7 @@ def test_quantizing_once_equals_quantizing_at_each_load(tiny_model, tmp_path, qu
         assert_identical_arrays(tiny_model, output, **options)
 
 
+@pytest.mark.both_versions
 def test_the_command_writes_a_folder_that_stands_alone(llm, tmp_path, capsys):
     source = write_model(tmp_path / "source", rope_theta=5.0)
     (source / "generation_config.json").write_text('{"temperature": 0.25}')
@@ -73,6 +73,7 @@ def test_the_command_writes_a_folder_that_stands_alone(llm, tmp_path, capsys):
     assert not list((tmp_path / "a").iterdir())
 
 
+@pytest.mark.both_versions
 def test_orbax_itself_restores_it(tiny_model, tmp_path):
     from orbax.checkpoint import v1 as orbax
 
@@ -91,6 +92,7 @@ def test_orbax_itself_restores_it(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     "name", ["gptq-experts-desc-act", "bnb-nf4-gpt2", "torchao-int4", "ct-fp8-tensor-kv"]
 )
+@pytest.mark.both_versions
 def test_what_each_release_wrote_still_opens(version, name):
     ids, expected = expected_of(name)
     with logits_llm(STORED / version / name) as llm:
@@ -98,6 +100,7 @@ def test_what_each_release_wrote_still_opens(version, name):
 
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])
+@pytest.mark.both_versions
 def test_a_tree_that_orbax_saved_under_the_usual_names(tiny_model, tmp_path, use_ocdbt):
     import orbax.checkpoint as orbax
 
@@ -164,6 +167,7 @@ def test_nothing_is_overwritten_and_no_option_is_ignored(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 1000)])
+@pytest.mark.both_versions
 def test_a_damaged_checkpoint(tiny_model, tmp_path, damage):
     for path in jax_engine.convert(tiny_model, tmp_path).glob("weights/state/ocdbt*/d/*"):
         damage(path)

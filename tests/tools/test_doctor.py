@@ -19,7 +19,6 @@ from jax_engine.serving.cli.main import main
 from jax_engine.tools import doctor as diagnosis
 from tests.support.helpers import small_llm
 
-pytestmark = pytest.mark.main_only
 LIBTPU, CUDA_12 = ("libtpu", None), ("jax-cuda12-plugin", None)
 NVIDIA = {"dev/nvidiactl": ""}
 

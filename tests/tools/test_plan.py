@@ -14,8 +14,6 @@ from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
 from tests.support.internals import kv_caches_of, runner_of, weights_of
 
-pytestmark = pytest.mark.main_only
-
 GIB = 2**30
 PARAMETERS_8B = 8_030_261_248  # As the hub lists it.
 

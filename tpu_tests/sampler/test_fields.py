@@ -19,8 +19,6 @@ from tests.support.helpers import (
 )
 from tests.support.tiny_models import BOS, EOS, SPECIAL_TOKENS, TOOL, write_tokenizer
 
-pytestmark = pytest.mark.main_only
-
 [PROMPT] = random_prompts(12)
 A, B = 67, 68  # "a" and "b"
 TWO_TOKENS = {"allowed_token_ids": [A, B]}

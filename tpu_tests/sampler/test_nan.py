@@ -52,7 +52,6 @@ def cursed_llm(request, tmp_path_factory, _shared_llm):
     ],
     ids=["in the first chunk", "at the prompt's end", "while decoding"],
 )
-@pytest.mark.main_only
 def test_only_the_affected_request_fails(llm, cursed_llm, ids, params, tokens_before):
     expected = generate(llm, NEIGHBOURS, NEIGHBOUR_PARAMS)
     cursed_llm.reset_prefix_cache()

@@ -8,8 +8,6 @@ from tests.support.helpers import first_output, generate, greedy, random_prompts
 from tests.support.tiny_models import EOS, VOCAB_SIZE, write_model
 from tpu_tests.sampler import plain_sampler
 
-pytestmark = pytest.mark.main_only
-
 [PROMPT] = random_prompts(20)
 IDS = PROMPT["prompt_token_ids"]
 STEPS = 12

@@ -47,6 +47,7 @@ def alone(_shared_llm):
     return [generate(_shared_llm, *request)[0] for request in zip(PROMPTS, PARAMS, strict=True)]
 
 
+@pytest.mark.both_versions
 def test_in_a_batch(llm, alone):
     assert_same_outputs(generate(llm, PROMPTS, PARAMS), alone)
 
@@ -93,13 +94,13 @@ def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
+@pytest.mark.both_versions
 def test_on_4_devices_with_another_engine_seed(tiny_model, alone):
     with small_llm(tiny_model, tensor_parallel_size=4, seed=5) as sharded:
         assert_same_outputs(generate(sharded, PROMPTS, PARAMS), alone)
 
 
 @pytest.mark.parametrize("tokens", [16, 64, 512])
-@pytest.mark.main_only
 def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
     with small_llm(tiny_model, max_num_batched_tokens=tokens) as llm:
         poison_device_memory(llm)
