@@ -3,14 +3,7 @@
 import numpy as np
 
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
-from jax_engine.loaders.matrices import (
-    Module,
-    StoredCodes,
-    by_row,
-    byte_codes,
-    read_fields,
-    words_for,
-)
+from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, by_row, read_fields, words_for
 from jax_engine.loaders.quantization import sparse
 from jax_engine.loaders.quantization.fp8 import block_shape, scale_shapes
 from jax_engine.loaders.quantization.scheme import Scheme, checked, matches
@@ -18,10 +11,13 @@ from jax_engine.models_flax.config import Config
 from jax_engine.pallas_kernels.matmul.quantization import Codes, Quantization
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "marlin-24")
+_SORTED_ORDERS = (True, "group", "dynamic")
 _INTEGERS: dict[int, Codes] = {2: "int2", 4: "int4", 8: "int8"}
 
 
 class CompressedTensors(Scheme):
+    """Reads integer, FP8 and 2:4 sparse checkpoints in this format."""
+
     method = "compressed-tensors"
     markers = ("weight_scale", "scale_packed")
 
@@ -37,24 +33,20 @@ class CompressedTensors(Scheme):
         strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
         size = block_shape(weights, "block_structure")[1] if strategy == "block" else None
         size = weights.size("group_size") if strategy == "group" else size
-        is_sorted = size is not None and weights.values.get("actorder") in (
-            True,
-            "group",
-            "dynamic",
-        )
+        is_sorted = size is not None and weights.values.get("actorder") in _SORTED_ORDERS
         is_symmetric = is_float or weights.flag("symmetric", True)
         codes: Codes = "fp8" if is_float else _INTEGERS[bits]
         return checked(Quantization(codes, size, "none" if is_symmetric else "point", is_sorted))
 
     def expected_layout(self, module: str) -> Quantization | None:
-        if any(_names(target, module) for target in self.settings.items("ignore")):
+        if any(_targets(target, module) for target in self.settings.items("ignore")):
             return None
         return super().expected_layout(module)
 
     def prepare(self, tensors: Tensors) -> None:
         sparse.expand_bitmasks(tensors)
 
-    def open(self, module: Module, layout: Quantization) -> StoredCodes:
+    def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         if module.has("scale_packed"):
             return sparse.open_marlin_24(module, layout)
         outputs, inputs, bits = module.outputs, module.inputs, layout.bits
@@ -63,11 +55,10 @@ class CompressedTensors(Scheme):
         block_rows = block_shape(weights, "block_structure")[0] if is_blocks else 1
         shapes = scale_shapes(module, layout, block_rows)
         scales = module.take("weight_scale", *shapes)
-        if module.has("weight_packed"):
+        if is_packed := module.has("weight_packed"):
             weight = module.take_words("weight_packed", (outputs, words_for(inputs, bits)))
         else:
-            dtype = "float8_e4m3fn" if layout.codes == "fp8" else "int8"
-            weight = module.take("weight", (outputs, inputs), dtypes=[dtype])
+            read = module.take_bytes("weight", "float8_e4m3fn" if layout.codes == "fp8" else "int8")
         zeros = index = None
         if layout.zeros == "point":
             packed = (words_for(outputs, bits), layout.num_groups(inputs))
@@ -77,9 +68,9 @@ class CompressedTensors(Scheme):
         module.ignore("weight_shape", "input_scale", "input_zero_point")
 
         def codes(rows: slice, columns: slice) -> np.ndarray:
-            if weight.dtype == "int32":
+            if is_packed:
                 return read_fields(lambda words: weight[rows, words], columns, bits)
-            return byte_codes(weight[rows, columns]) - np.uint8(128 - (1 << bits - 1))
+            return read(rows, columns) - np.uint8(128 - (1 << bits - 1))
 
         def groups(rows: slice) -> np.ndarray:
             points = None if zeros is None else _zero_points(zeros, rows, bits, block_rows)
@@ -95,7 +86,7 @@ class CompressedTensors(Scheme):
             (target == "Linear", target != module, number)
             for number, group in enumerate(groups)
             for target in group.items("targets")
-            if group.section("weights") and (target == "Linear" or _names(target, module))
+            if group.section("weights") and (target == "Linear" or _targets(target, module))
         ]
         if not ranked:
             return None
@@ -104,7 +95,7 @@ class CompressedTensors(Scheme):
         return Config(group.section("weights"))
 
 
-def _names(target: str, module: str) -> bool:
+def _targets(target: str, module: str) -> bool:
     return matches(target[3:], module) if target.startswith("re:") else target == module
 
 

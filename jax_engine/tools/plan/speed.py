@@ -36,10 +36,10 @@ def find_limits(config: EngineConfig, target: Target) -> SpeedLimits:
         moe = stack.specs[0].moe
         chosen = moe.top_k / moe.num_experts if moe else 1
         for param in jax.tree.leaves(stack):
-            used.append((param, chosen if param.entries > len(stack.numbers) else 1))
+            used.append((param, chosen if param.stack_size > len(stack.numbers) else 1))
     matrices = [(each, part) for each, part in used if isinstance(each, MatrixSpec)]
     read = sum(part * each.device_bytes for each, part in matrices)
-    multiplied = sum(part * each.entries * each.outputs * each.inputs for each, part in matrices)
+    multiplied = sum(part * each.stack_size * each.outputs * each.inputs for each, part in matrices)
     return SpeedLimits(
         one_request=bandwidth / read,
         any_batch=flops / (2 * multiplied),
