@@ -105,7 +105,7 @@ def _build(
     config, spec = resolve(checkpoint), checkpoint.spec
     faults = self_check.find_faults(config, mesh.local_devices[0])
     if group is not None:
-        faults = {option: why for own in group.share(faults) for option, why in own.items()}
+        faults = {option: why for own in group.all_gather(faults) for option, why in own.items()}
     if faults:
         options = self_check.without_faulty_kernels(options, faults)
         config = resolve(checkpoint, config.hardware)
@@ -125,7 +125,7 @@ def _build(
         runner = _load(config, mesh, contents, text_side, relay, show=source.shows_progress)
     weights, member = WeightManager(source, options, runner), None
     if group is not None:
-        group.share(None)  # Every rank has loaded.
+        group.all_gather(None)  # Every rank has loaded.
         member = (Leader if group.is_leader else Follower)(group, runner)
     # An encoder's keys depend on the tokens after them, so no prefix can be reused.
     caching = options.enable_prefix_caching and spec.is_causal

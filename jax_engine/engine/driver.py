@@ -57,10 +57,10 @@ class Driver:
             with self._entrance, self.turn() as engine:
                 engine.check_ready()
                 for request in requests:
-                    engine.add(request, call.hear)
+                    engine.add(request, call.record)
             while call.open_requests:
                 with self.turn() as engine:
-                    if not call.has_news:  # Another caller's step may have served this one too.
+                    if not call.has_updates:  # Another caller's step may have served this one too.
                         engine.step()
                     progress = call.collect()
                 yield progress

@@ -153,7 +153,7 @@ class EngineThread:
 
     def _add(self, subscription: Subscription, sequences: int) -> None:
         def listener(request: Request[Any], completion: SequenceOutput) -> None:
-            subscription.call.hear(request, completion)
+            subscription.call.record(request, completion)
             self._changed[subscription] = None
 
         try:

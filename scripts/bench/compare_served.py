@@ -12,7 +12,7 @@ import sys
 from local_server import local_server
 
 from jax_engine import LLM
-from jax_engine.serving.bench.measure import time_jobs
+from jax_engine.serving.bench.measure import time_requests
 from jax_engine.serving.bench.workloads import WORKLOADS
 
 RUNS = 3
@@ -31,7 +31,7 @@ def main() -> None:
         llm.warmup()
         for _ in range(RUNS):
             jobs = WORKLOADS["batch"](rng, llm.info.vocab_size)
-            rows["offline"].append({"seconds": time_jobs(llm, jobs)})
+            rows["offline"].append({"seconds": time_requests(llm, jobs)})
             for scheme, port in (("grpc", server.grpc_port), ("http", server.http_port)):
                 rows[scheme].append(bench(model, f"{scheme}://127.0.0.1:{port}"))
     offline = statistics.median(run["seconds"] for run in rows["offline"])

@@ -154,7 +154,7 @@ def test_a_followers_failure_reaches_the_other_followers():
     def work(group, rank):
         if rank == 2:
             group.fail("rank 2 is out of memory")
-        group.share(None)
+        group.all_gather(None)
 
     assert on_ranks(work) == ["rank 2 is out of memory"] * 3
 
@@ -198,7 +198,7 @@ def gathering(secret=b"", size=2):
 
     def run(ranks):
         sizes, secrets = [size] * len(ranks), [secret] * len(ranks)
-        return on_ranks(Group.share, ranks, sizes, address=address, secrets=secrets)
+        return on_ranks(Group.all_gather, ranks, sizes, address=address, secrets=secrets)
 
     with ThreadPoolExecutor(1) as thread:
         leader = thread.submit(run, [0])
@@ -343,5 +343,5 @@ def test_a_members_bad_frame_ends_the_group_with_its_cause(sender, data, cause):
 
 def test_a_large_message_comes_whole():
     values = np.arange(5_000_000)  # Read in three pieces.
-    for _, shared in on_ranks(lambda group, _: group.share(values), (0, 1), (2, 2)):
+    for _, shared in on_ranks(lambda group, _: group.all_gather(values), (0, 1), (2, 2)):
         np.testing.assert_array_equal(shared, values)

@@ -112,7 +112,7 @@ class Rig:
             completion.constraints = Constraints(
                 min_tokens=0, ending_ids=[], bad_words={}, matcher=late
             )
-        self.engine.add(generation, Call([generation], stream=True).hear)
+        self.engine.add(generation, Call([generation], stream=True).record)
         self.open.append(generation)
         return generation
 

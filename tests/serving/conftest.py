@@ -31,4 +31,4 @@ def _plain_server(engine):
 def served(engine, _plain_server):
     """A server with the default options. A test must leave no request open, and no page held."""
     yield _plain_server
-    eventually(lambda: not (_plain_server.service.tickets or engine.stats.used_pages))
+    eventually(lambda: not (_plain_server.service.handles or engine.stats.used_pages))

@@ -88,7 +88,7 @@ def test_a_client_that_stalls_loses_its_place(engine):
             eventually(
                 lambda: served.metric("jax_engine:request_errors_total", status="408") == count
             )
-            eventually(lambda: not served.service.tickets)
+            eventually(lambda: not served.service.handles)
 
         for count, stream in enumerate((True, False), start=1):
             with raw_post(served, {"prompt": [5] * 250, "stream": stream, **heavy}):
@@ -138,7 +138,7 @@ def test_limits(engine):
             with failing("RESOURCE_EXHAUSTED", "the queue is full"):
                 list(served.client.generate("a"))
             assert served.fetch("/health")[0] == served.fetch("/v1/models")[0] == 200
-        eventually(lambda: not served.service.tickets)
+        eventually(lambda: not served.service.handles)
         assert len(served.post("/v1/completions", prompt="a", n=6)["choices"]) == 6
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from jax_engine.client import messages
-from jax_engine.serving.chat.reasoning import REASONING_PARSERS, Thinking, ThoughtReader
-from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS, CallReader
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS, ReasoningParser, Thinking
+from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS, ToolParser
 from tests.serving.harness import generate_request, serving
 from tests.support.fuzzing import fuzz
 from tests.support.helpers import seeded
@@ -27,7 +27,7 @@ def tagged(text):
 
 
 def read_calls(parser, pieces, parallel=True):
-    reader = CallReader(TOOL_CALL_PARSERS[parser], {"f", "g"}, parallel=parallel)
+    reader = ToolParser(TOOL_CALL_PARSERS[parser], {"f", "g"}, parallel=parallel)
     content, calls = "", []
     for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
         text, found = reader.push(piece, final=final)
@@ -42,7 +42,7 @@ def read_calls(parser, pieces, parallel=True):
 
 
 def read_thought(thinking, pieces):
-    reader = ThoughtReader(THINK, thinking)
+    reader = ReasoningParser(THINK, thinking)
     parts = [*(reader.push(piece, final=False) for piece in pieces), reader.push("", final=True)]
     return tuple(map("".join, zip(*parts, strict=True)))
 
@@ -78,7 +78,7 @@ def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
 
 
 def test_arguments_come_before_the_call_ends():
-    reader = CallReader(TOOL_CALL_PARSERS["hermes"], (), parallel=True)
+    reader = ToolParser(TOOL_CALL_PARSERS["hermes"], (), parallel=True)
     _, [first] = reader.push('<tool_call>{"name": "f", "arguments": {"text": "lo', final=False)
     _, [more] = reader.push("ng", final=False)
     assert (first.name, first.arguments, more.arguments) == ("f", '{"text": "lo', "ng")

@@ -78,7 +78,7 @@ def test_large_requests_share_a_budget_of_bytes(engine):
         for _ in range(16):
             address = "127.0.0.1", served.ports["http"]
             stack.enter_context(socket.create_connection(address)).sendall(start)
-        eventually(lambda: sum(each.size for each in [*served.service.tickets]) == 16 * 99_000)
+        eventually(lambda: sum(each.size for each in [*served.service.handles]) == 16 * 99_000)
         assert served.refusal("/tokenize", {"prompt": " " * 70_000})[0] == 429
         assert served.post("/tokenize", prompt="a")["count"] == 2
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from jax_engine import LLM
-from jax_engine.serving.bench.measure import time_jobs
+from jax_engine.serving.bench.measure import time_requests
 from jax_engine.serving.bench.workloads import GREEDY, BenchRequest, uniform
 from jax_engine.serving.cli import flags
 from tpu_tests.speed.workloads import RUNS, WORKLOADS
@@ -47,16 +47,16 @@ def measure(llm, workload):
     params = GREEDY if workload.top_p is None else {"temperature": 1, "top_p": workload.top_p}
     draw = uniform(workload.requests, workload.context, 1, params)
     if workload.is_prompt:
-        times = [time_jobs(llm, draw(rng, vocab)) for _ in range(1 + RUNS)]
-        kernels = profile(lambda: time_jobs(llm, draw(rng, vocab)))
+        times = [time_requests(llm, draw(rng, vocab)) for _ in range(1 + RUNS)]
+        kernels = profile(lambda: time_requests(llm, draw(rng, vocab)))
         return {"step_seconds": statistics.median(times[1:]), "kernels": kernels}
 
     # Once the prompts are in the prefix cache, the two calls differ only by the decodes.
     short = draw(rng, vocab)
     long = [BenchRequest(job.prompt, job.params | {"max_tokens": 1 + DECODES}) for job in short]
-    times = [time_jobs(llm, long) - time_jobs(llm, short) for _ in range(2 + RUNS)]
-    kernels = profile(lambda: time_jobs(llm, long))
-    kernels.subtract(profile(lambda: time_jobs(llm, short)))
+    times = [time_requests(llm, long) - time_requests(llm, short) for _ in range(2 + RUNS)]
+    kernels = profile(lambda: time_requests(llm, long))
+    kernels.subtract(profile(lambda: time_requests(llm, short)))
     return {
         "step_seconds": statistics.median(times[2:]) / DECODES,
         "kernels": {name: seconds / DECODES for name, seconds in (+kernels).items()},
