@@ -22,6 +22,7 @@ from jax_engine.outputs import (
 )
 from jax_engine.pooling_params import PoolerConfig, PoolingParams
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
+from jax_engine.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jax_engine.api.async_llm import AsyncLLM
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from jax_engine.tools.doctor import doctor
     from jax_engine.tools.plan.report import plan
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",

@@ -1,5 +1,5 @@
 import sys
 
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 
 sys.exit(main())

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-import jax_engine
 from jax_engine.config.engine_config import EngineConfig
 from jax_engine.distributed.group import Group
 from jax_engine.errors import InvalidInputError
@@ -19,6 +18,7 @@ from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.options import EngineOptions
 from jax_engine.platforms import plugins
 from jax_engine.platforms.hardware import Hardware
+from jax_engine.version import __version__
 
 # These may differ, as may the model's path. What the files hold is compared in their place.
 _PER_HOST_OPTIONS = (
@@ -33,7 +33,7 @@ _SAMPLED_ROWS = 4
 
 def agree_on_options(group: Group, options: EngineOptions) -> None:
     versions = {name: plugins.version_of(name) for name in _COMPILERS}
-    versions["jax-engine"] = jax_engine.__version__
+    versions["jax-engine"] = __version__
     _agree(group, {f"the version of {name}": version for name, version in versions.items()})
     for variable in _COMPILER_FLAGS:
         flags = (each.partition("=") for each in os.getenv(variable, "").split())

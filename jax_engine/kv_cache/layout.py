@@ -14,7 +14,7 @@ from jax_engine.kv_cache.config import KVCacheGroup
 if TYPE_CHECKING:
     import jax
 
-_MOST_PADDING = 0.05
+_MOST_PADDING = 0.06  # Of each group's layers.
 
 
 @dataclass(frozen=True)
@@ -97,5 +97,5 @@ def _layers_per_page(group_sizes: list[int]) -> int:
     return max(
         depth
         for depth in range(1, max(group_sizes) + 1)
-        if sum(-size % depth for size in group_sizes) <= _MOST_PADDING * sum(group_sizes)
+        if all(-size % depth <= _MOST_PADDING * size for size in group_sizes)
     )

@@ -23,7 +23,6 @@ import ml_dtypes
 import numpy as np
 from jax.experimental import serialize_executable
 
-import jax_engine
 from jax_engine.console import logger, notice
 from jax_engine.errors import first_line
 
@@ -84,7 +83,7 @@ def _digest(*facts: object) -> str:
 
 def _digest_source() -> str:
     """Of the whole package, because a trace may take a constant or a function from any part."""
-    root, digests = Path(jax_engine.__path__[0]), {}
+    root, digests = Path(__file__).parents[1], {}
     for folder, _, names in os.walk(root, followlinks=True):  # In a clone, some parts are links.
         for path in (Path(folder, name) for name in names if name.endswith(_SOURCE_SUFFIXES)):
             if path.is_file():  # An editor's lock is a link to nothing.

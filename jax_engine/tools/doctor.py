@@ -9,7 +9,6 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax_engine
 from jax_engine.errors import OutOfMemoryError, first_line
 from jax_engine.options import EngineOptions
 from jax_engine.platforms import plugins
@@ -17,6 +16,7 @@ from jax_engine.platforms.machine import Machine
 from jax_engine.platforms.plugins import Fault
 from jax_engine.utils import checks
 from jax_engine.utils.display import Shown
+from jax_engine.version import __version__
 
 _PACKAGES = (
     *("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "numpy"),
@@ -91,7 +91,7 @@ def doctor(model: str | os.PathLike[str] | None = None, **options: Any) -> Diagn
 
 
 def _versions() -> dict[str, str]:
-    versions = {"jax-engine": jax_engine.__version__}
+    versions = {"jax-engine": __version__}
     versions["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     return versions | {name: found for name in _PACKAGES if (found := plugins.version_of(name))}
 

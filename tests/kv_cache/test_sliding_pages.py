@@ -19,7 +19,7 @@ from tests.support.helpers import (
 from tests.support.internals import engine_config_of, kv_caches_of, scheduler_of
 
 [STEM] = random_prompts(90, vocab_size=100)
-PROMPTS = [{"prompt_token_ids": [*STEM["prompt_token_ids"][:size], 7]} for size in (90, 50, 3, 70)]
+PROMPTS = [{"prompt_token_ids": [*STEM["prompt_token_ids"][:size], 7]} for size in (90, 50, 70, 3)]
 PARAMS = greedy(36, logprobs=0)
 # In the first, all layers share a pool. The second has two sizes of head, and layers that read
 # other layers' keys. The third has no layer that keeps everything.

@@ -14,7 +14,7 @@ import pytest
 
 from jax_engine import LLM, EngineOptions, ModelError
 from jax_engine.loaders.containers import pytorch
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from tests.support.helpers import first_output, greedy, refused, small_llm
 from tests.support.internals import weights_of
 from tests.support.pytorch_files import as_shards, state_of

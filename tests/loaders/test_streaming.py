@@ -11,7 +11,7 @@ from tests.support.big_checkpoints import measure_load, write_checkpoint
 from tests.support.quantized import FOLDER
 
 LOAD_ON_TWO_HOSTS = """
-import json, sys
+import itertools, json, sys
 import jax
 jax.config.update("jax_num_cpu_devices", 1)
 address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -26,11 +26,13 @@ from jax_engine.loaders.containers import safetensors
 from jax_engine.loaders.placement.placer import Placer, reading_threads
 from jax_engine.platforms.hardware import Hardware
 
-reads, plain_read = [], safetensors._read
-def read(path, offset, shape, dtype, index):
-    reads.append([offset, shape, [[part.start, part.stop] for part in index]])
-    return plain_read(path, offset, shape, dtype, index)
-safetensors._read = read
+reads, plain_tensor = [], safetensors.Tensor
+def tensor(shape, dtype, path, read, numbers=itertools.count()):
+    def record(index, number=next(numbers)):
+        reads.append([number, shape, [[part.start, part.stop] for part in index]])
+        return read(index)
+    return plain_tensor(shape, dtype, path, record)
+safetensors.Tensor = tensor
 
 options = EngineOptions(tensor_parallel_size=2, kv_cache_memory_bytes=2**20)
 source = ModelSource(folder, options)

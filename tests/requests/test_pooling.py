@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_engine import LLM, PoolerConfig, PoolingParams
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from tests.support.helpers import (
     assert_no_page_is_held,
     poison_device_memory,

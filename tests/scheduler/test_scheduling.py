@@ -396,7 +396,7 @@ def test_sliding_groups_have_prefix_hits_and_survive_preemption(groups):
     rig.drain()
     requests = [rig.add([1] * 8 + [token], max_tokens=15) for token in (1, 2, 3)]
     rig.drain()
-    assert result_of(requests[0]).num_cached_tokens == 8
+    assert requests[0].completions[0].seq.num_cached_tokens == 8
     assert rig.scheduler.num_preemptions
     for request in requests:
         assert_right(request)

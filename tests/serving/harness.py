@@ -144,7 +144,7 @@ class Command:
     """`jax-engine serve`, in a process of its own."""
 
     def __init__(self, log, model, *flags, prelude="", **variables):
-        program = f"{prelude}\nimport sys, jax_engine.serving.cli.main as cli; sys.exit(cli.main())"
+        program = f"{prelude}\nimport sys, jax_engine.serving.cli as cli; sys.exit(cli.main())"
         self._log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(

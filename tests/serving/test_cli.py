@@ -9,7 +9,7 @@ import pytest
 
 from jax_engine import EngineOptions
 from jax_engine.serving.bench.workloads import WORKLOADS
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from tests.support.helpers import first_output, greedy
 
 GREEDY = ["--temperature", "0", "--max_tokens=6", "--ignore-eos"]
@@ -75,7 +75,7 @@ def test_every_option_is_a_flag(run):
 def test_help_does_not_import_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jax_engine", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
-    assert "jax_engine.serving.cli.main" in imports
+    assert "jax_engine.serving.cli" in imports
     assert not {"jax", "transformers"} & set(imports)
 
 

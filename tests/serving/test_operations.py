@@ -20,7 +20,7 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from jax_engine import AsyncLLM, EngineDeadError, InvalidInputError, JaxEngineError
 from jax_engine.client import Client
 from jax_engine.serving import lifecycle
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.grpc import inference, vllm_engine
 from tests.serving.harness import failing, generate_request, paced, serving

@@ -7,10 +7,10 @@ import re
 import pytest
 
 from jax_engine import AsyncLLM, EngineOptions, SamplingParams, convert
+from jax_engine.serving.cli import main
 from jax_engine.serving.cli.files.model_digest import model_digest
 from jax_engine.serving.cli.files.prompts import Line, parse, read_lines
 from jax_engine.serving.cli.files.results import ResultFile
-from jax_engine.serving.cli.main import main
 from tests.support.helpers import first_output, greedy, refused
 from tests.support.tiny_models import edit_tensors, write_model
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jax_engine
-from jax_engine.serving.cli.main import parse
+from jax_engine.serving.cli import parse
 from tests.support import surface
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/released").iterdir())

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import jax_engine
 from jax_engine import LLM, JaxEngineError, ModelError
 from jax_engine.loaders import conversion
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from tests.support import quantized
 from tests.support.helpers import first_output, refused, seeded, small_llm
 from tests.support.internals import weights_of

@@ -15,7 +15,7 @@ from jax_engine.pallas_kernels.cpu import library
 from jax_engine.platforms import plugins
 from jax_engine.platforms.machine import Machine
 from jax_engine.runner import self_check
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from jax_engine.tools import doctor as diagnosis
 from tests.support.helpers import small_llm
 
@@ -181,7 +181,7 @@ def test_the_cpu_library_was_not_built(monkeypatch):
 
 @pytest.mark.usefixtures("machine")
 def test_a_kernel_that_fails_its_check(monkeypatch):
-    monkeypatch.setattr(self_check, "find_faults", lambda _: {"attention_backend": "it is off"})
+    monkeypatch.setattr(self_check, "find_faults", lambda *_: {"attention_backend": "it is off"})
     report = doctor()
     assert report.faults[0].problem.endswith("attention kernel failed its check: it is off")
     assert report.kernels["attention"].startswith("xla")

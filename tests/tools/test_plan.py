@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jax_engine
-from jax_engine.serving.cli.main import main
+from jax_engine.serving.cli import main
 from jax_engine.tools.plan.targets import find_target
 from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
