@@ -19,8 +19,8 @@ from tests.support.helpers import (
 from tests.support.internals import engine_config_of, kv_caches_of, scheduler_of
 
 [STEM] = random_prompts(90, vocab_size=100)
-PROMPTS = [{"prompt_token_ids": [*STEM["prompt_token_ids"][:size], 7]} for size in (90, 50, 70, 3)]
-PARAMS = greedy(36, logprobs=0)
+PROMPTS = [{"prompt_token_ids": [*STEM["prompt_token_ids"][:size], 7]} for size in (90, 40, 70, 3)]
+PARAMS = greedy(None, logprobs=0)  # Each grows to the full length.
 # In the first, all layers share a pool. The second has two sizes of head, and layers that read
 # other layers' keys. The third has no layer that keeps everything.
 GEMMA_3, GEMMA_4, MISTRAL = "gemma 3", "gemma 4, shared keys", "mistral"
@@ -65,7 +65,8 @@ def test_outputs_are_those_of_a_cache_that_keeps_everything(folder_of, case, opt
         )
         poison_device_memory(llm)
         assert_same_outputs(generate(llm, PROMPTS, PARAMS), expected)
-        assert scheduler_of(llm).num_preemptions > 0
+        # Only layers that keep everything need ever more pages.
+        assert scheduler_of(llm).num_preemptions > 0 or case == MISTRAL
 
         generate(llm, PROMPTS[0], greedy(1))
         [again] = generate(llm, PROMPTS[0], PARAMS)

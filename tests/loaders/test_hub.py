@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from jax_engine import LLM, ModelError
 from jax_engine.loaders.hub import model_files
 from tests.support import fake_hub
-from tests.support.helpers import first_output, greedy, refused
+from tests.support.helpers import SMALL_LIMITS, first_output, greedy, refused
 from tests.support.pytorch_files import as_shards, state_of
 from tests.support.tiny_models import CONFIG, write_model
 
@@ -28,6 +28,7 @@ def run_generate(address, home, *words):
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     command = [sys.executable, "-m", "jax_engine", "generate", *words]
+    command += [f"--{name}={value}" for name, value in SMALL_LIMITS.items()]
     return subprocess.run(command, env=environment, capture_output=True, timeout=200)
 
 

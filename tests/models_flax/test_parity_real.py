@@ -14,12 +14,7 @@ from tests.support.helpers import (
 )
 from tests.support.internals import scheduler_of
 
-pytestmark = [
-    pytest.mark.oracle,
-    pytest.mark.hub,
-    pytest.mark.xdist_group("real model"),
-    pytest.mark.usefixtures("default_compiler"),
-]
+pytestmark = [pytest.mark.oracle, pytest.mark.hub, pytest.mark.xdist_group("real model")]
 
 STEM = (
     "The lighthouse stood on a spit of rock at the mouth of the river. Every evening the keeper "
@@ -61,7 +56,9 @@ def expected(network, prompts):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_float32_matches_transformers(prompts, expected, setting):
+def test_float32_matches_transformers(prompts, expected, setting, request):
+    if setting == "defaults":
+        request.getfixturevalue("default_compiler")
     with LLM(REAL_MODEL, dtype="float32", **SETTINGS[setting]) as llm:
         results = generate(llm, TEXTS, greedy(32, prompt_logprobs=0))
         preemptions = scheduler_of(llm).num_preemptions
@@ -78,6 +75,7 @@ def test_float32_matches_transformers(prompts, expected, setting):
     assert from_cache[1].num_cached_tokens == (16 if is_crowded else 32)
 
 
+@pytest.mark.usefixtures("default_compiler")
 def test_bfloat16_is_as_close_to_float32_as_transformers_is(prompts, expected):
     rounded = oracle.load(REAL_MODEL, "bfloat16")
     theirs = abs(

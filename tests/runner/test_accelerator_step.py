@@ -65,14 +65,15 @@ def test_a_dense_model_generates_the_same_tokens_on_the_cuda_kernels(llm, tiny_m
 @pytest.mark.parametrize("name", ["awq", "gptq-experts-desc-act"])
 def test_so_do_4_bit_weights_and_experts(name, request):
     (ids, logits), folder = quantized.expected_of(name), quantized.FOLDER / name
-    prompt = {"prompt_token_ids": ids[:8].tolist()}
+    prompt, params = {"prompt_token_ids": ids[:8].tolist()}, greedy(3, prompt_logprobs=-1)
     with quantized.logits_llm(folder) as usual:
-        expected = generate(usual, prompt, greedy(3))
+        expected = generate(usual, prompt, params)
     request.getfixturevalue("cuda_kernels")
     with quantized.logits_llm(folder) as llm:
         assert llm.info.matmul_kernel == "cuda"
-        assert_same_outputs(generate(llm, prompt, greedy(3)), expected)
-        np.testing.assert_allclose(quantized.logits_of(llm, ids[:7]), logits[:7], atol=1e-4, rtol=0)
+        [result] = generate(llm, prompt, params)
+    assert_same_outputs([result], expected)
+    np.testing.assert_allclose(quantized.logits_in(result), logits[:7], atol=1e-4, rtol=0)
 
 
 @pytest.mark.usefixtures("cuda_kernels")

@@ -4,13 +4,22 @@ import jax
 import pytest
 
 from jax_engine.pallas_kernels.cpu import library
+from jax_engine.platforms.platform import CPU
 from jax_engine.tools.plan.compile import analyze
 from tests.support.compiling import assert_nothing_big_is_copied, compiler_for, lower_for_rows
 from tests.support.configs import LLAMA_8B
+from tests.support.environment import XLA_OPTIONS
 
-pytestmark = [pytest.mark.both_versions, pytest.mark.usefixtures("default_compiler")]
+pytestmark = pytest.mark.both_versions
 
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
+
+
+@pytest.fixture(autouse=True)
+def _default_fusion(monkeypatch):
+    """Buffers follow from how XLA fuses, and not from how well LLVM optimizes."""
+    if (option := "xla_cpu_use_fusion_emitters") in XLA_OPTIONS:
+        monkeypatch.setitem(CPU.compiler_options, option, True)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -55,6 +56,15 @@ FAULTS = {
 }
 
 
+@pytest.fixture
+def _fresh_traces():
+    """JAX takes a kernel with a planted fault to be equal to one without."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("_fresh_traces")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_is_replaced_unless_it_was_named(
     llm, tiny_model, monkeypatch, caplog, fault

@@ -1,5 +1,6 @@
 """The one table of cases for the cutoff kernels: rows of logits, each under every setting."""
 
+import functools
 import itertools
 
 import jax
@@ -24,18 +25,21 @@ SUM_ERROR = 2e-6
 
 
 def check(kernel, case):
-    row = CASES[case](np.random.default_rng(0)).astype(np.float32)
+    row, bounds = _row_and_bounds(case)
     min_p, top_k, top_p = zip(*SETTINGS, strict=True)
     logits = np.tile(row, (len(SETTINGS), 1))
     floors = jax.jit(kernel)(logits, np.float32(min_p), np.int32(top_k), np.float32(top_p))
-    for floor, (min_p, top_k, top_p) in zip(np.asarray(floors), SETTINGS, strict=True):
-        slack = SUM_ERROR * (top_p < 1)
-        fewest, most = (
-            (kept_tokens(row, min_p, top_k, top_p + error) & np.isfinite(row)).sum()
-            for error in (-slack, slack)
-        )
-        assert 1 <= fewest <= ((row >= floor) & np.isfinite(row)).sum() <= most, (
-            min_p,
-            top_k,
-            top_p,
-        )
+    for floor, setting, (fewest, most) in zip(np.asarray(floors), SETTINGS, bounds, strict=True):
+        assert 1 <= fewest <= ((row >= floor) & np.isfinite(row)).sum() <= most, setting
+
+
+@functools.cache
+def _row_and_bounds(case):
+    """For each setting, the fewest and the most tokens that may be kept."""
+    row = CASES[case](np.random.default_rng(0)).astype(np.float32)
+
+    def count(min_p, top_k, top_p, error):
+        kept = kept_tokens(row, min_p, top_k, top_p + error * (top_p < 1))
+        return (kept & np.isfinite(row)).sum()
+
+    return row, [(count(*each, -SUM_ERROR), count(*each, SUM_ERROR)) for each in SETTINGS]

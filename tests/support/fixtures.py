@@ -38,7 +38,7 @@ def llm(_shared_llm):
     assert_no_page_is_held(_shared_llm)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def default_compiler():
     """XLA as users have it, for engines and for new processes."""
     from jax_engine.platforms.platform import CPU

@@ -33,6 +33,10 @@ def logits_of(llm, ids):
     """[positions, vocab]. The last id is only a target, so no step needs the sampler's scores."""
     prompt = {"prompt_token_ids": [*map(int, ids), 0]}
     [result] = generate(llm, prompt, greedy(1, prompt_logprobs=-1))
+    return logits_in(result)
+
+
+def logits_in(result):
     return np.array([[e[token].logprob for token in sorted(e)] for e in result.prompt_logprobs[1:]])
 
 

@@ -1,6 +1,7 @@
 """Seeded chi-square tests of what the sampler draws, with proof that they can fail."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -33,17 +34,24 @@ SETTINGS = {
 }
 
 
+@functools.cache
+def keys(vary):
+    seeds = ((i * (vary == "seed"), i * (vary == "index")) for i in range(DRAWS))
+    return np.transpose([noise_key(*each) for each in seeds])
+
+
 @pytest.fixture(scope="module")
 def draw(_shared_llm):
     """Draws from LOGITS with the engine's own sampler, varying one part of the noise's key."""
-    sample = jax.jit(engine_config_of(_shared_llm).programs.sample.sampler.sample)
+    sampler = engine_config_of(_shared_llm).programs.sample.sampler
+    # With this many draws, running costs more than compiling.
+    sample = jax.jit(sampler.sample, compiler_options={"xla_backend_optimization_level": 3})
 
     def draw(params, vary="seed"):
         rows = row_views(np.zeros((len(SamplingMetadata._fields), DRAWS), np.int32))
         for name in ("temperature", "top_k", "top_p", "min_p"):
             getattr(rows, name)[:] = getattr(params, name)
-        keys = [noise_key(i * (vary == "seed"), i * (vary == "index")) for i in range(DRAWS)]
-        rows.key_high[:], rows.key_low[:] = np.transpose(keys)
+        rows.key_high[:], rows.key_low[:] = keys(vary)
         rows.positions[:] = np.arange(DRAWS) * (vary == "position")
         masks = np.zeros((2, DRAWS, -(-VOCAB // 32)), np.uint32)
         tables = np.zeros((1, VOCAB), np.int32), np.zeros((1, VOCAB), np.float32)
