@@ -99,19 +99,19 @@ class EngineCore:
             self._deliver(step)
 
     def _masks(self, output: SchedulerOutput) -> dict[int, TokenMask]:
-        parts = {
+        rows = {
             row: owner.completion
             for row, chunk in enumerate(output.sampling)
-            if (owner := self._owners.get(chunk.seq))
+            if (owner := self._owners.get(chunk.seq)) and owner.completion.constraints
         }
-        pending = {row: late for row, part in parts.items() if (late := part.pending_mask())}
+        pending = {row: late for row, each in rows.items() if (late := each.pending_mask())}
         if pending:
             futures.wait([mask.done for mask in pending.values() if not mask.is_slow], MASK_SECONDS)
         for row, (done, _) in pending.items():
             if not done.done():
                 self._pause(output.sampling[row], done)
-                del parts[row]
-        return {row: mask for row, part in parts.items() if (mask := part.mask())}
+                del rows[row]
+        return {row: mask for row, each in rows.items() if (mask := each.mask())}
 
     def _pause(self, chunk: Chunk, mask: futures.Future[None]) -> None:
         """Its row is drawn with no mask, and that token is thrown away."""

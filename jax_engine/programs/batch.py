@@ -65,7 +65,8 @@ class BatchFormat:
         views += tables, fields, self.cache.blocks_for(self.cache.max_model_len)
         return Batch(*views)
 
-    def pack(self, output: SchedulerOutput) -> np.ndarray:
+    def pack(self, output: SchedulerOutput) -> tuple[np.ndarray, Batch[np.ndarray]]:
+        """The buffer, and its views."""
         words = np.zeros(self.num_words, np.int32)
         batch, count = self.unpack(words), len(output.chunks)
         seqs, slots, starts, ends, samples, _, drafts = zip(*output.chunks, strict=True)
@@ -92,7 +93,7 @@ class BatchFormat:
                 values[start:stop] = field.fill(chunk)
         batch.num_rows[...] = len(output.sampling)
         fill_rows(batch.rows, output.sampling, (stops - 1 - num_drafts).compress(samples))
-        return words
+        return words, batch
 
     def pack_drafts(self, earlier: np.ndarray, output: SchedulerOutput) -> np.ndarray:
         """The batch `earlier`, with rows for the chunks of `output`, which lie among its drafts."""

@@ -54,8 +54,7 @@ class DeviceStep:
 
     def __init__(self, runner: Dispatcher, programs: ProgramSet, output: SchedulerOutput) -> None:
         self.output, self._runner = output, runner
-        self._words = runner.format.pack(output)
-        batch = runner.format.unpack(self._words)
+        self._words, batch = runner.format.pack(output)
         num_tokens = int(batch.query_starts[len(output.chunks)])
         self._faults = runner.run(programs.forward.key(num_tokens), batch=self._words)
         head = programs.token_head.key()

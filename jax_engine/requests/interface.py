@@ -26,6 +26,10 @@ class SequenceOutput(Protocol):
     seq: Sequence
     finish_reason: str | None
 
+    @property
+    def constraints(self) -> object:
+        """None if it never needs a mask."""
+
     def pending_mask(self) -> PendingMask | None: ...
 
     def mask(self) -> TokenMask | None: ...

@@ -52,7 +52,7 @@ class FakeStep:
         self.output, self.runner, self.is_follower = output, runner, False
         assert sum(len(c.positions) for c in output.chunks) <= runner.cache.max_num_batched_tokens
         assert len({chunk.slot for chunk in output.chunks}) == len(output.chunks)
-        self.words = runner.format.pack(output)
+        self.words, _ = runner.format.pack(output)
         self.batch = batch = runner.format.unpack(self.words)
         # As on a device, all of a step's tokens are stored before any is read.
         tokens = range(batch.query_starts[batch.num_seqs])

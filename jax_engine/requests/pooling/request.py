@@ -47,6 +47,7 @@ class PoolingRequest:
     kept: list[int] | slice | None
 
     finish_reason: str | None = None
+    constraints: None = None
     _rows: list[np.ndarray] = field(default_factory=list)
     _error: str | None = None
 
