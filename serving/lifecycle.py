@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _HEALTH_SECONDS = 0.05
+_TRIM_SECONDS = 10
 # For the open requests to hear why they failed, and for a probe to see it.
 _LAST_WORDS_SECONDS = 1
 _LEADERS_EXIT_SECONDS = 10
@@ -66,7 +68,7 @@ class Server(BaseServer):
         service, health = self._service, self._health
         async with self._listening(http=rest.listen(service), grpc=rpc.listen(service, health)):
             try:
-                await _first_of(self._serve(), self._drain())
+                await _first_of(self._serve(), self._drain(), _trim_heap())
             except Exception as error:
                 service.why_not_ready = str(error)
                 await health.set(is_ready=False, is_alive=False)
@@ -142,6 +144,15 @@ class FollowerServer(BaseServer):
             timeout = self._options.drain_timeout + _LEADERS_EXIT_SECONDS
             await _first_of(self._hurried.wait(), asyncio.sleep(timeout))
             raise EngineDeadError("this rank was told to stop, and rank 0 did not")
+
+
+async def _trim_heap() -> None:
+    """glibc keeps what a thread has freed, which after a large request is hundreds of MiB."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        if trim is not None:
+            await asyncio.to_thread(trim, 0)
 
 
 async def _first_of(*coroutines: Coroutine[Any, Any, object]) -> None:

@@ -29,11 +29,13 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 CONTEXT, SEQUENCES, QUEUE, CLIENT_TIMEOUT = 1024, 32, 64, 3
 FLAGS = [
+    "--dtype=float32",  # In 16 bits, the size of a batch may change a token.
     *(f"--max-model-len={CONTEXT}", f"--max-num-seqs={SEQUENCES}", f"--max-queue-depth={QUEUE}"),
-    *(f"--client-timeout={CLIENT_TIMEOUT}", f"--kv-cache-memory-bytes={2**26}"),
+    *(f"--client-timeout={CLIENT_TIMEOUT}", f"--kv-cache-memory-bytes={2**27}"),
 ]
 PATIENCE = 600  # For one request.
 MOST_GROWTH = 0.05
+SETTLING_SECONDS = 12  # The server returns freed memory every 10.
 MOST_SLOWDOWN = 3  # Of the bystander's p99 gap between tokens.
 SHARES = {"plain": 66, "cancelled": 20, "malformed": 10, "long": 2, "too long": 1, "stalled": 1}
 EXPECTED = {"malformed": "invalid", "too long": "too large", "cancelled": "left", "stalled": "left"}
@@ -212,12 +214,17 @@ async def send_heavy_requests(clients: Clients, rounds: int) -> list[str]:
                     problems.append(f"{name} got {others}")
             memory.append(await clients.resident_mib())
 
+    # The first grammar of any kind builds llguidance's tables of the vocabulary, which stay.
+    ordinary = {"prompt": "a", "structured_outputs": {"regex": "a+"}}
+    await clients.post("/v1/completions", json.dumps(ordinary).encode())
     print("The bystander alone: ", end="")
     alone, texts = await beside_a_bystander(clients, asyncio.sleep(30))
     memory.append(await clients.resident_mib())
     print("Beside heavy requests: ", end="")
     beside, other_texts = await beside_a_bystander(clients, send_all())
-    print("Resident MiB, before and after each round:", ", ".join(f"{mib:.0f}" for mib in memory))
+    await asyncio.sleep(SETTLING_SECONDS)
+    memory.append(await clients.resident_mib())
+    print("Resident MiB before, after each round, and settled:", *map(round, memory))
     problems += ["the bystander's text changed"] * (other_texts != texts)
     problems += ["the bystander was held up"] * (beside > MOST_SLOWDOWN * alone)
     return problems + ["heavy requests left memory"] * (memory[-1] > (1 + MOST_GROWTH) * memory[0])

@@ -1,7 +1,9 @@
 """Limits, aborts, keys, TLS, metrics, and a server's life and death."""
 
 import contextlib
+import ctypes
 import json
+import platform
 import socket
 import ssl
 import threading
@@ -19,6 +21,7 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from jax_engine import AsyncLLM, EngineDeadError, InvalidInputError, JaxEngineError
 from jax_engine.client import Client
+from jax_engine.platforms.hardware import resident_bytes
 from jax_engine.serving import lifecycle
 from jax_engine.serving.cli import main
 from jax_engine.serving.core.options import ServerOptions
@@ -296,3 +299,21 @@ def test_wrong_options_are_refused(engine, monkeypatch):
     assert (ServerOptions().api_key, ServerOptions().host) == (["theirs"], "127.0.0.1")
     monkeypatch.setenv("JAX_ENGINE_API_KEY", "ours")
     assert ServerOptions().api_key == ["ours"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs it")
+def test_memory_that_was_freed_goes_back_to_the_system(engine, monkeypatch):
+    monkeypatch.setattr(lifecycle, "_TRIM_SECONDS", 0.05)
+    libc, size = ctypes.CDLL(None), 2**16
+    libc.malloc.restype = ctypes.c_void_p
+    with serving(engine):
+        blocks = [ctypes.c_void_p(libc.malloc(size)) for _ in range(2**12)]
+        for block in blocks:
+            ctypes.memset(block, 1, size)
+        full = resident_bytes()
+        survivors = set(range(63, len(blocks), 64))  # They keep the heap from shrinking by itself.
+        for number in set(range(len(blocks))) - survivors:
+            libc.free(blocks[number])
+        eventually(lambda: resident_bytes() < full - 2**27)
+    for number in survivors:
+        libc.free(blocks[number])

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Grammars that no request uses are kept up to these. Build time stands in for memory.
-_KEPT_GRAMMARS, _KEPT_SECONDS = 128, 2.0
+_KEPT_GRAMMARS, _KEPT_SECONDS, _KEPT_SECONDS_EACH = 128, 2.0, 0.4
 # llguidance recurses along a chain of rules, and an overflow would end the process.
 _LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES = 2**26, 4096, 2**32
 _sizing_stacks = threading.Lock()
@@ -122,7 +122,7 @@ class GrammarCompiler:
 
     def _keep(self, grammar: Grammar) -> None:
         with self._lock:
-            if grammar.seconds <= _KEPT_SECONDS:
+            if grammar.seconds <= _KEPT_SECONDS_EACH:
                 self._kept[grammar] = None
             while (
                 len(self._kept) > _KEPT_GRAMMARS
