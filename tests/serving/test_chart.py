@@ -16,7 +16,8 @@ import trustme
 import yaml
 
 import jax_engine
-from jax_engine.serving.cli import flags, main
+from jax_engine.serving import cli
+from jax_engine.serving.cli import flags
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.http.app import _POSTS
 from jax_engine.tools.plan.targets import find_target
@@ -75,7 +76,7 @@ def parse(pod):
     """The options, from the arguments as Kubernetes would pass them."""
     [container] = pod["spec"]["containers"]
     assert not any(re.search(r"\$\(", word.replace("$$", "")) for word in container["args"])
-    arguments = main.parse([word.replace("$$", "$") for word in container["args"]])
+    arguments = cli.parse([word.replace("$$", "$") for word in container["args"]])
     assert arguments.model == "org/model"
     engine = jax_engine.EngineOptions.from_keywords(**flags.engine_options(arguments))
     return engine, flags.server_options(arguments)
