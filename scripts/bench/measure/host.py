@@ -22,9 +22,9 @@ FAULTS, TOKENS = (
 
 
 def fake_program(table, program):
-    def run(weights, state, batch, *inputs):
+    def run(weights, state, *inputs):
         if program.name == "forward":
-            return state, (FAULTS, batch)
+            return state, (FAULTS, None)
         return state, (TOKENS[rng.integers(64)], None)
 
     return run
