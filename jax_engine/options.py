@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from jax_engine.console import notice
@@ -52,8 +52,7 @@ _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
 def _option(default: Any, check: Check[Any], help: str, *, secret: bool = False) -> Any:
-    check = optional(check) if default is None else check
-    return field(default=default, repr=not secret, metadata={"check": check, "help": help})
+    return checks.checked(default, check, secret=secret, help=help)
 
 
 def _dtype(name: str, value: Any) -> str:
@@ -198,9 +197,7 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = option.metadata["check"](option.name, getattr(self, option.name))
-            object.__setattr__(self, option.name, value)
+        checks.check_fields(self)
 
     @property
     def pooling(self) -> PoolerConfig:

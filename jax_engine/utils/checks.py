@@ -112,16 +112,17 @@ def optional(check: Check[T]) -> Check[T | None]:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def checked(default: Any, check: Check[Any]) -> Any:
+def checked(default: Any, check: Check[Any], *, secret: bool = False, **metadata: Any) -> Any:
     """A dataclass field for `check_fields`. If its default is None, it is optional."""
     check = optional(check) if default is None else check
-    return dataclasses.field(default=default, metadata={"check": check})
+    return dataclasses.field(default=default, repr=not secret, metadata={"check": check} | metadata)
 
 
 def check_fields(params: Any) -> None:
+    """Replaces each value with its checked form, even in a frozen dataclass."""
     for field in dataclasses.fields(params):
         if check := field.metadata.get("check"):
-            setattr(params, field.name, check(field.name, getattr(params, field.name)))
+            object.__setattr__(params, field.name, check(field.name, getattr(params, field.name)))
 
 
 def in_vocabulary(name: str, ids: Iterable[int], vocab_size: int) -> None:

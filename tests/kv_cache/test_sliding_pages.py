@@ -27,16 +27,6 @@ GEMMA_3, GEMMA_4, MISTRAL = "gemma 3", "gemma 4, shared keys", "mistral"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    def write(case):
-        folder = tmp_path_factory.mktemp("sliding")
-        families.random_network(families.config_of(case)).save_pretrained(folder)
-        return folder
-
-    return write
-
-
 def engine(folder, **options):
     sizes = {"max_num_batched_tokens": 8, "skip_tokenizer_init": True}
     return small_llm(folder, **sizes | options)
@@ -53,12 +43,12 @@ def engine(folder, **options):
     ],
     ids=str,
 )
-def test_outputs_are_those_of_a_cache_that_keeps_everything(folder_of, case, options):
-    folder = folder_of(case)
-    with engine(folder, disable_hybrid_kv_cache_manager=True, **options) as whole:
+def test_outputs_are_those_of_a_cache_that_keeps_everything(tmp_path, case, options):
+    families.random_network(families.config_of(case)).save_pretrained(tmp_path)
+    with engine(tmp_path, disable_hybrid_kv_cache_manager=True, **options) as whole:
         expected = generate(whole, PROMPTS, PARAMS)
         one_request = engine_config_of(whole).cache.bytes_for(whole.max_model_len)
-    with engine(folder, kv_cache_memory_bytes=int(0.9 * one_request), **options) as llm:
+    with engine(tmp_path, kv_cache_memory_bytes=int(0.9 * one_request), **options) as llm:
         assert llm.max_model_len == whole.max_model_len
         assert sum(a.addressable_shards[0].data.nbytes for a in kv_caches_of(llm)) == (
             llm.memory_plan.kv_pool_bytes
