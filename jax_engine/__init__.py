@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jax_engine.api.async_llm import AsyncLLM
     from jax_engine.api.llm import LLM
     from jax_engine.engine.output_stream import OutputStream
+    from jax_engine.models_flax.plugins import ModelFamily, register_model
     from jax_engine.tools.convert import convert
     from jax_engine.tools.doctor import doctor
     from jax_engine.tools.plan.report import plan
@@ -42,6 +43,7 @@ __all__ = [
     "JaxEngineError",
     "Logprob",
     "ModelError",
+    "ModelFamily",
     "OutOfMemoryError",
     "OutputStream",
     "PoolerConfig",
@@ -57,12 +59,15 @@ __all__ = [
     "convert",
     "doctor",
     "plan",
+    "register_model",
 ]
 # Most of these bring in JAX, which takes seconds that `--help` should not.
 _LAZY = {
     "LLM": "api.llm",
     "AsyncLLM": "api.async_llm",
     "OutputStream": "engine.output_stream",
+    "ModelFamily": "models_flax.plugins",
+    "register_model": "models_flax.plugins",
     "convert": "tools.convert",
     "doctor": "tools.doctor",
     "plan": "tools.plan.report",

@@ -45,6 +45,7 @@ LOADING_OPTIONS = (
 _QUANTIZATIONS = (
     *("int8", "int4", "fp8"),
     *("gptq", "awq", "compressed-tensors", "bitsandbytes", "torchao"),
+    *("modelopt", "modelopt_fp4", "mxfp4"),
 )
 _KERNELS = ("auto", "tpu", "cuda", "cpu", "xla", "tpu_interpret")
 _DEVICE = re.compile(r"[a-z]+(:[0-9]{1,4})?")

@@ -34,6 +34,7 @@ class PoolingParams(_OutputOptions):
     """A request's pooling options. None takes the `PoolerConfig`'s value, or the model's."""
 
     truncate_prompt_tokens: int | None = checked(None, checks.token_limit)
+    prompt_name: str | None = checked(None, checks.nonempty_text)
 
 
 @dataclass(kw_only=True)

@@ -34,7 +34,7 @@ class Checkpoint(ABC):
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix: ...
 
     @abstractmethod
-    def vector(self, name: str, size: int) -> Tensor: ...
+    def vector(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def cache_scale(self, name: str, heads: int) -> Tensor | None:
         return None
@@ -70,9 +70,10 @@ def find_contents(
                 continue
             if isinstance(param, MatrixSpec):
                 contents.matrices[name] = checkpoint.matrix(name, source.shape, source.form)
+            elif isinstance(param, VectorSpec) and param.is_optional:
+                contents.vectors[name] = checkpoint.cache_scale(name, source.shape[0])
             elif isinstance(param, VectorSpec):
-                find = checkpoint.cache_scale if param.is_optional else checkpoint.vector
-                contents.vectors[name] = find(name, source.shape[0])
+                contents.vectors[name] = checkpoint.vector(name, source.stored or source.shape)
     checkpoint.check_all_used()
     return contents
 
@@ -103,12 +104,18 @@ class StoredCheckpoint(Checkpoint):
         shape = stored if is_padded else shape[::-1] if form == "transposed" else shape
         return DenseMatrix(module.take("weight", shape), form == "transposed")
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.tensors.take(name, (size,))
+    def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.tensors.take(name, shape)
 
     def cache_scale(self, name: str, heads: int) -> Tensor | None:
         attention, _, own = name.rpartition(".")
-        spellings = (name, f"{attention}.{own[0]}_proj.output_scale", f"{attention}.kv_scale")
+        projection = f"{attention}.{own[0]}_proj"
+        spellings = (
+            name,
+            f"{projection}.{own}",
+            f"{projection}.output_scale",
+            f"{attention}.kv_scale",
+        )
         found = next(filter(self.tensors.__contains__, spellings), None)
         shapes = (), (1,), (heads,), (heads, 1, 1)
         return None if found is None else self.tensors.take(found, *shapes)

@@ -11,6 +11,7 @@ from jax_engine.loaders.containers.pytorch import MapLocation
 from jax_engine.loaders.containers.weight_files import open_tensors
 from jax_engine.loaders.dummy import DummyCheckpoint
 from jax_engine.loaders.hub.model_files import ModelFiles
+from jax_engine.loaders.latent import split_heads
 from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.naming import locate, unwrap
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
@@ -23,7 +24,7 @@ from jax_engine.models_flax.spec import ModelSpec
 
 # A converted checkpoint's config.json has its format's version under this key.
 FORMAT_KEY = "jax_engine_format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class ModelDescription:
             add_dense_modules(spec.pooler, tensors, modules_files, location)
             spec = locate_pooler(spec, tensors, token_id)
         scheme = read_scheme(self.config, spec, self.quantization)
+        split_heads(spec, tensors, scheme, whole=True)
         return StoredCheckpoint(spec, tensors, scheme, may_hold_more=True)
 
 

@@ -21,10 +21,10 @@ class DummyCheckpoint(Checkpoint):
     def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> "_RandomMatrix":
         return _RandomMatrix(f"{name}.weight", shape[1], self.layout(name))
 
-    def vector(self, name: str, size: int) -> Tensor:
-        is_gain = name.endswith((".weight", "scale", "scalar"))
+    def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        is_gain, size = name.endswith((".weight", "scale", "scalar")), math.prod(shape)
         values = (_noise(name, 0, size) - 0.5) * size**-0.5 + is_gain
-        return Tensor((size,), "float32", Path(), values.__getitem__)
+        return Tensor(shape, "float32", Path(), values.reshape(shape).__getitem__)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _RandomMatrix(Matrix):
         shape = len(codes), ceil_div(columns.stop, size) - columns.start // size
         scale = 0.5 / math.sqrt(self.inputs) / (half if layout.codes.startswith("int") else 1)
         zeros = {"point": np.full(shape, half), "offset": np.zeros(shape)}.get(layout.zeros)
-        return CodedMatrix(codes, layout.group_words(np.full(shape, scale), zeros))
+        return layout.coded(codes, np.full(shape, scale), zeros)
 
 
 def _noise(name: str, start: int, stop: int) -> np.ndarray:

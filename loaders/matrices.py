@@ -79,6 +79,7 @@ class StoredCodes(Matrix):
     codes: Callable[[slice, slice], np.ndarray]  # [rows, columns] uint8, in the file's order
     groups: Callable[[slice], np.ndarray]  # [rows, all groups] uint32
     group_index: Tensor | None = None  # [inputs]
+    factors: Callable[[slice], np.ndarray] | None = None  # [rows, 1] float32, beside 8-bit scales
 
     def read(self, rows: slice, columns: slice) -> CodedMatrix:
         order = self.order()
@@ -88,7 +89,9 @@ class StoredCodes(Matrix):
             codes = self.codes(rows, slice(0, self.module.inputs)).take(order[columns], axis=1)
         size = self.layout.group_size or self.module.inputs
         groups = slice(columns.start // size, ceil_div(columns.stop, size))
-        return CodedMatrix(codes, self.groups(rows)[:, groups])
+        return CodedMatrix(
+            codes, self.groups(rows)[:, groups], self.factors(rows) if self.factors else None
+        )
 
     def order(self) -> np.ndarray | None:
         if self.group_index is None or self.layout.group_size is None:
@@ -113,6 +116,14 @@ def read_fields(read: Callable[[slice], np.ndarray], fields: slice, bits: int) -
     first = fields.start // 32  # Any 32 fields fill `bits` whole words.
     words = read(slice(first * bits, ceil_div(fields.stop, 32) * bits))
     return unpack_fields(words, bits)[:, fields.start - 32 * first : fields.stop - 32 * first]
+
+
+def read_bytes(packed: Tensor, bits: int, rows: slice, columns: slice) -> np.ndarray:
+    """Unpacks `columns` of each row, from uint8 [outputs, bytes]."""
+    per_byte = 8 // bits
+    own = packed[rows, columns.start // per_byte : ceil_div(columns.stop, per_byte)]
+    fields = unpack_fields(own, bits)[:, columns.start % per_byte :]
+    return fields[:, : columns.stop - columns.start]
 
 
 def by_row(scales: Tensor, rows: slice, rows_in_block: int = 1) -> np.ndarray:

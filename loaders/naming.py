@@ -1,16 +1,18 @@
 """Reconciles a family's names with those that a checkpoint really uses."""
 
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
+from jax_engine.loaders.experts import split_experts
 from jax_engine.models_flax.spec import ModelSpec
 
-_BODIES = ("model", "transformer", "language_model", "bert", "roberta")
+Default = TypeVar("Default")
+
+_BODIES = ("model", "transformer", "language_model", "bert", "roberta", "distilbert", "mpnet")
 # What torch's DDP, compiler, FSDP and checkpointing put in names.
 _WRAPPER = re.compile(r"module|_orig_mod|_\w+_wrapped_module")
 
@@ -19,7 +21,9 @@ def locate(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
     """Finds the body and the head, which wrappers and multimodal models put under prefixes."""
     names = spec.names
     tidy(spec, tensors)
-    body = prefix_of(tensors, names.layer.format(0) + names.attention_norm, names.body)
+    body = prefix_of(tensors, names.layer.format(0) + names.attention_norm, None)
+    if body is None:  # Some families have no such norm in their first layer.
+        body = prefix_of(tensors, names.layer.format(0).rstrip("."), names.body)
     head = prefix_of(tensors, names.head, "") + names.head
     names = dataclasses.replace(names, body=body, head=head)
     spec = dataclasses.replace(spec, names=names)
@@ -67,7 +71,7 @@ def renamer(located: ModelSpec, others: Iterable[str]) -> Callable[[str], str]:
     return rename
 
 
-def prefix_of(tensors: Tensors, module: str, default: str) -> str:
+def prefix_of(tensors: Tensors, module: str, default: Default) -> str | Default:
     pattern = re.compile(rf"(.*\.|){re.escape(module)}\.")
     found = (match[1] for name in tensors.by_name if (match := pattern.match(name)))
     return min(found, key=len, default=default)
@@ -91,33 +95,3 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
         return False
     pieces = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
     return all(first[rows].tobytes() == second[rows].tobytes() for rows in pieces)
-
-
-def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
-    """transformers 5 holds a layer's experts in two tensors [experts, outputs, inputs]."""
-    names, by_name = spec.names, tensors.by_name
-    parts = {"gate_up_proj": names.expert_gate_up, "down_proj": (names.expert_down,)}
-    for number, layer in enumerate(spec.layers):
-        if (experts := layer.moe) is None:
-            continue
-        prefix = names.layer_prefix(number)
-        router, usual = f"{prefix}{names.router}.weight", f"{prefix}mlp.gate.weight"
-        if router not in by_name and usual in by_name:
-            by_name[router] = by_name.pop(usual)
-        for fused, modules in parts.items():
-            stored = (f"{prefix}{block}experts.{fused}" for block in ("mlp.", ""))
-            if (name := next(filter(by_name.__contains__, stored), None)) is None:
-                continue
-            shape = (experts.expert.size, spec.hidden_size)[:: 1 if len(modules) == 2 else -1]
-            whole = tensors.take(name, (experts.num_experts, len(modules) * shape[0], shape[1]))
-            for expert in range(experts.num_experts):
-                for place, module in enumerate(modules):
-                    read = functools.partial(_read_expert, whole, expert, place * shape[0])
-                    own = dataclasses.replace(whole, shape=shape, read=read)
-                    tensors.add(f"{prefix}{names.expert.format(expert)}{module}.weight", own)
-
-
-def _read_expert(whole: Tensor, expert: int, start: int, index: tuple[slice, ...]) -> Any:
-    rows, columns = index
-    own = slice(start + rows.start, start + rows.stop)
-    return whole.part(slice(expert, expert + 1), own, columns)[0]

@@ -9,6 +9,8 @@ from jax_engine.errors import ModelError
 from jax_engine.loaders import naming
 from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
+from jax_engine.loaders.experts import split_experts
+from jax_engine.loaders.latent import split_heads
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.params.specs import MatrixSpec
@@ -29,7 +31,7 @@ def as_loaded(spec: ModelSpec, named: Iterable[tuple[str, Tensor]]) -> Tensors:
     rename = naming.renamer(spec, given.by_name)
     for name, tensor in given.by_name.items():
         tensors.add(rename(name), tensor)
-    naming.split_experts(spec, tensors)
+    split_experts(spec, tensors)
     if spec.tied_head and not naming.tie(spec, tensors) and spec.pooler is None:
         raise ModelError(
             f"{spec.names.head} differs from the embedding, and this engine has one table for both"
@@ -40,6 +42,7 @@ def as_loaded(spec: ModelSpec, named: Iterable[tuple[str, Tensor]]) -> Tensors:
 def find_changes(
     model: Decoder, tensors: Tensors, scheme: Scheme | None, *, whole: bool
 ) -> Contents:
+    split_heads(model.spec, tensors, scheme, whole=whole)
     checkpoint = StoredCheckpoint(model.spec, tensors, scheme)
     modules = {name.rpartition(".")[0] for name in tensors.by_name if not name.endswith(".bias")}
     given = None if whole else modules | tensors.by_name.keys()

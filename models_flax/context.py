@@ -1,7 +1,7 @@
 """What modules are built from, and what they are called with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import jax
@@ -12,6 +12,8 @@ from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.params.specs import Form, Source
 from jax_engine.models_flax.rope import Rotation
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel, AttentionMetadata
+from jax_engine.pallas_kernels.delta_net.interface import DeltaNetKernel
+from jax_engine.pallas_kernels.delta_net.xla import XlaDeltaNet
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
@@ -26,6 +28,7 @@ class BuildContext:
     tp_size: int
     matmul: MatmulKernel
     attention: AttentionKernel  # Each layer sets its head size.
+    delta_net: DeltaNetKernel = field(default_factory=XlaDeltaNet)
     layouts: Layouts = field(repr=False)
     offloaded_layers: int = 0  # The first ones keep their weights on the host.
     expert_parallel: bool = False  # Or else each device has a shard of every expert.
@@ -37,7 +40,7 @@ class BuildContext:
 class NormSpec(NamedTuple):
     """The kind of norm that a model has throughout."""
 
-    kind: Literal["rms", "rms_plus_one", "layer"]
+    kind: Literal["rms", "rms_plus_one", "layer", "layer_without_bias"]
     eps: float
 
 
@@ -54,9 +57,18 @@ class Scope:
     form: Form = "plain"
     ep_size: int = 1
 
-    def source(self, name: str, *axes: Axis) -> Source:
+    def source(self, name: str, *axes: Axis, stored: tuple[int, ...] = ()) -> Source:
         names = tuple(prefix + name for prefix in self.prefixes)
-        return Source(names, axes, self.form, self.ep_size)
+        return Source(names, axes, self.form, self.ep_size, stored)
+
+    def for_experts(self, experts: Sequence[str], ep_size: int) -> "Scope":
+        """For a stack that has these entries for each layer, dealt out to `ep_size` devices."""
+        return replace(
+            self,
+            context=replace(self.context, matmul=self.context.matmul.for_experts()),
+            prefixes=tuple(layer + expert for layer in self.prefixes for expert in experts),
+            ep_size=ep_size,
+        )
 
     def layout(self, name: str) -> Quantization | None:
         first, *others = (prefix + name for prefix in self.prefixes)

@@ -36,7 +36,10 @@ class Decoder(nnx.Module):
         root, body = spec.scope(context), spec.scope(context, spec.names.body)
         self.embedding = Embedding(body, spec.embedding, spec.vocab_size, spec.max_positions)
         self.layer_inputs = nnx.data(spec.layer_inputs.build(body) if spec.layer_inputs else None)
-        self.norm = Norm(body, spec.names.final_norm)
+        self.embedding_norm, self.norm = (
+            nnx.data(Norm(body, name) if name else None)
+            for name in (spec.names.embedding_norm, spec.names.final_norm)
+        )
         self.pooler = nnx.data(spec.pooler and PoolerHead(root, spec.pooler))
         table = None
         if not (spec.tied_head or spec.pooler):
@@ -52,7 +55,9 @@ class Decoder(nnx.Module):
     def output_head(self) -> LMHead | PoolerHead:
         if isinstance(self.pooler, PoolerHead):
             return self.pooler
-        return LMHead(self.head or self.embedding.tokens, self.spec.logit_cap)
+        return LMHead(
+            self.head or self.embedding.tokens, self.spec.logit_scale, self.spec.logit_cap
+        )
 
     @property
     def stacks(self) -> list[LayerStack]:
@@ -61,9 +66,10 @@ class Decoder(nnx.Module):
     def __call__(
         self, inputs: ModelInputs, kv_caches: tuple[KVCache, ...], *, trace_nans: bool
     ) -> Activations:
-        metadata, unstacked = inputs.metadata, (self.embedding, self.layer_inputs, self.norm)
-        embedding, layer_inputs, norm = bind(unstacked, 0, metadata.num_tokens)
-        x = norm(embedding(inputs)) if self.spec.is_encoder else embedding(inputs)
+        metadata = inputs.metadata
+        unstacked = self.embedding, self.embedding_norm, self.layer_inputs, self.norm
+        embedding, embedding_norm, layer_inputs, norm = bind(unstacked, 0, metadata.num_tokens)
+        x = embedding(inputs) if embedding_norm is None else embedding_norm(embedding(inputs))
         rotations = {rope: rope.at(metadata.positions, inputs.fields) for rope in self.spec.ropes}
         extra = None if layer_inputs is None else layer_inputs(inputs.token_ids, x)
         prepared = {stack.numbers: stack.prepare(inputs, rotations, extra) for stack in self.stacks}
@@ -99,7 +105,7 @@ class Decoder(nnx.Module):
         for run, repeats in enumerate(self.repeats):
             body = functools.partial(run_pattern, run)
             state = jax.lax.fori_loop(np.int32(0), np.int32(repeats), body, state)
-        return state if self.spec.is_encoder else state._replace(hidden=norm(state.hidden))
+        return state if norm is None else state._replace(hidden=norm(state.hidden))
 
 
 def _lay_out_cache(spec: ModelSpec, context: BuildContext) -> tuple[KVCacheLayout, Places]:

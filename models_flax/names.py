@@ -14,7 +14,8 @@ class Names:
     embedding: str = "embed_tokens"
     positions: str | None = None  # A learned table, in place of RoPE.
     token_types: str | None = None
-    final_norm: str = "norm"  # An encoder has it before its layers.
+    embedding_norm: str | None = None
+    final_norm: str | None = "norm"
     layer: str = "layers.{}."
 
     # Within a layer. Projections that the checkpoint fuses have one name.
@@ -29,8 +30,12 @@ class Names:
     expert: str = "mlp.experts.{}."
     expert_gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_down: str = "down_proj"
+    shared_expert: str = "mlp.shared_experts."
 
     transposed: bool = False  # The layers' dense matrices are stored [inputs, outputs].
+    # As gpt-oss has its experts: in one tensor, transposed, with gate and up outputs in turn.
+    interleaved_experts: bool = False
+    dense: tuple[str, ...] = ()  # Modules, beside routers, too small or sensitive to quantize.
     unused: tuple[str, ...] = ()  # Patterns of tensors that have no effect on text.
 
     def layer_prefix(self, number: int) -> str:

@@ -7,19 +7,52 @@ from typing import Any
 
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
+from jax_engine.models_flax import plugins
 from jax_engine.models_flax.config import Config
-from jax_engine.models_flax.families import bert, gemma, gemma4, gpt2, llama, phi, poolers, qwen
+from jax_engine.models_flax.families import (
+    bert,
+    common,
+    deepseek,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    modernbert,
+    mpnet,
+    olmo,
+    phi,
+    poolers,
+    qwen,
+    qwen3_5,
+)
 from jax_engine.models_flax.spec import ModelSpec
 
 # By the start of its architectures' names: each family's reader, and the model_types that stand
 # for it in a config that names no architecture.
 FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
     "Llama": (llama.llama, ("llama", "LLaMAForCausalLM")),  # The first converted checkpoints.
-    "Mistral": (llama.mistral, ("mistral",)),
-    "Mixtral": (llama.mixtral, ("mixtral",)),
+    "SmolLM3": (llama.smollm3, ("smollm3",)),
+    "Mistral": (mistral.mistral, ("mistral",)),
+    "Ministral": (mistral.mistral, ("ministral",)),
+    "Ministral3": (mistral.ministral3, ("ministral3",)),
+    "Mistral3": (mistral.mistral3, ("mistral3",)),
+    "Mixtral": (mistral.mixtral, ("mixtral",)),
     "Qwen2": (qwen.qwen2, ("qwen2",)),
     "Qwen3": (qwen.qwen3, ("qwen3",)),
     "Qwen3Moe": (qwen.qwen3_moe, ("qwen3_moe",)),
+    "Qwen3Next": (qwen3_5.qwen3_next, ("qwen3_next",)),
+    "Qwen3_5": (qwen3_5.qwen3_5, ("qwen3_5", "qwen3_5_text")),
+    "Qwen3_5Moe": (qwen3_5.qwen3_5_moe, ("qwen3_5_moe", "qwen3_5_moe_text")),
+    "GptOss": (gpt_oss.gpt_oss, ("gpt_oss",)),
+    "DeepseekV3": (deepseek.deepseek_v3, ("deepseek_v3", "kimi_k2", "kimi_k25")),
+    "Glm4Moe": (deepseek.glm4_moe, ("glm4_moe",)),
+    "Glm4MoeLite": (deepseek.glm4_moe_lite, ("glm4_moe_lite",)),
+    "Olmo2": (olmo.olmo2, ("olmo2",)),
+    "Olmo3": (olmo.olmo3, ("olmo3",)),
+    "Granite": (granite.granite, ("granite",)),
     "Gemma2": (gemma.gemma2, ("gemma2",)),
     "Gemma3": (gemma.gemma3, ("gemma3", "gemma3_text")),
     "Gemma4": (gemma4.gemma4, ("gemma4", "gemma4_text")),
@@ -29,7 +62,12 @@ FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
     "Bert": (bert.bert, ("bert",)),
     "Roberta": (bert.roberta, ("roberta",)),
     "XLMRoberta": (bert.roberta, ("xlm-roberta",)),
+    "DistilBert": (bert.distilbert, ("distilbert",)),
+    "MPNet": (mpnet.mpnet, ("mpnet",)),
+    "ModernBert": (modernbert.modernbert, ("modernbert",)),
 }
+_OTHER_NAMES = {"KimiK25": "DeepseekV3", "Kimi_K25": "DeepseekV3"}
+_WITH_INDEXER = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_exp", "qwen4_exp_text")
 _SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", *poolers.SUFFIXES)
 _ARCHITECTURE = re.compile(f"(?:FSDP)?(\\w+?)(?:Text)?({'|'.join(_SUFFIXES)})")
 # Trainers save the name of the class that wraps the model. Its model_type then gives the family.
@@ -48,35 +86,49 @@ def text_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def by_model_type(values: dict[str, Any]) -> dict[str, Any]:
     """Where the architecture and the model_type name two families, transformers goes by type."""
-    match, model_type = _match(_name_in(values)), values.get("model_type")
-    if match is None or not model_type or (family := _family_of(model_type)) == match[1]:
+    name, model_type = _name_in(values), values.get("model_type")
+    if not model_type or (match := _match(name)) is None or plugins.is_registered(name):
+        return values
+    if (family := _family_of(model_type)) == match[0] or model_type in _WITH_INDEXER:
         return values
     if family is None:
-        notice(f"config.json's model_type {model_type!r} is unknown, so it is read as {match[0]}")
+        notice(f"config.json's model_type {model_type!r} is unknown, so it is read as {name}")
         return values
-    notice(f"config.json names {match[0]}, and is read as its model_type says, as {family}")
-    return {**values, "architectures": [f"{family}{match[2]}"]}
+    notice(f"config.json names {name}, and is read as its model_type says, as {family}")
+    return {**values, "architectures": [f"{family}{match[1]}"]}
 
 
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
+    name = _name_in(values)
+    if own := plugins.find(name, is_built_in=bool(_match(name) or _family_of(name))):
+        if _match(own.base) is None:
+            raise ModelError(f"the base of {name}, {own.base!r}, is no built-in architecture")
+        values = plugins.translate(own, values)
     config = Config(text_settings(values))
+    if "index_topk" in config.values or values.get("model_type") in _WITH_INDEXER:
+        raise ModelError(
+            f"{name} needs a sparse attention indexer (index_topk), which is not supported"
+        )
     family, suffix = _architecture(values)
     config.refuse("configuration_files")
     if not family.startswith("Gemma4"):
         config.refuse("per_layer_config")
-    for key in ("num_hidden_layers", "n_layer"):
+    for key in ("num_hidden_layers", "n_layer", "n_layers"):
         if config.size(key, 1) > MAX_LAYERS:
             raise ModelError(f"{key} in config.json is above the limit of {MAX_LAYERS}")
 
     spec = FAMILIES[family][0](config)
     if spec.is_causal and not config.flag("is_causal", True):
-        spec = _bidirectional(spec)
+        spec = replace(spec, layers=tuple(common.bidirectional(x, x.window) for x in spec.layers))
+    if own is not None:
+        spec = plugins.customize(own, spec, config)
     is_bare_encoder = spec.is_encoder and suffix not in poolers.SUFFIXES
     spec = poolers.with_pooler(spec, config, "Model" if is_bare_encoder else suffix)
     if spec.pooler is None and not spec.is_causal:
+        key = "use_bidirectional_attention" if config.flag("is_causal", True) else "is_causal"
         raise ModelError(
-            "is_causal is false in config.json, and such a model cannot generate: give "
-            "runner='pooling', or set is_causal in hf_overrides"
+            f"{key} is {str(config.values[key]).lower()} in config.json, and such a model cannot "
+            f"generate: give runner='pooling', or set {key} in hf_overrides"
         )
     return spec
 
@@ -84,25 +136,28 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
 def _architecture(values: Mapping[str, Any]) -> tuple[str, str]:
     """The family, and what follows it in the architecture's name."""
     name, by_type = _name_in(values), _family_of(values.get("model_type"))
-    if match := _match(name):
-        return match[1], match[2]
+    if known := _match(name):
+        return known
     if family := _family_of(name):
         return family, ""
     if by_type and (match := _WRAPPER.fullmatch(name)):
         return by_type, match[1] or ""
+    cure = "jax_engine.register_model can add it"
     if "AutoModelForCausalLM" in Config(values).section("auto_map"):
-        raise ModelError(f"architecture {name!r} needs remote code, which jax-engine never runs")
-    # Any other subclass may compute something else than the family that its model_type names.
-    cure = f". If it computes what {by_type} does, set `architectures` in hf_overrides"
+        raise ModelError(
+            f"architecture {name!r} needs remote code, which jax-engine never runs; {cure}"
+        )
+    if by_type:  # Any other subclass may compute something else than its model_type's family.
+        cure += f". If it computes what {by_type} does, set `architectures` in hf_overrides"
     raise ModelError(
-        f"architecture {name!r} is not supported; the families are: {', '.join(FAMILIES)}"
-        + (cure if by_type else "")
+        f"architecture {name!r} is not supported; the families are: {', '.join(FAMILIES)}. {cure}"
     )
 
 
-def _match(name: str) -> re.Match[str] | None:
+def _match(name: str) -> tuple[str, str] | None:
     match = _ARCHITECTURE.fullmatch(name)
-    return match if match and match[1] in FAMILIES else None
+    family = match and _OTHER_NAMES.get(match[1], match[1])
+    return (family, match[2]) if match and family in FAMILIES else None
 
 
 def _name_in(values: Mapping[str, Any]) -> str:
@@ -112,13 +167,3 @@ def _name_in(values: Mapping[str, Any]) -> str:
 
 def _family_of(model_type: object) -> str | None:
     return next((name for name, (_, types) in FAMILIES.items() if model_type in types), None)
-
-
-def _bidirectional(spec: ModelSpec) -> ModelSpec:
-    """The kernels have no window on both sides, so a text must be too short to need one."""
-    reach = min((each.window + 1 for each in spec.layers if each.window), default=None)
-    if reach is not None and reach < spec.max_positions:
-        notice(f"with is_causal false, the sliding_window limits a text to {reach} tokens")
-        spec = replace(spec, max_positions=reach)
-    layers = (replace(x, window=None, mixer=replace(x.mixer, is_causal=False)) for x in spec.layers)
-    return replace(spec, layers=tuple(layers))

@@ -1,5 +1,6 @@
 """What the decoder needs to know about a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -7,11 +8,11 @@ from flax import nnx
 
 from jax_engine.models_flax.batch_fields import BatchField
 from jax_engine.models_flax.context import BuildContext, LayerContext, NormSpec, Scope
-from jax_engine.models_flax.layers.base import BlockSpec, Mixer, MixerSpec
+from jax_engine.models_flax.layers.base import BlockSpec, HeadSize, Mixer, MixerSpec
 from jax_engine.models_flax.layers.basic import Norm
 from jax_engine.models_flax.layers.embedding import EmbeddingSpec
-from jax_engine.models_flax.layers.heads import PoolerSpec
-from jax_engine.models_flax.layers.mlp import MoeSpec
+from jax_engine.models_flax.layers.heads import Classifier, PoolerSpec
+from jax_engine.models_flax.layers.moe import MoeSpec
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.rope import RopeSpec
@@ -23,7 +24,9 @@ class Layer(nnx.Module):
 
     def __init__(self, scope: Scope, spec: "LayerSpec") -> None:
         self.attention: Mixer = spec.mixer.build(scope)
-        self.attention_norm = Norm(scope, scope.names.attention_norm)
+        self.attention_norm: Callable[[jax.Array], jax.Array] = Norm(
+            scope, scope.names.attention_norm
+        )
         self.mlp = spec.mlp.build(scope)
         self.mlp_norm = Norm(scope, scope.names.mlp_norm)
 
@@ -73,7 +76,8 @@ class ModelSpec:
     embedding: EmbeddingSpec = field(default_factory=EmbeddingSpec)
     # From token ids and their embeddings to an input for each layer, [tokens, layers, size].
     layer_inputs: BlockSpec | None = None
-    is_encoder: bool = False  # BERT's kind, whose "final" norm comes before its layers.
+    classifier: Classifier | None = None  # Only an encoder of BERT's kind has one.
+    logit_scale: float = 1
     logit_cap: float | None = None
     pooler: PoolerSpec | None = None  # None generates.
     default_length: int | None = None  # If the model is meant for fewer than max_positions.
@@ -81,6 +85,14 @@ class ModelSpec:
     @property
     def is_causal(self) -> bool:
         return all(layer.mixer.is_causal for layer in self.layers)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.classifier is not None
+
+    @property
+    def largest_head(self) -> HeadSize:
+        return max((layer.mixer.head_size for layer in self.layers), key=lambda x: x.head_dim)
 
     @property
     def usual_length(self) -> int:

@@ -54,9 +54,10 @@ class LayerStack(nnx.Module):
     ) -> StackInputs:
         """The work that stays outside the loop over layers."""
         tables = [inputs.page_tables[table] for table in dict.fromkeys(self.page_tables)]
+        metadata = inputs.metadata._replace(page_table=tables[0])
         return StackInputs(
             inputs.fields,
-            self.layer.attention.prepare(inputs.metadata._replace(page_table=tables[0])),
+            self.layer.attention.prepare(inputs._replace(metadata=metadata)),
             jnp.stack(tables) if len(tables) > 1 else None,
             [rotations[rope] for rope in dict.fromkeys(s.rope for s in self.specs if s.rope)],
             layer_inputs,

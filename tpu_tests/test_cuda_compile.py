@@ -17,7 +17,17 @@ from jax_engine.pallas_kernels.matmul.quantization import TABLES
 from jax_engine.platforms.chips import GPUS
 from tests.support import families
 from tests.support.attention_cases import CASES, abstract_inputs
-from tests.support.configs import GEMMA_27B, LLAMA_8B, LLAMA_8B_GPTQ, MINILM, QWEN_30B_A3B
+from tests.support.configs import (
+    DEEPSEEK_V3,
+    GEMMA_27B,
+    GPT_OSS_120B,
+    LLAMA_8B,
+    LLAMA_8B_GPTQ,
+    MINILM,
+    QWEN35_27B,
+    QWEN35_35B_A3B,
+    QWEN_30B_A3B,
+)
 from tests.support.cuda_compiler import compile_function, compile_step
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
@@ -41,8 +51,10 @@ MODELS = {
     "gptq": (LLAMA_8B_GPTQ, {}, 24),
     "experts": (QWEN_30B_A3B, {}, 36),
 }
-# Cases that differ only in their arrays share a kernel.
-KERNEL_CASES = {repr(case.kernel_arguments()): name for name, case in CASES.items()}
+# Cases that differ only in their arrays share a kernel. A bias by distance takes the XLA path.
+KERNEL_CASES = {
+    repr(case.kernel_arguments()): name for name, case in CASES.items() if not case.reach
+}
 
 
 def gpu_of(card):
@@ -141,6 +153,31 @@ def test_a_step_with_sliding_pages_fits_its_plan_and_copies_no_cache():
     assert_built_for(H100, compiled)
     assert plan.full_length_requests > 1  # With whole contexts, not even two would fit.
     assert compiled.temporary_bytes < 64 * MIB
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "devices", "tokens"),
+    [
+        (H100, QWEN35_27B, 1, 2048),
+        (H100, QWEN35_35B_A3B, 1, 16),
+        (H100, GPT_OSS_120B, 1, 16),
+        (H100, DEEPSEEK_V3, 16, 16),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
+)
+def test_a_step_copies_no_weight_cache_or_state(card, config, devices, tokens):
+    options = {"tensor_parallel_size": devices, **OPTIONS}
+    compiled, plan = compile_step(card, config, "forward", tokens, **options)
+    print(
+        f"\n{config['model_type']}: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries\n{plan}"
+    )
+    print([len(x) for x in compiled.layer_loops], compiled.kernels)
+    import pathlib
+
+    pathlib.Path(f"/tmp/w/{config['model_type']}.hlo").write_text(compiled.text)
+    assert_built_for(card, compiled)
+    assert compiled.temporary_bytes <= plan.temporary_bytes
     assert compiled.aliased_bytes >= plan.kv_pool_bytes
 
 

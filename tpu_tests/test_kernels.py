@@ -1,16 +1,18 @@
 """The kernels that the engine chooses for this machine's devices, on the shared tables of cases."""
 
 import dataclasses
+import functools
 
 import jax
 import pytest
 
 from jax_engine import EngineOptions
+from jax_engine.models_flax.layers.base import HeadSize
 from jax_engine.platforms import kernels
 from jax_engine.platforms.hardware import Hardware
 from jax_engine.platforms.platform import get_platform
 from jax_engine.runner import self_check
-from tests.support import attention_cases, cutoff_cases, matmul_cases
+from tests.support import attention_cases, cutoff_cases, delta_net_cases, matmul_cases
 from tests.support.compiling import compiler_for
 from tests.support.configs import LLAMA_8B
 from tests.support.matmul_cases import DTYPES, LAYOUTS, name_of
@@ -30,9 +32,16 @@ def matmul_kernel(hardware, dtype, layout=None):
 def test_attention(hardware, name):
     case = attention_cases.CASES[name]
     arguments, options = case.kernel_arguments(), EngineOptions(kv_cache_dtype=case.codes or "auto")
-    shape = arguments["dtype"], case.page_size, case.head_dim
+    shape = arguments["dtype"], case.page_size, HeadSize(case.head_dim, case.latent_dim)
     chosen = kernels.choose_attention(options, *shape, hardware)
     attention_cases.check(dataclasses.replace(chosen, **arguments), case)
+
+
+@pytest.mark.parametrize("name", delta_net_cases.CASES)
+def test_delta_net(hardware, name):
+    attention = kernels.choose_attention(EngineOptions(), DTYPES[1], 128, HeadSize(128), hardware)
+    make = functools.partial(dataclasses.replace, kernels.choose_delta_net(attention))
+    delta_net_cases.check(make, delta_net_cases.CASES[name])
 
 
 @pytest.mark.parametrize("shape", matmul_cases.SHAPES, ids=str)

@@ -18,6 +18,7 @@ from tests.support.compiling import assert_nothing_big_is_copied
 from tests.support.configs import GEMMA_27B, LLAMA_8B, MINILM, QWEN_32B_AWQ
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
+from tests.support.pooling import ENCODER
 from tests.support.tiny_models import CONFIG
 
 pytestmark = [pytest.mark.deviceless, pytest.mark.newest_only]
@@ -29,10 +30,13 @@ FAMILIES = [
 ]
 KERNEL = "ragged_paged_attention"
 SHAPES = {
-    **CASES,
+    **{name: case for name, case in CASES.items() if not case.reach},  # That one takes XLA's path.
     "16 heads of 512": Case(((512,),), kv_heads=16, group=2, head_dim=512, page_size=256),
     "32 kv heads": Case(
         ((512,),), kv_heads=32, group=1, head_dim=128, page_size=128, dtype="bfloat16"
+    ),
+    "128 latent heads": Case(
+        ((512,),), kv_heads=1, group=128, head_dim=576, latent_dim=512, page_size=128
     ),
     "group of 64": Case(
         ((512,),), kv_heads=1, group=64, head_dim=256, page_size=128, dtype="bfloat16"
@@ -50,6 +54,7 @@ def llama_8b(chips, **options):
 def test_the_kernel_builds_for_every_case(tpu, topology, case):
     chips = tpu(topology)
     kernel = TpuAttention(**SHAPES[case].kernel_arguments(), generation=chips.generation)
+    chips.was_compiled = not (SHAPES[case].sinks or kernel.latent_dim or kernel.two_sided_window)
     built = chips.build_function(kernel, *abstract_inputs(kernel, SHAPES[case]))
     assert KERNEL in built.lowered_text
 
@@ -61,6 +66,7 @@ def test_the_kernel_builds_for_every_case(tpu, topology, case):
 )
 def test_each_weight_layout_builds_and_stays_packed(tpu, topology, dtype, rows, layout):
     chips = tpu(topology)
+    chips.was_compiled = not (layout and layout.has_factors)
     settings = {"dtype": jnp.dtype(dtype), "generation": chips.generation}
     kernel = TpuMatmul(**settings, quantization=layout, is_for_experts=True)
     packed, array = kernel.packed_format(4096, 4096), jax.ShapeDtypeStruct
@@ -151,8 +157,19 @@ def test_a_step_with_sliding_pages_builds(tpu):
     chips = tpu("v6e:2x2")
     resolved = chips.resolve(GEMMA_27B, tensor_parallel_size=4, max_model_len=32_768)
     assert [group.window for group in resolved.cache.groups] == [1024, None]
-    # Not through `build`, whose record of compiled kernels has none of these shapes.
-    assert KERNEL in chips.lower(resolved, ProgramKey("forward", 64)).as_text()
+    chips.was_compiled = False
+    assert KERNEL in chips.build(resolved, "forward", 64).lowered_text
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen3-next", "olmo 3", "ministral 3", "modernbert", "mpnet"]
+)
+def test_families_with_their_own_blocks_build(tpu, model_type):
+    chips, is_encoder = tpu("v6e:2x2"), model_type not in families.ALL_CASES
+    config = {**ENCODER, "model_type": model_type} if is_encoder else families.config_of(model_type)
+    resolved = chips.resolve(config, tensor_parallel_size=2, dtype="bfloat16")
+    chips.was_compiled = False
+    assert (KERNEL in chips.build(resolved, "forward", 32).lowered_text) == (model_type != "mpnet")
 
 
 @pytest.mark.parametrize("topology", SLICES)

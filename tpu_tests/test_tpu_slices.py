@@ -5,7 +5,14 @@ import re
 
 import pytest
 
-from tests.support.configs import LLAMA_70B, QWEN_30B_A3B
+from tests.support.configs import (
+    DEEPSEEK_V3,
+    GPT_OSS_120B,
+    LLAMA_70B,
+    QWEN35_27B,
+    QWEN35_35B_A3B,
+    QWEN_30B_A3B,
+)
 
 pytestmark = [pytest.mark.deviceless, pytest.mark.newest_only]
 
@@ -51,3 +58,28 @@ def test_only_activations_and_logits_cross_between_chips(tpu, config, topology, 
     if not options and (compiled := chips.build(resolved, "sample", 16).compiled):
         [(kind, elements, _)] = collectives(compiled)
         assert (kind, elements) == ("all-gather", 16 * config["vocab_size"])
+
+
+@pytest.mark.parametrize(
+    ("config", "topology", "layer_bodies"),
+    [
+        (QWEN35_27B, "v6e:2x2", 2),
+        (QWEN35_35B_A3B, "v5e:2x4", 2),
+        (GPT_OSS_120B, "v6e:2x2", 1),
+        (DEEPSEEK_V3, "v6e:4x8", 2),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
+)
+def test_other_mixers_build_with_two_all_reduces_a_layer(tpu, config, topology, layer_bodies):
+    chips = tpu(topology)
+    options = {"enable_expert_parallel": config is DEEPSEEK_V3, "max_model_len": 8192}
+    resolved = chips.resolve(config, tensor_parallel_size=chips.size, **options)
+    chips.was_compiled = False
+    text, compiled = chips.build(resolved, "forward", TOKENS)
+    assert "ragged_paged_attention" in text
+    reduced = re.findall(r"stablehlo\.all_reduce.*?-> tensor<(\w+)>", text, re.DOTALL)
+    assert reduced == [f"{TOKENS}x{config['hidden_size']}xbf16"] * (1 + 2 * layer_bodies)
+    if compiled:
+        memory = compiled.memory_analysis()
+        assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
+        assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes

@@ -156,11 +156,14 @@ class AsyncLLM(LoadedModel):
         *,
         pooling_task: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
         priority: int = 0,
     ) -> list[PoolingRequestOutput]:
         """The pooling methods work as `LLM`'s do. Cancelling one aborts its requests."""
         arguments = pooling_task, as_list(prompts), pooling_params, truncate_prompt_tokens
-        prepare = functools.partial(pooling.prepare, self._pooling, *arguments)
+        prepare = functools.partial(
+            pooling.prepare, self._pooling, *arguments, prompt_name=prompt_name
+        )
         return await self._pool(prepare, arguments[1], priority)
 
     async def embed(

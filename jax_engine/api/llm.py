@@ -108,6 +108,7 @@ class LLM(LoadedModel):
         *,
         pooling_params: pooling.Params = None,
         truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """A vector for each prompt, in `outputs.embedding`."""
@@ -116,6 +117,7 @@ class LLM(LoadedModel):
             pooling_params,
             pooling_task="embed",
             truncate_prompt_tokens=truncate_prompt_tokens,
+            prompt_name=prompt_name,
             use_tqdm=use_tqdm,
         )
 
@@ -172,12 +174,12 @@ class LLM(LoadedModel):
         *,
         pooling_task: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """Any of `supported_tasks`, in `outputs.data`. By default it is the model's own."""
-        requests = pooling.prepare(
-            self._pooling, pooling_task, as_list(prompts), pooling_params, truncate_prompt_tokens
-        )
+        arguments = pooling_task, as_list(prompts), pooling_params, truncate_prompt_tokens
+        requests = pooling.prepare(self._pooling, *arguments, prompt_name=prompt_name)
         return self._finish(requests, use_tqdm)
 
     def warmup(self) -> None:

@@ -95,6 +95,8 @@ class _Search:
         candidates["dtype"] = ["bfloat16"] * (now.context.matmul.dtype.itemsize > 2)
         if self.is_dense:
             candidates["quantization"] = ["int8", "int4"]
+        if devices > 1:  # Shards of an expert that are smaller than a group of weights are padded.
+            candidates["enable_expert_parallel"] = [True] * (not options.enable_expert_parallel)
         if not now.platform.is_cpu:  # There, these two only move the same memory about.
             most = ceil_div(sum(layer_bytes(now.model)), GIB)
             if self.hardware.host_bytes is not None:

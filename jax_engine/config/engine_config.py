@@ -76,7 +76,7 @@ class EngineConfig:
 def resolve_config(
     model: QuantizedModel, options: EngineOptions, hardware: Hardware
 ) -> EngineConfig:
-    slides = any(layer.window for layer in model.spec.layers)
+    slides = model.spec.is_causal and any(layer.window for layer in model.spec.layers)
     config = _resolve(model, options, hardware, hybrid=False)
     if slides and not options.disable_hybrid_kv_cache_manager:
         # Its padding and its larger page tables pay only if a sequence then needs less memory.
@@ -119,11 +119,12 @@ def _resolve(
     scheduler = _scheduler_config(spec, options, platform, length)
     page_size = options.block_size or _page_size(platform, scheduler.max_num_seqs, length)
     dtype = kernels.choose_dtype(options.dtype, spec.checkpoint_dtype, platform)
-    largest_head = max(getattr(layer.mixer, "head_dim", 1) for layer in spec.layers)
+    attention = kernels.choose_attention(options, dtype, page_size, spec.largest_head, hardware)
     context = BuildContext(
         tp_size=topology.model,
         matmul=kernels.choose_matmul(options, dtype, hardware),
-        attention=kernels.choose_attention(options, dtype, page_size, largest_head, hardware),
+        attention=attention,
+        delta_net=kernels.choose_delta_net(attention),
         layouts=source.layout,
         expert_parallel=options.enable_expert_parallel,
         hybrid_kv_cache=hybrid,
@@ -218,6 +219,7 @@ def _largest_cache(
         num_pages=(),
         page_bytes=model.cache_layout.page_bytes,
         recompute_lengths=tuple(rope.switch for rope in model.spec.ropes if rope.switch),
+        has_states=model.cache_layout.has_states,
     )
     pages = [seqs * count for count in cache.pages_for(length)]
     if not model.spec.is_causal:  # It needs pages only for the two steps in flight.

@@ -52,6 +52,7 @@ class EngineCore:
     def add(self, request: Request[Any], listener: Listener) -> None:
         for completion in request.completions:
             self._owners[completion.seq] = _Owner(request, completion, listener)
+            completion.seq.may_pause = bool(completion.constraints)
             self.scheduler.add(completion.seq)
 
     def abort(self, request: Request[Any]) -> None:
@@ -100,9 +101,10 @@ class EngineCore:
 
     def _masks(self, output: SchedulerOutput) -> dict[int, TokenMask]:
         rows = {
-            row: owner.completion
+            row: constraints
             for row, chunk in enumerate(output.sampling)
-            if (owner := self._owners.get(chunk.seq)) and owner.completion.constraints
+            if (owner := self._owners.get(chunk.seq))
+            and (constraints := owner.completion.constraints)
         }
         pending = {row: late for row, each in rows.items() if (late := each.pending_mask())}
         if pending:
@@ -111,7 +113,8 @@ class EngineCore:
             if not done.done():
                 self._pause(output.sampling[row], done)
                 del rows[row]
-        return {row: mask for row, each in rows.items() if (mask := each.mask())}
+        chunks = output.sampling
+        return {row: mask for row, each in rows.items() if (mask := each.mask(chunks[row].seq))}
 
     def _pause(self, chunk: Chunk, mask: futures.Future[None]) -> None:
         """Its row is drawn with no mask, and that token is thrown away."""

@@ -33,12 +33,15 @@ class TextEncoder:
         self._slow_lane = threading.Lock()
         self._slow_tokenizer: Any = None
 
-    def encode(self, prompt: object, keep: int | None) -> EncodedText:
+    def encode(self, prompt: object, keep: int | None, prefix: str | None = None) -> EncodedText:
+        """A `prefix` replaces the model's default one."""
         keep = self._resolved(keep)
         text, ids, salt = parse_prompt(prompt)
         if ids is None:
-            tokens = self._tokenize(keep, self._prefix + checks.text("the prompt", text))
-            return tokens._replace(cache_salt=salt)
+            text = (self._prefix if prefix is None else prefix) + checks.text("the prompt", text)
+            return self._tokenize(keep, text)._replace(cache_salt=salt)
+        if prefix is not None:
+            raise InvalidInputError("prompt_name applies to texts, and not to token ids")
         if isinstance(ids, list):  # Before the slower check of each id.
             self._check_length(len(ids := ids[:keep]))
         return self._checked(

@@ -9,6 +9,8 @@ from typing import Self
 
 # Pools that cannot share pages are sized to fill together with sequences of this many windows.
 _TYPICAL_WINDOWS = 4
+# The most recurrent states that a sequence needs to start: one to resume, two to save, and its own.
+_STATES_AT_START = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class KVCacheConfig:
     page_bytes: tuple[int, ...] = (1,)  # Of each pool, on one device.
     # A sequence that grows past one of these has other keys, and is computed again (LongRoPE).
     recompute_lengths: tuple[int, ...] = ()
+    has_states: bool = False  # Whether the last pool is of recurrent states.
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -45,10 +48,12 @@ class KVCacheConfig:
         return min(whole, self.blocks_for(seen - 1) + 1)  # They may start anywhere in a block.
 
     def pages_for(self, length: int, step_tokens: int = 0) -> list[int]:
-        """What one sequence needs of each pool."""
+        """What one sequence needs of each pool: at most, or in a step that is no prefill."""
         pages = [0] * len(self.page_bytes)
         for group in self.groups if length else ():
             pages[group.pool] += self.max_blocks(group, length, step_tokens) * group.pages_per_block
+        if self.has_states and length:
+            pages[-1] = 1 if step_tokens else _STATES_AT_START
         return pages
 
     def bytes_for(self, length: int) -> int:
@@ -72,8 +77,10 @@ class KVCacheConfig:
         blocks = self.full_length_requests * self.blocks_for(self.max_model_len)
         return math.floor(blocks) * self.page_size
 
-    def resized(self, budget: int) -> Self:
+    def resized(self, budget: int, least_length: int = 0) -> Self:
         """With pools of `budget` bytes in all, and `max_model_len` lowered to what they hold."""
+        if self.has_states:
+            return self._resized_with_states(budget, least_length)
         lengths = range(self.page_size, self.max_model_len + self.page_size, self.page_size)
         blocks = bisect.bisect_right(lengths, budget, key=self.bytes_for)
         length = min(self.max_model_len, blocks * self.page_size)
@@ -88,6 +95,17 @@ class KVCacheConfig:
             pages[pool] += extra if is_last else min(extra, self.num_pages[pool] - pages[pool])
             typical[pool] = 0
         return replace(self, max_model_len=length, num_pages=tuple(pages))
+
+    def _resized_with_states(self, budget: int, least_length: int) -> Self:
+        """States take half, as far as they can use it and attention can spare it."""
+        (*pages, most), (*sizes, size) = self.num_pages, self.page_bytes
+        attention = replace(self, has_states=False, num_pages=(*pages,), page_bytes=(*sizes,))
+        half = max(budget // 2, budget - attention.num_bytes)
+        share = min(half, budget - attention.bytes_for(least_length))
+        states = min(max(share // size, _STATES_AT_START), most, budget // size)
+        attention = attention.resized(budget - states * size)
+        length = attention.max_model_len if states >= _STATES_AT_START else 0
+        return replace(self, max_model_len=length, num_pages=(*attention.num_pages, states))
 
     def _bytes_of(self, pages: Iterable[int]) -> int:
         return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))

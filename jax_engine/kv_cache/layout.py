@@ -2,13 +2,14 @@
 
 Where all layers have one page format, the groups share one array and one pool, so memory goes to
 whichever needs it. A page then holds a few layers, and a group takes several pages for a block.
-Otherwise each group has its own arrays and pool.
+Otherwise each group has its own arrays and pool. Recurrent states always do, and come last.
 """
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from jax_engine.errors import ModelError
 from jax_engine.kv_cache.config import KVCacheGroup
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ class PageFormat:
 
     kv_heads: int
     head_dim: int
-    arrays: tuple["jax.ShapeDtypeStruct", ...]  # For one head, as the attention kernel lays it out.
+    arrays: tuple["jax.ShapeDtypeStruct", ...]  # For one head, as the kernel lays it out.
+    is_state: bool = False  # A sequence's recurrent state, and not a block's keys and values.
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +63,10 @@ class KVCacheLayout:
     groups: tuple[KVCacheGroup, ...]
 
     @property
+    def has_states(self) -> bool:
+        return any(array.format.is_state for array in self.arrays)
+
+    @property
     def page_bytes(self) -> tuple[int, ...]:
         sizes = Counter[int]()
         for array in self.arrays:
@@ -70,6 +76,10 @@ class KVCacheLayout:
 
 def make_layout(specs: dict[int, KVCacheSpec]) -> tuple[KVCacheLayout, dict[int, LayerPlace]]:
     """Both mappings are by the number of the layer."""
+    states = {layer: spec.format for layer, spec in specs.items() if spec.format.is_state}
+    specs = {layer: spec for layer, spec in specs.items() if layer not in states}
+    if not specs:
+        raise ModelError("a model needs at least one attention layer: see 'layer_types'")
     members = defaultdict(list)
     for layer, spec in specs.items():
         members[spec.window].append(layer)
@@ -88,6 +98,10 @@ def make_layout(specs: dict[int, KVCacheSpec]) -> tuple[KVCacheLayout, dict[int,
             sizes[page, pool] = max(sizes.get((page, pool), 0), index + 1)
             places[layer] = LayerPlace(list(sizes).index((page, pool)), index, first_table + table)
         groups.append(KVCacheGroup(window, pool, -(-len(layers) // depth)))
+    for layer, page in states.items():
+        key = page, groups[-1].pool + 1
+        sizes[key] = sizes.get(key, 0) + 1
+        places[layer] = LayerPlace(list(sizes).index(key), sizes[key] - 1, 0)
     arrays = tuple(CacheArray(*key, layers) for key, layers in sizes.items())
     return KVCacheLayout(arrays, tuple(groups)), places
 

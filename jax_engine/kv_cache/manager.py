@@ -3,11 +3,13 @@
 import hashlib
 import sys
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.kv_cache.groups import BlockTable, FullAttentionGroup, SlidingWindowGroup
 from jax_engine.kv_cache.page_pool import PagePool
+from jax_engine.kv_cache.states import RecurrentGroup, StateTable
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -20,9 +22,12 @@ class PagedSequence:
     cache_salt: str | None = None  # Only sequences with the same one share blocks.
     # Set for the `n` samples of a prompt, which share its blocks even without prefix caching.
     parent_id: str | None = None
+    may_pause: bool = False  # Whether the scheduler may take back a step in flight.
 
     # Only the manager writes these.
     block_tables: tuple[BlockTable, ...] = ()  # For each group, while it runs.
+    states: StateTable | None = None  # While it runs, in a model with recurrent layers.
+    num_shared: int = 0  # The tokens that attention had in the prefix cache, when it last looked.
     block_hashes: list[bytes] = field(default_factory=list)
     num_committed: int = 0  # Blocks that have been offered to the prefix cache.
     capacity: int = 0  # Up to this length, `allocate` has nothing to do.
@@ -44,6 +49,7 @@ class KVCacheManager:
             (SlidingWindowGroup if each.window else FullAttentionGroup)(config, index, self._pools)
             for index, each in enumerate(config.groups)
         ]
+        self.recurrent = RecurrentGroup(config, self._pools[-1]) if config.has_states else None
         self._in_progress: dict[bytes, PagedSequence] = {}  # Blocks that are being computed.
 
     @property
@@ -61,12 +67,14 @@ class KVCacheManager:
         if not (limit and self._shares(seq)):
             return 0
         hashes, most = self._hashes(seq), limit // self.config.page_size
-        hit, num_agreed, groups = most, 0, self._groups
-        while num_agreed < len(groups):  # A shorter hit may need blocks that another group lacks.
-            own = groups[0].longest_hit(hashes, hit)
-            hit, num_agreed, groups = own, 1 + num_agreed * (own == hit), [*groups[1:], groups[0]]
+        hit = shared = _common_hit(self._groups, hashes, most)
         if hit < most and hashes[hit] in self._in_progress:
             return None
+        if self.recurrent is not None:
+            hit = _common_hit([*self._groups, self.recurrent], hashes, shared)
+            if self.recurrent.is_saving(hashes[hit:shared]):
+                return None
+            seq.num_shared = shared * self.config.page_size
         return hit * self.config.page_size
 
     def allocate(self, seq: PagedSequence, start: int, length: int) -> bool:
@@ -80,7 +88,7 @@ class KVCacheManager:
             return self._extend(seq, length)
         seq.num_committed = hit = start // self.config.page_size
         seq.block_tables = tuple(group.resume(seq.block_hashes, hit) for group in self._groups)
-        if not self._extend(seq, length):
+        if not (self._extend(seq, length) and self._resume_states(seq, start)):
             self._release(seq)
             return False
         for digest in seq.block_hashes[hit:]:
@@ -97,10 +105,12 @@ class KVCacheManager:
                 for group, table in zip(self._groups, seq.block_tables, strict=True):
                     group.pool.cache(table.blocks[index], hashes[index] + group.tag)
             seq.num_committed = full
+            if self.recurrent and seq.states:
+                self.recurrent.commit(seq.states, hashes, end)
 
     def free(self, seq: PagedSequence, *, tainted: bool = False) -> None:
         """A tainted sequence leaves nothing in the prefix cache, even if it was preempted."""
-        for group in self._groups if tainted else ():
+        for group in filter(None, [*self._groups, self.recurrent]) if tainted else ():
             for digest in seq.block_hashes:
                 if block := group.pool.cached.get(digest + group.tag):
                     group.pool.evict(block)
@@ -112,6 +122,14 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self._pools:
             pool.evict_all()
+
+    def _resume_states(self, seq: PagedSequence, start: int) -> bool:
+        if self.recurrent is None:
+            return True
+        hashes = self._hashes(seq) if self._shares(seq) else None
+        lengths = start, seq.num_shared, len(seq.tokens)
+        seq.states = self.recurrent.resume(hashes, *lengths, may_pause=seq.may_pause)
+        return seq.states is not None
 
     def _slide(self, seq: PagedSequence, start: int) -> None:
         for group, table in zip(self._groups, seq.block_tables, strict=True):
@@ -138,7 +156,9 @@ class KVCacheManager:
         for group, table in zip(self._groups, seq.block_tables, strict=False):
             # Last block first, so that a prefix is evicted from its end.
             group.pool.release(reversed(table.blocks[table.first :]))
-        seq.block_tables, seq.capacity = (), 0
+        if self.recurrent and seq.states:
+            self.recurrent.release(seq.states)
+        seq.block_tables, seq.states, seq.capacity = (), None, 0
 
     def _shares(self, seq: PagedSequence) -> bool:
         return self.prefix_caching or seq.parent_id is not None
@@ -154,3 +174,13 @@ class KVCacheManager:
         """All that decides who may share a block, beside its tokens. No hash has its length."""
         facts = seq.cache_salt, seq.valid_length, None if self.prefix_caching else seq.parent_id
         return b"salt:" + hashlib.sha256(repr(facts).encode()).digest()
+
+
+def _common_hit(
+    groups: Sequence[FullAttentionGroup | RecurrentGroup], hashes: list[bytes], limit: int
+) -> int:
+    hit, num_agreed = limit, 0
+    while num_agreed < len(groups):  # A shorter hit may need blocks that another group lacks.
+        own = groups[0].longest_hit(hashes, hit)
+        hit, num_agreed, groups = own, 1 + num_agreed * (own == hit), [*groups[1:], groups[0]]
+    return hit

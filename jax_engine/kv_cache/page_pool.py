@@ -60,6 +60,11 @@ class PagePool:
             del self._evictable[block]
             self._reclaim(block)
 
+    def evict_first(self, block: Block) -> None:
+        """Counts it as the least recently used, if nothing holds it."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
     def evict_all(self) -> None:
         for block in [*self.cached.values(), *self._evictable]:
             self.evict(block)

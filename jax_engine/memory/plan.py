@@ -32,6 +32,8 @@ class MemoryPlan(Shown):
     temporary_bytes: int  # Of the largest program. An estimate.
     kv_pool_tokens: int  # In full-length requests, of which sliding layers keep only a part.
     full_length_requests: int
+    recurrent_states: int = 0  # One for each running sequence. The prefix cache keeps the others.
+    recurrent_state_bytes: int = 0  # Of all those. They are a part of the KV pool.
     device_bytes: int = field(compare=False)
     held_bytes: int = field(compare=False)  # Before the engine started.
     headroom_bytes: int = field(compare=False)  # What nothing takes.
@@ -63,6 +65,9 @@ class MemoryPlan(Shown):
             ("device", self.device_bytes, ""),
             ("offloaded weights", self.offloaded_bytes, "on the host"),
         ]
+        if self.recurrent_states:
+            states = f"in the KV pool: {self.recurrent_states:,}, running and saved"
+            rows.insert(2, ("recurrent states", self.recurrent_state_bytes, states))
         return [(name, size(count), note) for name, count, note in rows]
 
 
@@ -94,7 +99,8 @@ def plan_memory(
             pool = min(pool, max(GIB, (weights + offloaded) // 4, least))
     else:
         budget, limit, pool = total - held, "that are free", options.kv_cache_memory_bytes
-    cache = largest.resized(pool)
+    cache = largest.resized(pool, options.max_model_len or 2)
+    states = cache.num_pages[-1] * cache.has_states
     plan = MemoryPlan(
         weight_bytes=weights,
         offloaded_bytes=offloaded,
@@ -103,6 +109,8 @@ def plan_memory(
         temporary_bytes=temporaries,
         kv_pool_tokens=cache.num_tokens,
         full_length_requests=int(cache.full_length_requests),
+        recurrent_states=states,
+        recurrent_state_bytes=states * cache.page_bytes[-1],
         device_bytes=total,
         held_bytes=held,
         headroom_bytes=total - held - fixed - cache.num_bytes,

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError
+from jax_engine.models_flax.layers.base import HeadSize
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.attention import cpu
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel
@@ -16,6 +17,9 @@ from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.cutoff.cpu import CpuCutoff
 from jax_engine.pallas_kernels.cutoff.interface import CutoffKernel
 from jax_engine.pallas_kernels.cutoff.xla import XlaCutoff, xla_cutoff
+from jax_engine.pallas_kernels.delta_net.cpu import CpuDeltaNet
+from jax_engine.pallas_kernels.delta_net.interface import DeltaNetKernel
+from jax_engine.pallas_kernels.delta_net.xla import XlaDeltaNet
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.xla import SlicedXlaMatmul, XlaMatmul
@@ -62,13 +66,12 @@ def choose_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -
 
 
 def choose_attention(
-    options: EngineOptions, dtype: np.dtype, page_size: int, largest_head: int, hardware: Hardware
+    options: EngineOptions, dtype: np.dtype, page_size: int, largest: HeadSize, hardware: Hardware
 ) -> AttentionKernel:
     """Each layer then sets its own head size and scale."""
     codes: Any = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    plain = XlaAttention(
-        dtype=dtype, page_size=page_size, codes=codes, head_dim=largest_head, scale=1
-    )
+    sizes = largest._asdict()
+    plain = XlaAttention(dtype=dtype, page_size=page_size, codes=codes, scale=1, **sizes)
     name = settle_attention(options, plain, hardware).name
     if name == "cpu":
         return cpu.CpuAttention(instruction_set=library.instruction_sets()[0], **plain.settings)
@@ -77,6 +80,12 @@ def choose_attention(
     from jax_engine.platforms import pallas
 
     return pallas.attention(name, plain, hardware)
+
+
+def choose_delta_net(attention: AttentionKernel) -> DeltaNetKernel:
+    if isinstance(attention, cpu.CpuAttention):
+        return CpuDeltaNet(instruction_set=attention.instruction_set)
+    return XlaDeltaNet()
 
 
 def settle_matmul(options: EngineOptions, dtype: np.dtype, hardware: Hardware) -> Choice:

@@ -20,6 +20,14 @@ class PendingMask(NamedTuple):
     is_slow: bool  # The previous mask was slow, so no step waits for this one.
 
 
+class MaskSource(Protocol):
+    """What limits the tokens that a sequence may draw next."""
+
+    def pending_mask(self) -> PendingMask | None: ...
+
+    def mask(self, seq: Sequence) -> TokenMask | None: ...
+
+
 class SequenceOutput(Protocol):
     """The output of one of a request's sequences, as it grows."""
 
@@ -27,12 +35,7 @@ class SequenceOutput(Protocol):
     finish_reason: str | None
 
     @property
-    def constraints(self) -> object:
-        """None if it never needs a mask."""
-
-    def pending_mask(self) -> PendingMask | None: ...
-
-    def mask(self) -> TokenMask | None: ...
+    def constraints(self) -> MaskSource | None: ...
 
     def fail(self, cause: str) -> None: ...
 

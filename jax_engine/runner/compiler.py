@@ -17,6 +17,7 @@ from jax_engine.config.engine_config import EngineConfig
 from jax_engine.console import notice, progress_bar
 from jax_engine.errors import JaxEngineError, first_line
 from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.own_layer import OwnLayerSpec
 from jax_engine.pallas_kernels.settings import lowering_for, own_settings
 from jax_engine.programs.base import ProgramKey, State
 from jax_engine.runner.program_cache import compile_or_load
@@ -31,9 +32,11 @@ class Compiler:
     mesh: Mesh
 
     @functools.cached_property
-    def description(self) -> str:
+    def description(self) -> str | None:
         """All that the programs are traced from. The parameter specs show the quantization."""
         config = self.config
+        if any(isinstance(layer, OwnLayerSpec) for layer in config.spec.layers):
+            return None  # A user's code may change, and may call anything.
         model = config.spec, config.context, jax.tree.leaves(config.model)
         facts = repr((config.programs.by_name, config.batch_format, self.mesh, model))
         return re.sub(r"(<function \S+) at 0x\w+", r"\1", facts)
@@ -56,7 +59,7 @@ class Compiler:
             return compile_or_load(
                 functools.partial(self.lower, key),
                 list(self.mesh.devices.flat),
-                f"{key} of {self.description}",
+                self.description and f"{key} of {self.description}",
                 self.config.platform.compiler_options,
             )
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax_engine.config.engine_config import EngineConfig
 from jax_engine.console import notice
 from jax_engine.errors import JaxEngineError, first_line
-from jax_engine.models_flax.layers.attention import Attention
+from jax_engine.models_flax.layers.attention import PagedAttention
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.attention import reference as plain_attention
@@ -22,10 +22,10 @@ from jax_engine.pallas_kernels.attention.interface import (
     NO_WINDOW,
     AttentionKernel,
     AttentionMetadata,
+    ScoreBias,
 )
 from jax_engine.pallas_kernels.matmul import reference as plain_matmul
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
-from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix
 from jax_engine.pallas_kernels.numerics import ceil_div
 from jax_engine.pallas_kernels.settings import own_settings
 
@@ -37,7 +37,11 @@ def find_faults(config: EngineConfig, device: jax.Device) -> dict[str, str]:
     checks = dict[str, list[Callable[[], None]]]()
     if config.context.attention.name.split()[0] in CHECKED_KERNELS:
         mixers = (stack.layer.attention for stack in config.model.stacks)
-        cases = {(m.kernel, m.heads, m.kv_heads) for m in mixers if isinstance(m, Attention)}
+        cases = {
+            (m.kernel, m.heads, m.kv_heads, getattr(m, "sinks", None) is not None)
+            for m in mixers
+            if isinstance(m, PagedAttention)
+        }
         checks["attention_backend"] = [functools.partial(check_attention, *case) for case in cases]
     if config.context.matmul.name.split()[0] in CHECKED_KERNELS:
         params = jax.tree.leaves(config.model)
@@ -62,7 +66,9 @@ def without_faulty_kernels(options: EngineOptions, faults: dict[str, str]) -> En
     return dataclasses.replace(options, **dict.fromkeys(faults, "xla"))  # type: ignore[arg-type]
 
 
-def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
+def check_attention(
+    kernel: AttentionKernel, heads: int, kv_heads: int, has_sinks: bool = False
+) -> None:
     """A prompt in two chunks, and then its decode beside a new prompt, in a pool of NaN."""
     # The prompt crosses a page's edge, and is long enough for a GPU to split it.
     rng, chunk = np.random.default_rng(0), max(kernel.page_size, 256) // 2 + 2
@@ -70,6 +76,11 @@ def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
     queries = rng.standard_normal((2, length, heads, kernel.head_dim)).astype(kernel.dtype)
     # Every kind of page holds these exactly.
     keys, values = rng.integers(-1, 2, (2, 2, length, kv_heads, kernel.head_dim))
+    stored = [keys, values]
+    if kernel.latent_dim:
+        stored, values = stored[:1], keys[..., : kernel.latent_dim]
+    bias = ScoreBias(jnp.linspace(2, 6, heads) if has_sinks else None)
+    window = np.int32(chunk // 2 if kernel.two_sided_window else NO_WINDOW)
     page_table = rng.permutation(2 * ceil_div(length, kernel.page_size)).reshape(2, -1)
     kv_cache = tuple(
         np.full(2 * page_table.size * kv_heads * page.size * page.dtype.itemsize, 0xFF, np.uint8)
@@ -81,7 +92,8 @@ def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
     attend = functools.partial(
         plain_attention.attention,
         scale=kernel.scale,
-        window=NO_WINDOW,
+        window=int(window),
+        sinks=jax.tree.map(np.asarray, bias.sinks),
         soft_cap=kernel.soft_cap,
         causal=kernel.causal,
     )
@@ -93,9 +105,9 @@ def check_attention(kernel: AttentionKernel, heads: int, kv_heads: int) -> None:
         layout = _layout(spans, page_table, chunk)
         own, *new = (
             each[layout.token_seqs, layout.positions].astype(np.float32)
-            for each in (queries, keys, values)
+            for each in (queries, *stored)
         )
-        out, kv_cache = step(own, tuple(new), kv_cache, np.int32(1), layout, np.int32(NO_WINDOW))
+        out, kv_cache = step(own, tuple(new), kv_cache, np.int32(1), layout, window, bias)
         expected = np.concatenate(
             [
                 attend(*(each[seq, : span.stop] for each in (queries, keys, values)))[span]
@@ -133,9 +145,11 @@ def check_matmul(kernel: MatmulKernel) -> None:
         codes &= 0xBF if layout.codes == "fp8" else 0xFF  # Below 2, and never NaN.
         shape = outputs, layout.num_groups(inputs)
         scales = 2.0 ** -rng.integers(0, 3, shape) / 2 ** (layout.bits * ("int" in layout.codes))
-        zeros = None if layout.zeros == "none" else rng.integers(0, 2, shape)
-        matrices.append(plain_matmul.dequantize(layout, codes, scales, zeros))
-        packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
+        coded = layout.coded(
+            codes, scales, None if layout.zeros == "none" else rng.integers(0, 2, shape)
+        )
+        matrices.append(plain_matmul.weights_of(layout, coded))
+        packed.append(kernel.pack(coded))
     multiply = jax.jit(kernel.matmul, static_argnums=4)
     for counts in [[13], [5, 9]] if kernel == kernel.for_experts() else [[13]]:
         out = multiply(x, np.stack(packed), np.int32(1), np.array(counts, np.int32), outputs)

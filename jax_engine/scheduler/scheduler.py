@@ -66,15 +66,26 @@ class Scheduler:
         loaded += (chunk.seq for chunk in admitted)
         for seq in loaded:
             seq.needs_loading = False
-        return SchedulerOutput((*chunks, *admitted), tuple(loaded))
+        chunks += admitted
+        if (recurrent := self.cache.recurrent) is not None:
+            for chunk in chunks:
+                assert chunk.seq.states is not None
+                recurrent.advance(chunk.seq.states, chunk.end)
+        return SchedulerOutput(tuple(chunks), tuple(loaded))
 
     def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
         """The next position of each chunk of a complete step whose first draft was drawn."""
-        chunks = [
-            self._cut_chunk(seq, 1)._replace(drafts=drafts[1:])
-            for seq, *_, drafts in done.chunks
-            if drafts and seq in self._running and not seq.is_paused and seq.tokens[-1] == drafts[0]
-        ]
+        chunks = []
+        for seq, _, _, end, *_, drafts in done.chunks:
+            if (
+                drafts
+                and seq in self._running
+                and not seq.is_paused
+                and seq.tokens[-1] == drafts[0]
+            ):
+                seq.num_computed = end
+                chunks.append(self._cut_chunk(seq, 1)._replace(drafts=drafts[1:]))
+                seq.rewind(end + 1)
         return SchedulerOutput(tuple(chunks), ())
 
     def pause(self, chunk: Chunk) -> Chunk:
@@ -84,7 +95,7 @@ class Scheduler:
         """
         seq = chunk.seq
         seq.is_paused = seq.needs_loading = True
-        seq.num_computed = chunk.end - 1
+        seq.rewind(chunk.end - 1)
         seq.unread_tokens -= 1
         return chunk._replace(end=chunk.end - 1, samples=False)
 
@@ -99,7 +110,8 @@ class Scheduler:
             seq.unread_tokens -= 1
             seq.tokens.append(token)
         if chunk.end // self._page_size > seq.num_committed:  # Most steps fill no block.
-            self.cache.commit(seq, chunk.end)
+            # What will be computed again cannot be shared yet.
+            self.cache.commit(seq, min(chunk.end, seq.num_computed))
 
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
         """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""

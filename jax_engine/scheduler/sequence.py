@@ -47,6 +47,10 @@ class Sequence(PagedSequence):
             return 0
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def rewind(self, position: int) -> None:
+        """Goes on from `position`, or from the last one before it that has a recurrent state."""
+        self.num_computed = position if self.states is None else self.states.rewind(position)
+
 
 class Chunk(NamedTuple):
     """Positions `start` to `end` of a sequence. Decoding is a chunk of length 1."""

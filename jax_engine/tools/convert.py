@@ -12,7 +12,7 @@ from jax_engine.console import progress_bar
 from jax_engine.errors import InvalidInputError
 from jax_engine.loaders import conversion
 from jax_engine.loaders.checkpoint import Checkpoint, find_contents
-from jax_engine.loaders.description import FORMAT_KEY, FORMAT_VERSION
+from jax_engine.loaders.description import FORMAT_KEY
 from jax_engine.loaders.hub.model_files import TOKENIZER_FILES
 from jax_engine.loaders.hub.tokenizer import require_tokenizer_files
 from jax_engine.loaders.placement.placer import reading_threads
@@ -46,9 +46,10 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
     checkpoint = source.open_checkpoint()
     decoder = _decoder_of(checkpoint)
     contents, modules = find_contents(decoder, checkpoint), conversion.modules_of(decoder)
-    config = _without_quantization(source.description.config) | {FORMAT_KEY: FORMAT_VERSION}
+    config = _without_quantization(source.description.config)
     config.pop("transformers_weights", None)  # It names the source's file.
     layouts = {name: layout for name, (_, layout) in modules.items() if layout}
+    config[FORMAT_KEY] = converted.format_version(layouts.values())
     if scheme is not None and layouts:
         config["quantization_config"] = converted.describe(scheme.method, layouts)
     dtypes = {}

@@ -100,6 +100,8 @@ def read_embedder(folder: Path) -> dict[str, Any] | None:
         "normalize": "Normalize" in kinds,
         "truncate_dim": general.values.get("truncate_dim"),
         "prefix": prefix,
+        "prompts": prompts,
+        "include_prompt": pooling.flag("include_prompt", True),
         "unsupported": "; ".join(unsupported),
         "notices": notices,
     }

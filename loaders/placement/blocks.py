@@ -73,6 +73,8 @@ def packed_rows(
     layout, inputs, first = param.kernel.quantization, param.inputs, 0
     widths = [inputs] if layout is None else [inputs, layout.num_groups(inputs)]
     dtypes = [param.kernel.dtype.name] if layout is None else ["uint8", "uint32"]
+    if layout and layout.has_factors:
+        widths, dtypes = [*widths, 1], ["uint8", "uint8", "float32"]
     for source in param.sources:
         size = source.axes[0].shard_size
         start, stop = (min(max(edge - first, 0), size) for edge in (rows.start, rows.stop))
@@ -81,7 +83,8 @@ def packed_rows(
         arrays: tuple[np.ndarray, ...] = tuple(np.zeros((0, 0), dtype) for dtype in dtypes)
         if own and columns and (matrix := contents.matrices.get(source.name_for(index, device))):
             read = matrix.read(slice(own.start, own.stop), slice(columns.start, columns.stop))
-            arrays = read if isinstance(read, CodedMatrix) else (np.asarray(read, dtypes[0]),)
+            stored = read[: len(dtypes)] if isinstance(read, CodedMatrix) else (read,)
+            arrays = tuple(map(np.asarray, stored, dtypes))
         if start < stop:
             pairs = zip(arrays, widths, strict=True)
             parts.append(tuple(pad_to(array, stop - start, width) for array, width in pairs))

@@ -8,8 +8,10 @@ from jax_engine.loaders.quantization.awq import Awq
 from jax_engine.loaders.quantization.bitsandbytes import Bitsandbytes
 from jax_engine.loaders.quantization.compressed_tensors import CompressedTensors
 from jax_engine.loaders.quantization.converted import Converted
+from jax_engine.loaders.quantization.fp4 import Mxfp4
 from jax_engine.loaders.quantization.fp8 import Fp8
 from jax_engine.loaders.quantization.gptq import Gptq
+from jax_engine.loaders.quantization.modelopt import ModelOpt
 from jax_engine.loaders.quantization.rounding import LAYOUTS, Rounding
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.loaders.quantization.torchao import Torchao
@@ -19,7 +21,10 @@ from jax_engine.models_flax.spec import ModelSpec
 
 _SCHEMES: dict[str, type[Scheme]] = {
     scheme.method: scheme
-    for scheme in (Gptq, Awq, CompressedTensors, Fp8, Bitsandbytes, Torchao, Converted)
+    for scheme in (
+        *(Gptq, Awq, CompressedTensors, Fp8, ModelOpt, Mxfp4),
+        *(Bitsandbytes, Torchao, Converted),
+    )
 }
 
 
@@ -45,7 +50,7 @@ def read_scheme(values: Mapping[str, Any], spec: ModelSpec, asked: str | None) -
             f"model, or one in any of {known}"
         )
     scheme = _SCHEMES[method](settings, spec)
-    if asked not in (None, scheme.method):
+    if asked and asked.removesuffix("_fp4") != scheme.method:  # vLLM has modelopt_fp4 too.
         raise InvalidInputError(
             f"quantization={asked!r} does not match the checkpoint, which is {scheme.method!r} "
             "already: leave it unset"

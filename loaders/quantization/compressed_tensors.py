@@ -4,19 +4,22 @@ import numpy as np
 
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
 from jax_engine.loaders.matrices import ModuleTensors, StoredCodes, by_row, read_fields, words_for
-from jax_engine.loaders.quantization import sparse
+from jax_engine.loaders.quantization import fp4, sparse
 from jax_engine.loaders.quantization.fp8 import block_shape, scale_shapes
 from jax_engine.loaders.quantization.scheme import Scheme, checked, matches
 from jax_engine.models_flax.config import Config
-from jax_engine.pallas_kernels.matmul.quantization import Codes, Quantization
+from jax_engine.pallas_kernels.matmul.quantization import MXFP4, NVFP4, Codes, Quantization
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "marlin-24")
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "marlin-24"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
 _SORTED_ORDERS = (True, "group", "dynamic")
 _INTEGERS: dict[int, Codes] = {2: "int2", 4: "int4", 8: "int8"}
 
 
 class CompressedTensors(Scheme):
-    """Reads integer, FP8 and 2:4 sparse checkpoints in this format."""
+    """Reads integer, FP8, FP4 and 2:4 sparse checkpoints in this format."""
 
     method = "compressed-tensors"
     markers = ("weight_scale", "scale_packed")
@@ -29,7 +32,11 @@ class CompressedTensors(Scheme):
         if weights is None:
             return None
         is_float = weights.choice("type", ["int", "float"], "int") == "float"
-        bits = weights.choice("num_bits", [8] if is_float else _INTEGERS, 8)
+        bits = weights.choice("num_bits", [4, 8] if is_float else _INTEGERS, 8)
+        if is_float and bits == 4:
+            is_nvfp4 = weights.choice("strategy", ["tensor_group", "group"]) == "tensor_group"
+            weights.choice("group_size", [16 if is_nvfp4 else 32])
+            return NVFP4 if is_nvfp4 else MXFP4
         strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
         size = block_shape(weights, "block_structure")[1] if strategy == "block" else None
         size = weights.size("group_size") if strategy == "group" else size
@@ -49,6 +56,11 @@ class CompressedTensors(Scheme):
     def open(self, module: ModuleTensors, layout: Quantization) -> StoredCodes:
         if module.has("scale_packed"):
             return sparse.open_marlin_24(module, layout)
+        if layout.has_factors:
+            module.ignore("weight_shape", "input_global_scale")
+            packed = fp4.take_packed(module, "weight_packed")
+            factor = "weight_global_scale" if layout == NVFP4 else None
+            return fp4.open_fp4(module, layout, packed, "weight_scale", factor, divides=True)
         outputs, inputs, bits = module.outputs, module.inputs, layout.bits
         weights = self._weights_of(module.name) or Config({})
         is_blocks = weights.values.get("strategy") == "block"
@@ -61,8 +73,8 @@ class CompressedTensors(Scheme):
             read = module.take_bytes("weight", "float8_e4m3fn" if layout.codes == "fp8" else "int8")
         zeros = index = None
         if layout.zeros == "point":
-            packed = (words_for(outputs, bits), layout.num_groups(inputs))
-            zeros = module.take("weight_zero_point", packed, *shapes, dtypes=["int32", "int8"])
+            in_words = (words_for(outputs, bits), layout.num_groups(inputs))
+            zeros = module.take("weight_zero_point", in_words, *shapes, dtypes=["int32", "int8"])
         if layout.sorted_inputs:
             index = module.take("weight_g_idx", (inputs,), dtypes=["int32"])
         module.ignore("weight_shape", "input_scale", "input_zero_point")

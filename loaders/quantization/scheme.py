@@ -46,7 +46,10 @@ class Scheme(ABC):
         """Tables, the head and routers are small or sensitive, and usually stay dense."""
         names = self.spec.names
         in_layers = module.startswith(names.body + names.layer.partition("{")[0])
-        return in_layers and not module.endswith(f".{names.router}")
+        is_dense = module.endswith(f".{names.router}") or any(
+            f".{n}" in module for n in names.dense
+        )
+        return in_layers and not is_dense
 
 
 def checked(layout: Quantization) -> Quantization:

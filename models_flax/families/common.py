@@ -7,8 +7,9 @@ from typing import Any
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import NormSpec
-from jax_engine.models_flax.layers.attention import AttentionSpec
+from jax_engine.models_flax.layers.attention import AttentionSpec, PagedAttentionSpec
 from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
+from jax_engine.models_flax.rope import RopeSpec, read_rope
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -50,15 +51,30 @@ def with_windows(
     return [replace(layer, window=window_of(config, k)) for k in layer_types(config, is_sliding)]
 
 
-def layer_types(config: Config, is_sliding: Callable[[int], bool]) -> list[str]:
-    """Those that config.json lists, or else those that `is_sliding` gives."""
+def layer_types(config: Config, is_other: Callable[[int], bool], other: str = SLIDING) -> list[str]:
+    """Those that config.json lists, or else full attention where `is_other` is false."""
     count = config.size("num_hidden_layers")
-    kinds = config.items("layer_types") or [
-        SLIDING if is_sliding(i) else FULL for i in range(count)
-    ]
-    if len(kinds) != count or not {SLIDING, FULL}.issuperset(kinds):
-        raise ModelError(f"'layer_types' in config.json must list {count} of {SLIDING} and {FULL}")
+    kinds = config.items("layer_types") or [other if is_other(i) else FULL for i in range(count)]
+    if len(kinds) != count or not {other, FULL}.issuperset(kinds):
+        raise ModelError(f"'layer_types' in config.json must list {count} of {other} and {FULL}")
     return kinds
+
+
+def rope_of(config: Config, kind: str, head_dim: int, **defaults: Any) -> RopeSpec:
+    """Where each kind of layer has its own. An old file's scaling is of full attention."""
+    settings = {**defaults, **Config(config.section("rope_parameters")).section(kind)}
+    if kind == FULL and (scaling := config.section("rope_scaling")):
+        settings |= {"rope_type": scaling.get("type"), **scaling}
+    return read_rope(settings, head_dim, max_positions(config))
+
+
+def bidirectional(layer: LayerSpec, reach: int | None) -> LayerSpec:
+    """A token sees `reach` others on each side, or with None its whole text."""
+    mixer = replace(layer.mixer, is_causal=False)
+    if reach is None:
+        return replace(layer, mixer=mixer, window=None)
+    assert isinstance(mixer, PagedAttentionSpec)
+    return replace(layer, mixer=replace(mixer, two_sided_window=True), window=reach + 1)
 
 
 def window_of(config: Config, kind: str) -> int | None:

@@ -14,7 +14,7 @@ from jax_engine.models_flax.layers.basic import Norm
 from jax_engine.models_flax.layers.embedding import EmbeddingSpec
 from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.rope import RopeSpec, read_rope, rope_settings
+from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
 
@@ -80,9 +80,12 @@ def gemma3(config: Config) -> ModelSpec:
         SLIDING: config.number("rope_local_base_freq", 1e4),
     }
     attention = read_attention(config, qk_norm=True)
-    ropes = {k: rope_of(config, k, attention.head_dim, rope_theta=thetas[k]) for k in set(kinds)}
+    size = attention.head_dim
+    ropes = {k: common.rope_of(config, k, size, rope_theta=thetas[k]) for k in set(kinds)}
     layer = LayerSpec(module=GemmaLayer, mixer=attention, mlp=read_mlp(config))
     layers = [replace(layer, rope=ropes[k], window=common.window_of(config, k)) for k in kinds]
+    if config.values.get("use_bidirectional_attention") is True:  # EmbeddingGemma.
+        layers = [common.bidirectional(each, each.window and each.window // 2) for each in layers]
     return read_model(config, layers)
 
 
@@ -96,15 +99,8 @@ def read_mlp(config: Config) -> MlpSpec:
     return common.read_mlp(config, activation=activation)
 
 
-def rope_of(config: Config, kind: str, head_dim: int, **defaults: Any) -> RopeSpec:
-    settings = {**defaults, **Config(config.section("rope_parameters")).section(kind)}
-    if kind == FULL and (scaling := config.section("rope_scaling")):
-        settings |= {"rope_type": scaling.get("type"), **scaling}
-    return read_rope(settings, head_dim, common.max_positions(config))
-
-
 def read_model(config: Config, layers: list[LayerSpec], **differences: Any) -> ModelSpec:
-    if config.values.get("use_bidirectional_attention") != "vision":
+    if layers[0].mixer.is_causal and config.values.get("use_bidirectional_attention") != "vision":
         config.refuse("use_bidirectional_attention")
     usual = {
         "names": NAMES,

@@ -13,7 +13,8 @@ from jax_engine.models_flax.families import common, gemma
 from jax_engine.models_flax.families.common import FULL, SLIDING
 from jax_engine.models_flax.layers.base import BlockSpec, StepSize
 from jax_engine.models_flax.layers.basic import Linear, Norm, TokenTable, unit_rms
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MoeSpec
+from jax_engine.models_flax.layers.mlp import ACTIVATIONS
+from jax_engine.models_flax.layers.moe import MoeSpec
 from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.params.weights import Vector
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
@@ -66,7 +67,7 @@ class ExpertsBesideMlp(nnx.Module):
     def __call__(self, x: jax.Array, from_mlp: jax.Array, context: LayerContext) -> jax.Array:
         """`x`, `from_mlp` and the result are [tokens, hidden]."""
         routed = unit_rms(x, self.eps) * self.router_scale() * x.shape[-1] ** -0.5
-        weights, chosen = self.moe.route(routed)
+        weights, chosen = self.moe.router(routed)
         weights *= self.expert_scales()[0, chosen]
         mixed = self.moe.combine(self.in_norm(x), weights, chosen, context)
         return self.mlp_out_norm(from_mlp) + self.out_norm(mixed)
@@ -184,7 +185,7 @@ def _layer(config: Config, number: int, kind: str, kv_layer: int | None) -> Laye
         mlp=replace(mlp, size=2 * mlp.size) if is_wide else mlp,
         experts=experts,
         input_size=config.count("hidden_size_per_layer_input"),
-        rope=gemma.rope_of(config, kind, attention.head_dim),
+        rope=common.rope_of(config, kind, attention.head_dim),
         window=common.window_of(config, kind),
         kv_layer=kv_layer,
     )

@@ -1,20 +1,17 @@
-"""Llama 2 and 3, Mistral and Mixtral. Qwen, Phi and GPT-2 have the same forward pass."""
+"""Llama 2 and 3, and SmolLM3. Most other families have the same forward pass."""
 
 from dataclasses import replace
 from typing import Any
 
 import jax
 
+from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import LayerContext
 from jax_engine.models_flax.families import common
-from jax_engine.models_flax.layers.mlp import MoeSpec
-from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
-
-_MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
 
 class LlamaLayer(Layer):
@@ -32,36 +29,39 @@ class LlamaLayer(Layer):
         return x, kv_cache
 
 
-def llama_layer(config: Config, **attention_differences: Any) -> LayerSpec:
-    attention = common.read_attention(config, **attention_differences)
-    rope = read_rope(rope_settings(config), attention.head_dim, common.max_positions(config))
+def llama_layer(config: Config, *, partial_rope: bool = False, **differences: Any) -> LayerSpec:
+    """The `differences` are of its attention."""
+    attention, longest = common.read_attention(config, **differences), common.max_positions(config)
+    rope = read_rope(
+        rope_settings(config), attention.head_dim, longest, may_be_partial=partial_rope
+    )
     return LayerSpec(module=LlamaLayer, mixer=attention, mlp=common.read_mlp(config), rope=rope)
 
 
+def layer_with_biases(config: Config, **differences: Any) -> LayerSpec:
+    layer = llama_layer(config, **common.attention_biases(config), **differences)
+    return replace(layer, mlp=common.read_mlp(config, bias=config.flag("mlp_bias", False)))
+
+
 def llama(config: Config) -> ModelSpec:
-    layer = llama_layer(config, **common.attention_biases(config))
-    layer = replace(layer, mlp=common.read_mlp(config, bias=config.flag("mlp_bias", False)))
-    return common.read_model(config, [layer] * config.size("num_hidden_layers"))
+    return common.read_model(config, [layer_with_biases(config)] * config.size("num_hidden_layers"))
 
 
-def mistral(config: Config) -> ModelSpec:
-    config = config.with_defaults(sliding_window=4096, **_MISTRAL_DEFAULTS)
-    layers = common.with_windows(config, llama_layer(config), lambda _: True)
-    return common.read_model(config, layers)
-
-
-def mixtral(config: Config) -> ModelSpec:
-    config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, **_MISTRAL_DEFAULTS)
-    moe = MoeSpec(
-        expert=common.read_mlp(config),
-        num_experts=config.size("num_local_experts", 8),
-        top_k=config.size("num_experts_per_tok", 2),
+def smollm3(config: Config) -> ModelSpec:
+    config = config.with_defaults(
+        num_key_value_heads=4,
+        max_position_embeddings=32_768,
+        rope_theta=2e6,
+        tie_word_embeddings=True,
     )
-    names = Names(
-        router="block_sparse_moe.gate",
-        expert="block_sparse_moe.experts.{}.",
-        expert_gate_up=("w1", "w3"),
-        expert_down="w2",
+    count, interval = config.size("num_hidden_layers"), config.size("no_rope_layer_interval", 4)
+    # Whatever its name says, the list has a 1 for each layer that rotates.
+    rotates = config.items("no_rope_layers", int) or [(n + 1) % interval for n in range(count)]
+    if len(rotates) < count:
+        raise ModelError(f"'no_rope_layers' in config.json must list {count} layers")
+    slides = config.flag("use_sliding_window", False)
+    layers = common.with_windows(
+        config, layer_with_biases(config), lambda n: slides and not rotates[n]
     )
-    layers = common.with_windows(config, replace(llama_layer(config), mlp=moe), lambda _: True)
-    return common.read_model(config, layers, names=names)
+    pairs = zip(layers, rotates, strict=False)
+    return common.read_model(config, [x if turns else replace(x, rope=None) for x, turns in pairs])

@@ -57,6 +57,7 @@ def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
         )
         for dense in map(Config, settings.items("dense", dict))
     )
+    prompts = Config(settings.section("prompts"), settings.file)
     return PoolerSpec(
         task="embed",
         pooling=settings.choice("pooling", POOLING_TYPES, "CLS" if spec.is_encoder else "LAST"),
@@ -65,18 +66,16 @@ def _embedder(spec: ModelSpec, settings: Config) -> PoolerSpec:
         activates=settings.flag("normalize", True),
         dimensions=settings.count("truncate_dim") or None,
         prefix=settings.text("prefix", ""),
+        prompts=tuple((name, prompts.text(name, "")) for name in prompts.values),
+        pools_prompt=settings.flag("include_prompt", True),
         lower_case=settings.flag("lower_case", False),
     )
 
 
 def _sequence_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
-    hidden, labels = spec.hidden_size, _count_labels(config)
-    if spec.embedding.position_pad is not None:
-        dense = Projection("classifier.dense", hidden, activation="tanh")
-        return _classifier(config, "CLS", dense, Projection("classifier.out_proj", labels))
-    if spec.is_encoder:
-        dense = Projection("pooler.dense", hidden, activation="tanh")
-        return _classifier(config, "CLS", dense, Projection("classifier", labels))
+    labels = _count_labels(config)
+    if head := spec.classifier:
+        return _classifier(config, head.pooling, head.dense, Projection(head.labels, labels))
     tokens = tuple(config.items("classifier_from_token"))
     methods = ["from_2_way_softmax", "no_post_processing"]
     if tokens:
@@ -94,6 +93,8 @@ def _sequence_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
 
 def _token_classifier(spec: ModelSpec, config: Config) -> PoolerSpec:
     labels = _count_labels(config)
+    if spec.classifier and spec.classifier.is_for_tokens_too:
+        return _classifier(config, "ALL", spec.classifier.dense, Projection("classifier", labels))
     if spec.names.positions is not None:  # BERT and GPT-2 are older than the common head.
         return _classifier(config, "ALL", Projection("classifier", labels))
     has_bias = config.flag("token_classification_bias", True)

@@ -11,7 +11,7 @@ from jax_engine.models_flax.families.common import (
     with_windows,
 )
 from jax_engine.models_flax.families.llama import llama_layer
-from jax_engine.models_flax.layers.mlp import MoeSpec
+from jax_engine.models_flax.layers.moe import MoeSpec
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
@@ -36,12 +36,16 @@ def qwen3_moe(config: Config) -> ModelSpec:
         top_k=config.size("num_experts_per_tok", 8),
         renormalizes=config.flag("norm_topk_prob", False),
     )
+    layers = _layers(config, 0, qk_norm=True, **attention_biases(config))
+    return read_model(config, with_experts(config, layers, moe))
+
+
+def with_experts(config: Config, layers: list[LayerSpec], moe: MoeSpec) -> list[LayerSpec]:
     step, dense = config.size("decoder_sparse_step", 1), config.items("mlp_only_layers", int)
-    layers = [
+    return [
         layer if number in dense or (number + 1) % step else replace(layer, mlp=moe)
-        for number, layer in enumerate(_layers(config, 0, qk_norm=True, **attention_biases(config)))
+        for number, layer in enumerate(layers)
     ]
-    return read_model(config, layers)
 
 
 def _layers(config: Config, first_sliding: int, **attention: Any) -> list[LayerSpec]:

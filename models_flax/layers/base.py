@@ -9,7 +9,7 @@ from flax import nnx
 
 from jax_engine.kv_cache.layout import PageFormat
 from jax_engine.models_flax.batch_fields import BatchField
-from jax_engine.models_flax.context import LayerContext, Scope
+from jax_engine.models_flax.context import LayerContext, ModelInputs, Scope
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache
 
 
@@ -19,6 +19,13 @@ class StepSize(NamedTuple):
     tokens: int
     seqs: int
     copies: float  # Of an activation, which the platform's compiler keeps alive at once.
+
+
+class HeadSize(NamedTuple):
+    """The features of an attention kernel's keys, as `AttentionKernel` names them."""
+
+    head_dim: int = 1
+    latent_dim: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +56,10 @@ class MixerSpec(BlockSpec):
 
     is_causal: bool = True  # If not, each text is computed in one step.
 
+    @property
+    def head_size(self) -> HeadSize:
+        return HeadSize()
+
     def page_format(self, scope: Scope) -> PageFormat | None:
         """What it keeps in the KV cache, if anything."""
         return None
@@ -57,9 +68,9 @@ class MixerSpec(BlockSpec):
 class Mixer(nnx.Module):
     """Attention, or a block in its place."""
 
-    def prepare(self, metadata: AttentionMetadata) -> AttentionMetadata:
+    def prepare(self, inputs: ModelInputs) -> AttentionMetadata:
         """Work that is done once for a step, and not in every layer."""
-        return metadata
+        return inputs.metadata
 
     def __call__(
         self,

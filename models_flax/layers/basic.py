@@ -32,10 +32,10 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (1,) * (x.ndim - 1) + (-1,)
         scale = self.scale().reshape(shape)
-        if self.bias is None:
-            return unit_rms(x, self.eps) * (1 + scale if self.kind == "rms_plus_one" else scale)
-        centered = x - x.mean(axis=-1, keepdims=True)
-        return unit_rms(centered, self.eps) * scale + self.bias().reshape(shape)
+        if self.kind.startswith("layer"):
+            x -= x.mean(axis=-1, keepdims=True)
+        x = unit_rms(x, self.eps) * (1 + scale if self.kind == "rms_plus_one" else scale)
+        return x if self.bias is None else x + self.bias().reshape(shape)
 
 
 class Linear(nnx.Module):
@@ -75,13 +75,19 @@ class Linear(nnx.Module):
         self.reduce_dtype = scope.context.reduce_dtype
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [rows, inputs] -> [rows, outputs]
-        out = self.partial_sum(x)
+        out = self._matmul(x)
         if self.is_row_parallel:
             out = all_reduce(out, self.reduce_dtype)
-        return out if self.bias is None else out + self.bias()
+        return out if self.bias is None else out + self.bias.for_rows(len(x))
 
     def partial_sum(self, x: jax.Array) -> jax.Array:
-        """What this device's shard of the inputs adds to the result."""
+        """What this device's shard of the inputs adds to the result. The first adds the bias."""
+        if self.bias is None:
+            return self._matmul(x)
+        adds_bias = jax.lax.axis_index(MODEL_AXIS) == 0 if self.is_row_parallel else True
+        return self._matmul(x) + jnp.where(adds_bias, self.bias.for_rows(len(x)), 0)
+
+    def _matmul(self, x: jax.Array) -> jax.Array:
         return jnp.concatenate([weight.matmul(x) for weight in self.weights], axis=1)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_engine.models_flax.context import Scope
-from jax_engine.models_flax.layers.basic import Linear, TokenTable
+from jax_engine.models_flax.layers.basic import Linear, Norm, TokenTable
 from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.pooling_params import POOLING_TYPES
@@ -17,11 +17,11 @@ from jax_engine.pooling_params import POOLING_TYPES
 class LMHead(nnx.Module):
     """From hidden states to logits."""
 
-    def __init__(self, table: TokenTable, cap: float | None) -> None:
-        self.table, self.cap = table, cap
+    def __init__(self, table: TokenTable, scale: float, cap: float | None) -> None:
+        self.table, self.scale, self.cap = table, scale, cap
 
     def __call__(self, hidden: jax.Array) -> jax.Array:  # [rows, hidden] -> [rows, vocab]
-        logits, cap = self.table.logits(hidden), self.cap
+        logits, cap = self.table.logits(hidden) * self.scale, self.cap
         # The added term is NaN for an infinite logit, which the cap would hide.
         return logits if cap is None else cap * jnp.tanh(logits / cap) + (logits - logits)
 
@@ -33,6 +33,16 @@ class Projection(NamedTuple):
     outputs: int
     bias: bool = True
     activation: str | None = None
+    norm: str | None = None  # The module of a norm that follows.
+
+
+class Classifier(NamedTuple):
+    """An encoder's classification head: a pooling, a dense layer, and the layer of the labels."""
+
+    dense: Projection
+    labels: str = "classifier"
+    pooling: str = "CLS"
+    is_for_tokens_too: bool = False  # Otherwise a token classifier has no dense layer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +60,8 @@ class PoolerSpec:
     dimensions: int | None = None  # How many values an embedding keeps, unless a request says.
     # Texts are prepared as sentence-transformers does it.
     prefix: str = ""
+    prompts: tuple[tuple[str, str], ...] = ()  # Other prefixes, by name.
+    pools_prompt: bool = True
     lower_case: bool = False
 
     @property
@@ -69,8 +81,13 @@ class PoolerHead(nnx.Module):
             linears.append(Linear(scope, [each.name], [width], inputs, bias=each.bias))
         self.linears = nnx.List(linears)
         self.activations = tuple(each.activation for each in spec.projections)
+        norms = (each.norm and Norm(scope, each.norm, each.outputs) for each in spec.projections)
+        self.norms = nnx.data(list(norms))
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [rows, hidden] -> [rows, outputs]
-        for linear, activation in zip(self.linears, self.activations, strict=True):
+        for linear, activation, norm in zip(
+            self.linears, self.activations, self.norms, strict=True
+        ):
             x = linear(x) if activation is None else ACTIVATIONS[activation](linear(x))
+            x = norm(x) if norm else x
         return x

@@ -27,6 +27,7 @@ class Source:
     form: Form = "plain"
     # With expert parallelism, device `d` holds names `d`, `d + ep_size`, and so on.
     ep_size: int = 1
+    stored: tuple[int, ...] = ()  # The shape of a vector that the checkpoint has with more axes.
 
     def name_for(self, index: int, device: int) -> str:
         return self.names[index * self.ep_size + device % self.ep_size]

@@ -26,6 +26,10 @@ class Bound:
     first: jax.Array  # []
     counts: jax.Array  # [matrices]
 
+    def entries(self, rows: int) -> jax.Array:  # [rows]: in the stack
+        ends = jnp.cumsum(self.counts)[None, :-1]
+        return self.first + (jnp.arange(rows)[:, None] >= ends).sum(axis=1)
+
 
 def bind(module: Module, first: jax.Array | int, counts: jax.Array) -> Module:
     """The module as one layer of its stack, or as one layer's experts. No array is sliced."""
@@ -76,8 +80,7 @@ class Weight(nnx.Module):
             x = jax.lax.all_gather(x, MODEL_AXIS, axis=1, tiled=True)
         if len(counts) == 1:
             return jnp.take(x, orders[first], axis=1, fill_value=0)
-        matrices = (jnp.arange(len(x))[:, None] >= jnp.cumsum(counts)[None, :-1]).sum(axis=1)
-        return jnp.take_along_axis(x, orders[first + matrices], axis=1, fill_value=0)
+        return jnp.take_along_axis(x, orders[bound.entries(len(x))], axis=1, fill_value=0)
 
 
 class Vector(nnx.Module):
@@ -89,3 +92,8 @@ class Vector(nnx.Module):
     def __call__(self) -> jax.Array:  # [1, size]
         bound = self.stack.get_value()
         return jax.lax.dynamic_slice_in_dim(bound.stack, bound.first, 1)
+
+    def for_rows(self, rows: int) -> jax.Array:  # [rows, size], or [1, size] for all of them
+        """Each expert's rows get its own."""
+        bound = self.stack.get_value()
+        return self() if len(bound.counts) == 1 else bound.stack[bound.entries(rows)]

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import (
+    NO_BIAS,
     AttentionKernel,
     AttentionMetadata,
     KVCache,
     NewTokens,
+    ScoreBias,
 )
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.numerics import round_up
@@ -35,9 +37,11 @@ class CpuAttention(AttentionKernel):
     def page_formats(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         elements = self.page_size * round_up(self.head_dim, library.STRIP)
         if self.codes is not None:
-            return (jax.ShapeDtypeStruct((2, elements // 4 + self.page_size), jnp.uint32),)
+            return (
+                jax.ShapeDtypeStruct((self.num_stored, elements // 4 + self.page_size), jnp.uint32),
+            )
         words = elements // library.per_word(self.dtype)
-        return (jax.ShapeDtypeStruct((2, words), library.word_dtype(self.dtype)),)
+        return (jax.ShapeDtypeStruct((self.num_stored, words), library.word_dtype(self.dtype)),)
 
     def empty_pages(self, pages: jax.ShapeDtypeStruct) -> jax.Array:
         # Zeroing takes a second for each GiB. The side effect keeps XLA from merging two.
@@ -51,16 +55,17 @@ class CpuAttention(AttentionKernel):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
+        bias: ScoreBias = NO_BIAS,
     ) -> tuple[jax.Array, KVCache]:
         [pages] = kv_cache
         nothing = jnp.zeros((0, pages.shape[2], self.head_dim), jnp.float32)
         results = (
-            jax.ShapeDtypeStruct(queries.shape, jnp.float32),
+            jax.ShapeDtypeStruct((*queries.shape[:2], self.value_dim), jnp.float32),
             jax.ShapeDtypeStruct(pages.shape, pages.dtype),
         )
         out, pages = jax.ffi.ffi_call(library.ATTENTION, results, input_output_aliases={3: 1})(
             queries,
-            *(new or (nothing, nothing)),
+            *(*(new or ()), nothing, nothing)[:2],
             pages,
             layer,
             window,
@@ -68,10 +73,12 @@ class CpuAttention(AttentionKernel):
             metadata.query_starts,
             metadata.kv_lens,
             metadata.page_table,
+            *(nothing if each is None else each for each in bias),
             isa=self.instruction_set,
             dtype=self.dtype.name,
             codes=self.codes or "",
             causal=np.int64(self.causal),
+            is_latent=np.int64(self.latent_dim is not None),
             page_size=np.int64(self.page_size),
             scale=np.float32(self.scale),
             soft_cap=np.float32(self.soft_cap or 0),

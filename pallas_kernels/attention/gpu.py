@@ -9,7 +9,13 @@ import jax.numpy as jnp
 
 from jax_engine.pallas_kernels.attention import gpu_tiles
 from jax_engine.pallas_kernels.attention.gpu_tiles import ROWS, GpuBlocks
-from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache, NewTokens
+from jax_engine.pallas_kernels.attention.interface import (
+    NO_BIAS,
+    AttentionMetadata,
+    KVCache,
+    NewTokens,
+    ScoreBias,
+)
 from jax_engine.pallas_kernels.attention.xla import XlaAttention
 from jax_engine.pallas_kernels.gpu_generations import H100, Gpu
 from jax_engine.pallas_kernels.numerics import (
@@ -45,16 +51,28 @@ class GpuAttention(XlaAttention):
         (_, parts), converts = tensor_core_operand(self.dtype), itemsize != 2
         # More sums would not fit in the registers, where mma also holds its operands.
         most_lanes = 256 if self.gpu.has_wgmma and not converts else 128
-        value_width = width if width <= most_lanes else math.gcd(width, most_lanes)
-        fixed = 2 * ROWS * parts * (width + converts * (width + value_width))
-        stage = ROWS * (width + value_width) * itemsize
+        out_width = round_up(self.value_dim, _LANE_MULTIPLE)
+        value_width = out_width if out_width <= most_lanes else math.gcd(out_width, most_lanes)
+        copied = width if self.latent_dim else width + value_width
+        has_spare = self.latent_dim is not None and not self.gpu.has_wgmma
+        fixed = 2 * ROWS * parts * (width + converts * copied + has_spare * ROWS)
+        stage = ROWS * copied * itemsize
         stages = 2 if fixed + 2 * stage <= self.gpu.buffer_bytes else 1
-        rows_in_copy = math.gcd(self.page_size, ROWS)
-        shared_bytes = fixed + stages * stage
-        return GpuBlocks(self.gpu, width, value_width, rows_in_copy, stages, converts, shared_bytes)
+        return GpuBlocks(
+            gpu=self.gpu,
+            width=width,
+            out_width=out_width,
+            value_width=value_width,
+            rows_in_copy=math.gcd(self.page_size, ROWS),
+            stages=stages,
+            converts=converts,
+            has_spare=has_spare,
+            shared_bytes=fixed + stages * stage,
+        )
 
     def _page_format(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.page_size, 2 * self.blocks.width), self.cache_dtype)
+        shape = self.page_size, self.num_stored * self.blocks.width
+        return jax.ShapeDtypeStruct(shape, self.cache_dtype)
 
     def portable(self) -> XlaAttention:
         return XlaAttention(**self.settings)
@@ -76,7 +94,10 @@ class GpuAttention(XlaAttention):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
+        bias: ScoreBias = NO_BIAS,
     ) -> tuple[jax.Array, KVCache]:
+        if bias.by_distance is not None:
+            return self.portable()(queries, new, kv_cache, layer, metadata, window, bias)
         # Mosaic GPU takes a while to import, and only this back end needs it.
         from jax_engine.pallas_kernels.attention import gpu_kernel
 
@@ -98,6 +119,7 @@ class GpuAttention(XlaAttention):
             window=window.reshape(1),
         )
         results, log_totals = gpu_kernel.attend(self, self.blocks, group, inputs, self.interpret)
-        out = gpu_tiles.merge_splits(results, log_totals, schedule)
+        out = gpu_tiles.merge_splits(results, log_totals, schedule, bias.sinks)
         is_live = jnp.arange(num_tokens)[:, None, None] < metadata.num_tokens
-        return jnp.where(is_live, out[..., : self.head_dim].reshape(queries.shape), 0), kv_cache
+        out = out[..., : self.value_dim].reshape(num_tokens, heads, -1)
+        return jnp.where(is_live, out, 0), kv_cache

@@ -39,9 +39,10 @@ class _AttentionBuffers(NamedTuple):
 
     queries: Ref  # [parts, ROWS, width]
     keys: Ref  # [stages, ROWS, width], as the pages hold them
-    values: Ref  # [stages, ROWS, value_width]
+    values: Ref | None  # [stages, ROWS, value_width], unless they are a part of the keys
     converted_keys: Ref | None  # [parts, ROWS, width]
     converted_values: Ref | None  # [parts, ROWS, value_width]
+    spare: Ref | None  # [parts, ROWS, ROWS]
     arrived: Ref | None  # [stages]
 
 
@@ -59,16 +60,18 @@ def attend(
     def operands(width: int) -> Any:
         return mosaic_gpu.swizzled((parts, ROWS, width), operand, 128)
 
+    has_values = settings.latent_dim is None
     shared = _AttentionBuffers(
         queries=operands(blocks.width),
         keys=stages(blocks.width),
-        values=stages(blocks.value_width),
+        values=stages(blocks.value_width) if has_values else None,
         converted_keys=operands(blocks.width) if blocks.converts else None,
-        converted_values=operands(blocks.value_width) if blocks.converts else None,
-        arrived=mosaic_gpu.stage_barriers(gpu, blocks.stages, _num_copies(blocks)),
+        converted_values=operands(blocks.value_width) if blocks.converts and has_values else None,
+        spare=operands(ROWS) if blocks.has_spare else None,
+        arrived=mosaic_gpu.stage_barriers(gpu, blocks.stages, _num_copies(settings, blocks)),
     )
     outputs = (
-        jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.width), jnp.float32),
+        jax.ShapeDtypeStruct((kv_heads, count * ROWS, blocks.out_width), jnp.float32),
         jax.ShapeDtypeStruct((kv_heads, count * ROWS), jnp.float32),
     )
 
@@ -79,7 +82,7 @@ def attend(
         )
 
     # The last axis is launched fastest, so the items that are padding come last.
-    grid = {"item": count, "slice": blocks.width // blocks.value_width, "head": kv_heads}
+    grid = {"item": count, "slice": blocks.out_width // blocks.value_width, "head": kv_heads}
     name = "ragged_paged_attention"
     return mosaic_gpu.launch(
         body, inputs, outputs, shared, grid=grid, name=name, interpret=interpret
@@ -103,7 +106,10 @@ class _AttentionItem:
         self.layer, self.window, self.end = inputs.layer[0], inputs.window[0], item.ends
 
         # The position of the tile's first row, and the first that it sees.
-        self.oldest = div(item.shifts, self.group) if self.settings.causal else self.end - 1
+        self.has_positions = self.settings.causal or self.settings.two_sided_window
+        self.oldest = div(item.shifts, self.group) if self.has_positions else self.end - 1
+        if self.settings.two_sided_window:
+            self.end = jnp.minimum(self.end, div(item.shifts + ROWS - 1, self.group) + self.window)
         self.begin = jnp.maximum(self.oldest + 1 - self.window, 0)
         first = div(self.begin, self.blocks.rows_in_copy) * self.blocks.rows_in_copy
         tile_blocks = div(self.end - first + ROWS - 1, ROWS)
@@ -112,7 +118,7 @@ class _AttentionItem:
         self.num_blocks = div(tile_blocks * (item.split + 1), item.splits) - before
 
     def run(self, out: Ref, log_totals: Ref) -> None:
-        shared, blocks, copies = self.shared, self.blocks, _num_copies(self.blocks)
+        shared, blocks, copies = self.shared, self.blocks, _num_copies(self.settings, self.blocks)
         pipeline = mosaic_gpu.Pipeline(
             self.gpu, shared.arrived, blocks.stages, self.num_blocks, self._copies, copies
         )
@@ -151,7 +157,8 @@ class _AttentionItem:
             page, slots = self._place(jnp.minimum(self.first + block * ROWS + row, self.end - 1))
             entries, own = self.inputs.kv_cache[0].at[*page, slots], pl.ds(row, blocks.rows_in_copy)
             copies.append((entries.at[:, pl.ds(0, blocks.width)], self.shared.keys.at[stage, own]))
-            copies.append((entries.at[:, value_lanes], self.shared.values.at[stage, own]))
+            if self.shared.values is not None:
+                copies.append((entries.at[:, value_lanes], self.shared.values.at[stage, own]))
         return copies
 
     def _add_block(self, block: jax.Array, stage: jax.Array, softmax: _Softmax) -> _Softmax:
@@ -162,6 +169,8 @@ class _AttentionItem:
         scores = self._scores(keys, scales[0] if scales else None)
         # Every row sees all of a block that is at neither edge of the tile's window.
         is_edge = (start < self.end - self.window) | (start + ROWS > self.oldest + 1)
+        if self.settings.two_sided_window:
+            is_edge = (self.end > self.window) | (start + ROWS > self.end)
         scores = jax.lax.cond(is_edge, lambda: self._masked(scores, start), lambda: scores)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
@@ -171,8 +180,11 @@ class _AttentionItem:
             weights = jnp.where(scores == -jnp.inf, 0, weights * scales[1])
         lefts: list[Any] = split(weights, self.settings.dtype)
         if not self.gpu.has_wgmma:
-            # mma's sums and its left operand have different layouts. The keys' memory is free now.
+            # mma's sums and its left operand have different layouts. The keys' memory is free now,
+            # unless it holds the values too.
             spare = [each.at[:, pl.ds(0, ROWS)] for each in keys]
+            if self.shared.spare is not None:
+                spare = [self.shared.spare.at[part] for part in range(len(keys))]
             for target, left in zip(spare, lefts, strict=True):
                 target[...] = left
             lefts = spare
@@ -199,16 +211,24 @@ class _AttentionItem:
 
     def _masked(self, scores: jax.Array, start: jax.Array) -> jax.Array:
         own = self.oldest
-        if self.settings.causal:
+        if self.has_positions:
             own = div(self.item.shifts + _iota(scores.shape, 0), self.group)
         distance = own - start - _iota(scores.shape, 1)
-        return jnp.where((distance >= 0) & (distance < self.window), scores, -jnp.inf)
+        if self.settings.two_sided_window:
+            is_reached = (distance > -self.window) & (distance > own - self.end)
+        else:
+            is_reached = distance >= 0
+        return jnp.where(is_reached & (distance < self.window), scores, -jnp.inf)
 
     def _operands(self, stage: jax.Array, start: jax.Array) -> tuple[list[Ref], list[Ref]]:
         """A weight of zero does not hide a NaN in a page's tail, so unused values are cleared."""
         shared = self.shared
         keys = self._convert(shared.keys.at[stage], shared.converted_keys)
-        values = self._convert(shared.values.at[stage], shared.converted_values)
+        if shared.values is None:
+            width = self.blocks.value_width
+            values = [each.at[:, pl.ds(self.slice * width, width)] for each in keys]
+        else:
+            values = self._convert(shared.values.at[stage], shared.converted_values)
 
         @pl.when((start < self.begin) | (start + ROWS > self.end))
         def clear_unused() -> None:
@@ -251,8 +271,8 @@ class _AttentionItem:
         return [jax.lax.broadcast_in_dim(each, (ROWS, ROWS), [1]) for each in scales]
 
 
-def _num_copies(blocks: GpuBlocks) -> int:
-    return 2 * ROWS // blocks.rows_in_copy
+def _num_copies(settings: AttentionKernel, blocks: GpuBlocks) -> int:
+    return settings.num_stored * ROWS // blocks.rows_in_copy
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:

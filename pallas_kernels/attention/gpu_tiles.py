@@ -26,10 +26,12 @@ class GpuBlocks(NamedTuple):
 
     gpu: Gpu
     width: int  # Of a query or key.
+    out_width: int  # Of a value.
     value_width: int  # What one thread block sums of a value.
     rows_in_copy: int
     stages: int  # Blocks in flight.
     converts: bool  # Whether keys and values need converting before the tensor cores read them.
+    has_spare: bool  # Whether softmax weights need shared memory of their own.
     shared_bytes: int
 
 
@@ -95,16 +97,20 @@ def merge_splits(
     results: jax.Array,  # [kv_heads, items * ROWS, width]
     log_totals: jax.Array,  # [kv_heads, items * ROWS]: the logarithms of the softmax sums
     schedule: Schedule,
+    sinks: jax.Array | None,  # [kv_heads * group]
 ) -> jax.Array:  # [tokens, kv_heads, group, width] float32
     heads, places = jnp.arange(len(results)).reshape(1, -1, 1, 1), schedule.places[:, None]
 
     def result(split: int) -> jax.Array:
         return results.at[heads[..., 0], places[..., split]].get(mode="promise_in_bounds")
 
-    if places.shape[-1] == 1:
+    if places.shape[-1] == 1 and sinks is None:
         return result(0)
-    logs = log_totals.at[heads, places].get(mode="promise_in_bounds")
-    weights = jax.nn.softmax(logs + schedule.bias[:, None])
+    logs = log_totals.at[heads, places].get(mode="promise_in_bounds") + schedule.bias[:, None]
+    if sinks is not None:  # A sink is one more split, whose result is zero.
+        sunk = jnp.broadcast_to(sinks.reshape(1, len(results), -1, 1), (*logs.shape[:-1], 1))
+        logs = jnp.concatenate([logs, sunk], axis=-1)
+    weights = jax.nn.softmax(logs)
     # These additions fuse into one launch. For a reduction, XLA would first transpose its input.
     terms = (weights[..., split, None] * result(split) for split in range(places.shape[-1]))
     return functools.reduce(operator.add, terms)

@@ -13,8 +13,19 @@ NO_WINDOW = 2**30
 
 # An array [layers, pages, kv_heads, *format] for each of a kernel's `page_formats`.
 KVCache = tuple[jax.Array, ...]
-# Keys and values, each [tokens, kv_heads, head_dim] float32.
-NewTokens = tuple[jax.Array, jax.Array]
+# Keys and values, each [tokens, kv_heads, head_dim] float32. Latent attention has only keys.
+NewTokens = tuple[jax.Array, ...]
+
+
+class ScoreBias(NamedTuple):
+    """Learned terms of the softmax. Neither is scaled or capped."""
+
+    sinks: jax.Array | None = None  # [heads]: the score of one more key, whose value is zero
+    # [heads, 2 * reach + 1]: added by the key's position less the query's, clipped to the reach.
+    by_distance: jax.Array | None = None
+
+
+NO_BIAS = ScoreBias()
 
 
 class AttentionMetadata(NamedTuple):
@@ -53,7 +64,10 @@ class AttentionKernel(ABC):
     head_dim: int
     scale: float
     soft_cap: float | None = None
-    causal: bool = True  # If not, each token sees what the last of its sequence does.
+    causal: bool = True  # If not, each token sees its whole sequence.
+    two_sided_window: bool = False  # Or, if not causal, a window before it and after it.
+    # Latent attention: a value is this many of its key's first features, and is not stored again.
+    latent_dim: int | None = None
     # 8-bit pages. FP8 saturates at 448; int8 has a scale for each key and value of each head.
     codes: Literal["fp8", "int8"] | None = None
 
@@ -65,6 +79,15 @@ class AttentionKernel(ABC):
     def settings(self) -> dict[str, Any]:
         """The fields that every kernel has."""
         return {field.name: getattr(self, field.name) for field in fields(AttentionKernel)}
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def num_stored(self) -> int:
+        """The vectors that a page holds for each token and KV head."""
+        return 1 if self.latent_dim else 2
 
     def page_obstacle(self, multiple: int) -> str | None:
         if self.page_size % multiple:
@@ -100,9 +123,10 @@ class AttentionKernel(ABC):
         layer: jax.Array,  # []
         metadata: AttentionMetadata,
         window: jax.Array,  # []: how many positions a token sees, its own included
+        bias: ScoreBias = NO_BIAS,
     ) -> tuple[jax.Array, KVCache]:
         """Stores the `new` keys and values, unless another layer has, then attends.
 
-        Returns the output, shaped like `queries` and zero for padding tokens, and the new cache.
+        Returns the output [tokens, heads, value_dim], zero for padding tokens, and the new cache.
         No NaN in unused memory, in padding or in another sequence reaches a sequence's output.
         """

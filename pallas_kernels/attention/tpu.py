@@ -14,7 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_engine.pallas_kernels.attention import tpu_kernel, tpu_store
-from jax_engine.pallas_kernels.attention.interface import AttentionMetadata, KVCache, NewTokens
+from jax_engine.pallas_kernels.attention.interface import (
+    NO_BIAS,
+    AttentionMetadata,
+    KVCache,
+    NewTokens,
+    ScoreBias,
+)
 from jax_engine.pallas_kernels.attention.tpu_blocks import (
     BlockChooser,
     BlockShape,
@@ -54,11 +60,15 @@ class TpuAttention(XlaAttention):
     @property
     def _half_width(self) -> int:
         """Lanes for a key or a value. A small head's key and value share one 128-lane tile."""
-        return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
+        return LANES // 2 if self._is_small else round_up(self.head_dim, LANES)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.head_dim <= LANES // 2 and self.latent_dim is None
 
     def _page_format(self) -> jax.ShapeDtypeStruct:
         # In columns of 128 lanes: the tiles of a wider array take two loads each.
-        shape = 2 * self._half_width // LANES, self.page_size, LANES
+        shape = self.num_stored * self._half_width // LANES, self.page_size, LANES
         return jax.ShapeDtypeStruct(shape, self.cache_dtype)
 
     def portable(self) -> XlaAttention:
@@ -66,7 +76,7 @@ class TpuAttention(XlaAttention):
 
     def pairs_heads(self, kv_heads: int) -> bool:
         """Two small heads can pass for one of 128 lanes, which halves the matrix unit's loads."""
-        return self.head_dim <= LANES // 2 and kv_heads % 2 == 0 and self.codes != "int8"
+        return self._is_small and kv_heads % 2 == 0 and self.codes != "int8"
 
     @property
     def _for_pairs(self) -> "TpuAttention":
@@ -83,7 +93,7 @@ class TpuAttention(XlaAttention):
             group=group,
             page_size=self.page_size,
             width=max(self._half_width, LANES),
-            key_bytes=2 * self._half_width * self.cache_dtype.itemsize,
+            key_bytes=self.num_stored * self._half_width * self.cache_dtype.itemsize,
         )
 
     def __call__(
@@ -94,12 +104,13 @@ class TpuAttention(XlaAttention):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
+        bias: ScoreBias = NO_BIAS,
     ) -> tuple[jax.Array, KVCache]:
         num_tokens, kv_heads, half = len(queries), kv_cache[0].shape[2], self._half_width
         if self.pairs_heads(kv_heads):
-            return self._attend_in_pairs(queries, new, kv_cache, layer, metadata, window)
-        if self.in_xla:
-            return super().__call__(queries, new, kv_cache, layer, metadata, window)
+            return self._attend_in_pairs(queries, new, kv_cache, layer, metadata, window, bias)
+        if self.in_xla or bias.by_distance is not None:
+            return super().__call__(queries, new, kv_cache, layer, metadata, window, bias)
         chooser = self.blocks_for(kv_heads, queries.shape[1] // kv_heads)
         group, width = chooser.group, chooser.width
         seqs = jnp.arange(len(metadata.kv_lens), dtype=jnp.int32)
@@ -107,11 +118,14 @@ class TpuAttention(XlaAttention):
         prompt_lengths = jnp.where(lengths > 1, lengths, 0)
         rows = queries.astype(self.dtype).reshape(num_tokens, kv_heads, group, -1)
         rows = pad_axis(rows, 3, width)
-        run = functools.partial(self._run, layer=layer, metadata=metadata, window=window)
+        sinks = None if bias.sinks is None else bias.sinks.reshape(kv_heads, group)
+        run = functools.partial(
+            self._run, layer=layer, metadata=metadata, window=window, sinks=sinks
+        )
 
         own_entries = None
         if new is not None:
-            entries, scales = self._encode(new, 2 * half)
+            entries, scales = self._encode(new, self.num_stored * half)
             bits = tpu_store.as_bits(entries).reshape(num_tokens, kv_heads, -1, LANES)
             settings = layer, metadata, prompt_lengths, self.generation, self.interpret
             stored = tpu_store.store_prompts(jnp.moveaxis(bits, 0, 2), kv_cache[0], *settings)
@@ -135,8 +149,8 @@ class TpuAttention(XlaAttention):
         is_single = for_tokens(lengths[metadata.token_seqs] == 1)
         out = jnp.where(is_single, decoded[:, :, :group][metadata.token_seqs], out[:num_tokens])
         out = jnp.where(for_tokens(jnp.arange(num_tokens) < metadata.num_tokens), out, 0)
-        out = out[..., width - half : width - half + self.head_dim]
-        return out.reshape(queries.shape).astype(jnp.float32), kv_cache
+        out = out[..., width - half : width - half + self.value_dim]
+        return out.reshape(num_tokens, -1, self.value_dim).astype(jnp.float32), kv_cache
 
     def _attend_in_pairs(
         self, queries: jax.Array, new: NewTokens | None, kv_cache: KVCache, *rest: Any
@@ -166,6 +180,7 @@ class TpuAttention(XlaAttention):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
+        sinks: jax.Array | None,  # [kv_heads, group]
     ) -> tuple[jax.Array, KVCache]:
         """The result is shaped like `rows`. Those that no sequence owns may hold anything."""
         most = len(rows) + len(token_starts) * (blocks.tokens > 1)
@@ -188,6 +203,11 @@ class TpuAttention(XlaAttention):
                 lambda heads, visit, scalars: (scalars.blocks[visit], heads, 0, 0),
             )
 
+        sinks_block = None
+        if sinks is not None:  # For each row of a block, in every lane.
+            sinks = jnp.tile(pad_axis(sinks, 1, blocks.group), (1, blocks.tokens))
+            sinks = jnp.broadcast_to(sinks[..., None], (*sinks.shape, LANES))
+            sinks_block = pl.BlockSpec((blocks.heads, *sinks.shape[1:]), lambda i, *_: (i, 0, 0))
         in_hbm, written = pl.BlockSpec(memory_space=pl.ANY), None if new is None else kv_cache[0]
         outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (rows, written))
         out, written = pl.pallas_call(
@@ -196,7 +216,11 @@ class TpuAttention(XlaAttention):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(rows.shape[1] // blocks.heads, jnp.maximum(visits.total, 1)),
-                in_specs=[*jax.tree.map(block_of, (rows, new)), (in_hbm,) * len(kv_cache)],
+                in_specs=[
+                    *jax.tree.map(block_of, (rows, new)),
+                    (in_hbm,) * len(kv_cache),
+                    sinks_block,
+                ],
                 out_specs=(block_of(rows), None if new is None else in_hbm),
                 scratch_shapes=self._scratch(blocks, rows.shape[-1], kv_cache),
             ),
@@ -204,7 +228,7 @@ class TpuAttention(XlaAttention):
             compiler_params=self.generation.compiler_params("parallel", "arbitrary"),
             interpret=interpreter(self.interpret),
             name=f"ragged_paged_attention_{'decode' if blocks.tokens == 1 else 'prefill'}",
-        )(scalars, rows, new, kv_cache)
+        )(scalars, rows, new, kv_cache, sinks)
         return out, kv_cache if new is None else (written, *kv_cache[1:])
 
     def _scratch(self, blocks: BlockShape, width: int, kv_cache: KVCache) -> list[Any]:

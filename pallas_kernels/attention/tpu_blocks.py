@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -78,7 +79,10 @@ class BlockChooser:
         # Two buffers each of queries and outputs, and the float32 softmax state.
         row_bytes = 4 * (5 * self.width + 2 * LANES)
         rows = min(self.tuning.prefill_rows, self.generation.block_bytes // 2 // row_bytes)
-        tokens = round_up(min(num_tokens, ceil_div(rows, self.group)), ROW_MULTIPLE)
+        multiple = ROW_MULTIPLE
+        if multiple * self.group * row_bytes > self.generation.block_bytes:  # Latent attention.
+            multiple = max(2, ROW_MULTIPLE // math.gcd(ROW_MULTIPLE, self.group))
+        tokens = round_up(min(num_tokens, ceil_div(rows, self.group)), multiple)
         keys = min(self.tuning.prefill_keys, self._most_keys(tokens * self.group))
         return BlockShape(1, tokens, self.group, *self._pages(keys, _PREFILL_TAIL_KEYS))
 

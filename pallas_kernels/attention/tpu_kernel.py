@@ -72,6 +72,10 @@ class Softmax(NamedTuple):
         self.total[...] = jnp.zeros_like(self.total)
         self.weighted[...] = jnp.zeros_like(self.weighted)
 
+    def add_sinks(self, scores: jax.Array) -> None:  # [heads, rows, LANES]
+        self.top[...] = scores
+        self.total[...] = jnp.full_like(self.total, 1 / LANES)
+
     def result(self, head: int) -> jax.Array:  # [rows, width]
         return self.weighted[head] / self.total[head].sum(axis=1, keepdims=True)
 
@@ -81,6 +85,7 @@ def kernel(
     queries: Ref,  # [heads, rows, width]
     new: Ref | None,  # [heads, columns, LANES]: the bits of a decode's key and value
     kv_cache: tuple[Ref, ...],  # In HBM.
+    sinks: Ref | None,  # [heads, rows, LANES]
     out: Ref,  # Like `queries`.
     written: Ref | None,  # With `new`, an alias of `kv_cache[0]` to write to.
     stream: Stream,
@@ -93,7 +98,7 @@ def kernel(
     kv_cache = kv_cache if written is None else (written, *kv_cache[1:])
     pages = _Pages(scalars, kv_cache, stream, pl.program_id(0))
     large, small = blocks.pages * pages.size, blocks.tail_pages * pages.size
-    find_span = functools.partial(_find_span, scalars, blocks, pages.size, settings.causal)
+    find_span = functools.partial(_find_span, scalars, blocks, pages.size, settings)
 
     @pl.when(visit < num_visits)  # A grid has at least one step.
     def attend() -> None:
@@ -132,6 +137,8 @@ def kernel(
             return start + size, 1 - buffer
 
         softmax.clear()
+        if sinks is not None:  # The running maximum is of scores that are not scaled yet.
+            softmax.add_sinks(sinks[...] * (1 / (settings.soft_cap or settings.scale)))
         place = first, stream.next_buffer[0]
         for size, stop in [(large, span.tail)] * (large > small) + [(small, span.end)]:
             place = jax.lax.while_loop(
@@ -163,7 +170,11 @@ def _add_block(
         is_used = is_visible = _is_within(start + columns, span.begin, span.end)  # By any row.
         if span.positions is not None:
             newest = span.positions - start
-            is_visible = (columns <= newest) & (columns > newest - span.window)  # [rows, size]
+            if settings.causal:
+                is_reached = columns <= newest
+            else:
+                is_reached = is_used & (columns < newest + span.window)
+            is_visible = is_reached & (columns > newest - span.window)  # [rows, size]
         used_bits = _bits_of_rows(span.begin - start, span.end - start, size, kv.dtype)
     # The scale goes into the exponent's own multiplication.
     gain = (settings.soft_cap or settings.scale) * math.log2(math.e)
@@ -177,8 +188,8 @@ def _add_block(
         return jax.lax.dot_general(left, right, axes, precision_for(dtype), jnp.float32)
 
     def score(head: int) -> jax.Array:
-        # When a key and a value share a tile, both slices are that tile: the queries are zero in
-        # the value's lanes, and the caller drops the key's lanes from the output.
+        # When a key and a value share their tiles, both slices are those: the queries are zero in
+        # lanes that only the value has, and the caller drops the others from the output.
         scores = matmul(queries[head], join([kv[head, i] for i in range(own_columns)]), 1)
         if scales is not None:
             scores *= jax.lax.bitcast_convert_type(scales[head], jnp.float32)[:1]
@@ -250,29 +261,37 @@ def _round_down(value: jax.Array, multiple: int) -> jax.Array:
 
 
 def _find_span(
-    scalars: Scalars, blocks: BlockShape, page_size: int, causal: bool, visit: jax.Array
+    scalars: Scalars,
+    blocks: BlockShape,
+    page_size: int,
+    settings: AttentionKernel,
+    visit: jax.Array,
 ) -> Span:
     seq, block_start = scalars.seqs[visit], scalars.blocks[visit] * blocks.tokens
     seq_start, seq_end = scalars.token_starts[seq], scalars.token_ends[seq]
     length, window = scalars.kv_lens[seq], scalars.window[0]
     rows = jax.lax.broadcasted_iota(jnp.int32, (blocks.rows, 1), 0)
     tokens = block_start + _div(rows, blocks.group)
+    has_positions = settings.causal or settings.two_sided_window
 
     def position_of(token: jax.Array) -> jax.Array:
-        return length - seq_end + token if causal else jnp.full_like(token, length - 1)
+        return length - seq_end + token if has_positions else jnp.full_like(token, length - 1)
 
     first_end = position_of(jnp.maximum(seq_start, block_start)) + 1
     end = position_of(jnp.minimum(seq_end, block_start + blocks.tokens) - 1) + 1
+    common_end = first_end  # Of what every row sees, if the window hides nothing.
+    if settings.two_sided_window:
+        end = common_end = jnp.minimum(end - 1 + window, length)
     tail = end - blocks.tail_limit(page_size)
     if blocks.tokens > 1:  # Large blocks of prompt rows have no masks, so every row must see all.
-        tail = jnp.where(end <= window, first_end + 1 - blocks.pages * page_size, 0)
+        tail = jnp.where(end <= window, common_end + 1 - blocks.pages * page_size, 0)
     return Span(
         seq=seq,
         begin=jnp.maximum(first_end - window, 0),
         tail=tail,
         end=end,
         window=window,
-        positions=None if blocks.tokens == 1 or not causal else position_of(tokens),
+        positions=None if blocks.tokens == 1 or not has_positions else position_of(tokens),
         owns_row=(tokens >= seq_start) & (tokens < seq_end),
     )
 

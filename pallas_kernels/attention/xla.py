@@ -16,10 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.attention.interface import (
+    NO_BIAS,
     AttentionKernel,
     AttentionMetadata,
     KVCache,
     NewTokens,
+    ScoreBias,
 )
 from jax_engine.pallas_kernels.numerics import einsum, pad_axis
 
@@ -66,6 +68,7 @@ class XlaAttention(AttentionKernel):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
+        bias: ScoreBias = NO_BIAS,
     ) -> tuple[jax.Array, KVCache]:
         if new is not None:
             kv_cache = self._store(new, kv_cache, layer, metadata)
@@ -79,28 +82,26 @@ class XlaAttention(AttentionKernel):
             def visit(index: jax.Array, out: jax.Array) -> jax.Array:
                 numbers = index * together + jnp.arange(together)
                 tiles = _find_tiles(metadata, counts, numbers, tile_size)
-                if not self.causal:
-                    last = metadata.kv_lens[tiles.seqs][:, None] - 1
-                    tiles = tiles._replace(positions=jnp.broadcast_to(last, tiles.tokens.shape))
-                result = self._attend_tiles(grouped, tiles, kv_cache, layer, metadata, window)
+                result = self._attend_tiles(grouped, tiles, kv_cache, layer, metadata, window, bias)
                 targets = jnp.where(tiles.is_live, tiles.tokens, num_tokens)
                 return out.at[targets].set(result, mode="drop")
 
             return jax.lax.fori_loop(0, -(-counts.sum() // together), visit, out)
 
-        out = attend(jnp.zeros_like(grouped), lengths == 1, 1, min(self.decode_block, max_seqs))
+        out = jnp.zeros((*grouped.shape[:-1], self.value_dim), jnp.float32)
+        out = attend(out, lengths == 1, 1, min(self.decode_block, max_seqs))
         if num_tokens > 1:
             out = attend(out, lengths > 1, min(self.query_block, num_tokens), 1)
-        return out.reshape(queries.shape), kv_cache
+        return out.reshape(num_tokens, -1, self.value_dim), kv_cache
 
     def _page_format(self) -> jax.ShapeDtypeStruct:
         # On CPU a scatter widens a narrow float array, and so copies it. Integers are left alone.
         bits = jnp.dtype(f"uint{8 * self.cache_dtype.itemsize}")
-        return jax.ShapeDtypeStruct((self.page_size, 2 * self.head_dim), bits)
+        return jax.ShapeDtypeStruct((self.page_size, self.num_stored * self.head_dim), bits)
 
     def _encode(self, new: NewTokens, width: int) -> tuple[jax.Array, jax.Array | None]:
-        """Rows [tokens, kv_heads, width], and for int8 their scales [tokens, kv_heads, 2]."""
-        halves, scales = jnp.stack(new, axis=2), None  # [tokens, kv_heads, 2, head_dim]
+        """Rows [tokens, kv_heads, width], and for int8 their scales [tokens, kv_heads, 1 or 2]."""
+        halves, scales = jnp.stack(new, axis=2), None  # [tokens, kv_heads, 1 or 2, head_dim]
         poison = halves - halves  # NaN where an infinity would otherwise become a code.
         if self.codes == "int8":
             top = abs(halves).max(axis=-1)
@@ -108,8 +109,8 @@ class XlaAttention(AttentionKernel):
             halves = jnp.round(halves / scales[..., None])
         elif self.codes == "fp8":
             halves = jnp.clip(halves, -_FP8_MAX, _FP8_MAX) + poison
-        keys, values = (pad_axis(halves[:, :, which], 2, width // 2) for which in (0, 1))
-        return jnp.concatenate([keys, values], axis=-1).astype(self.cache_dtype), scales
+        padded = [pad_axis(halves[:, :, which], 2, width // len(new)) for which in range(len(new))]
+        return jnp.concatenate(padded, axis=-1).astype(self.cache_dtype), scales
 
     def _store(
         self, new: NewTokens, kv_cache: KVCache, layer: jax.Array, metadata: AttentionMetadata
@@ -135,12 +136,15 @@ class XlaAttention(AttentionKernel):
         layer: jax.Array,
         metadata: AttentionMetadata,
         window: jax.Array,
-    ) -> jax.Array:  # [tiles, tile_size, kv_heads, group, head_dim]
+        bias: ScoreBias,
+    ) -> jax.Array:  # [tiles, tile_size, kv_heads, group, value_dim]
         queries = grouped[tiles.tokens].astype(self.dtype)
         block_pages = max(1, self.kv_block // self.page_size)
         block_size = block_pages * self.page_size
         begin = jnp.maximum(tiles.positions[:, 0] + 1 - window, 0)
         end = jnp.where(tiles.is_live, tiles.positions + 1, 0).max(axis=1)
+        if not self.causal:
+            end = jnp.where(end > 0, jnp.minimum(end - 1 + window, metadata.kv_lens[tiles.seqs]), 0)
         first_block = begin // block_size
         num_blocks = jnp.where(end > 0, -(-end // block_size) - first_block, 0).max()
 
@@ -157,7 +161,8 @@ class XlaAttention(AttentionKernel):
             is_used = (positions >= begin[:, None]) & (positions < end[:, None])
             entries = jnp.where(is_used[:, None, :, None], entries, 0)
             entries = jax.lax.bitcast_convert_type(entries, self.cache_dtype)
-            keys, values = (half[..., : self.head_dim] for half in jnp.split(entries, 2, axis=-1))
+            stored = jnp.split(entries, self.num_stored, axis=-1)
+            keys, values = stored[0][..., : self.head_dim], stored[-1][..., : self.value_dim]
             if scales:
                 by_token = jnp.einsum("tphws->wthps", scales[0].view(jnp.float32))
                 by_token = by_token.reshape(2, *keys.shape[:-1], 1)
@@ -165,31 +170,41 @@ class XlaAttention(AttentionKernel):
                 keys, values = keys * key_scales, values * value_scales
             keys, values = keys.astype(self.dtype), values.astype(self.dtype)
             distance = tiles.positions[:, :, None] - positions[:, None, :]
-            is_visible = (distance >= 0) & (distance < window)
-            return self._add_block(softmax, queries, keys, values, is_visible)
+            is_reached = distance >= 0 if self.causal else is_used[:, None]
+            is_visible = (is_reached & (abs(distance) < window))[:, :, None, None]
+            scores = self._scores(queries, keys, distance, bias.by_distance)
+            return self._add_block(softmax, jnp.where(is_visible, scores, -jnp.inf), values)
 
-        rows = (*queries.shape[:-1], 1)
-        empty = (
-            jnp.full(rows, jnp.finfo(jnp.float32).min, jnp.float32),
-            jnp.zeros(rows, jnp.float32),
-            jnp.zeros(queries.shape, jnp.float32),
-        )
+        top = jnp.full((*queries.shape[:-1], 1), jnp.finfo(jnp.float32).min, jnp.float32)
+        if bias.sinks is not None:
+            top = jnp.broadcast_to(bias.sinks.reshape(1, 1, *top.shape[2:]), top.shape)
+        weighted = jnp.zeros((*queries.shape[:-1], self.value_dim), jnp.float32)
+        empty = top, jnp.full_like(top, bias.sinks is not None), weighted
         _, total, weighted = jax.lax.fori_loop(0, num_blocks, visit, empty)
         return weighted / total
+
+    def _scores(
+        self,
+        queries: jax.Array,  # [tiles, tile_size, kv_heads, group, head_dim]
+        keys: jax.Array,  # [tiles, kv_heads, block_size, head_dim]
+        distance: jax.Array,  # [tiles, tile_size, block_size]
+        by_distance: jax.Array | None,
+    ) -> jax.Array:  # [tiles, tile_size, kv_heads, group, block_size]
+        scores = self.scale * einsum("tqhgd,thkd->tqhgk", queries, keys)
+        if self.soft_cap is not None:
+            scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
+        if by_distance is None:
+            return scores
+        added = by_distance.take(by_distance.shape[1] // 2 - distance, axis=1, mode="clip")
+        return scores + jnp.moveaxis(added, 0, 2).reshape(scores.shape)
 
     def _add_block(
         self,
         softmax: _Softmax,
-        queries: jax.Array,  # [tiles, tile_size, kv_heads, group, head_dim]
-        keys: jax.Array,  # [tiles, kv_heads, block_size, head_dim]
-        values: jax.Array,  # [tiles, kv_heads, block_size, head_dim]
-        is_visible: jax.Array,  # [tiles, tile_size, block_size]
+        scores: jax.Array,  # [tiles, tile_size, kv_heads, group, block_size]
+        values: jax.Array,  # [tiles, kv_heads, block_size, value_dim]
     ) -> _Softmax:
         top, total, weighted = softmax
-        scores = self.scale * einsum("tqhgd,thkd->tqhgk", queries, keys)
-        if self.soft_cap is not None:
-            scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
-        scores = jnp.where(is_visible[:, :, None, None, :], scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         total = shrink * total + weights.sum(axis=-1, keepdims=True)
@@ -200,7 +215,7 @@ class XlaAttention(AttentionKernel):
 def store_scales(
     scales: jax.Array | None, arrays: KVCache, layer: jax.Array, metadata: AttentionMetadata
 ) -> KVCache:
-    """Writes `scales` [tokens, kv_heads, 2]. `arrays` is the KV cache without its first array."""
+    """Writes `scales` [tokens, kv_heads, 1 or 2] to `arrays`, the KV cache without its first."""
     if scales is None:
         return arrays
     [stored] = arrays

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 MATMUL = "jax_engine_matmul"
 ATTENTION = "jax_engine_attention"
+DELTA_NET = "jax_engine_delta_net"
 CUTOFF = "jax_engine_cutoff"
 RESERVE = "jax_engine_reserve"
 DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
@@ -67,7 +68,7 @@ def _load() -> tuple[str, ...]:
         library = ctypes.CDLL(path)
     except OSError:  # Built on another system, against a newer C++ runtime.
         return ()
-    for name in (MATMUL, ATTENTION, CUTOFF, RESERVE):
+    for name in (MATMUL, ATTENTION, DELTA_NET, CUTOFF, RESERVE):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.jax_engine_start_threads(usable_cores())
     name_of = library.jax_engine_instruction_set

@@ -50,6 +50,7 @@ class CpuMatmul(MatmulKernel):
             dtype=self.dtype.name,
             codes="table" if codes in TABLES else codes,
             zeros=zeros,
+            scales=quantization.scales if quantization else "float32",
             group_size=np.int64(depth // groups),
             table=np.array(TABLES.get(codes, [0] * 16), np.float32),
         )[:, :outputs]

@@ -19,8 +19,9 @@ from jax_engine.pallas_kernels import mosaic_gpu
 from jax_engine.pallas_kernels.gpu_generations import Gpu
 from jax_engine.pallas_kernels.matmul.gpu_packing import PANEL, MatmulBlocks, Tiles
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.matmul.small_floats import e2m1_values, scale_words, signed
 from jax_engine.pallas_kernels.mosaic_gpu import Copy, Ref, div
-from jax_engine.pallas_kernels.numerics import as_float, look_up, split
+from jax_engine.pallas_kernels.numerics import as_float, ceil_div, look_up, split
 
 
 class _MatmulRefs(NamedTuple):
@@ -140,16 +141,16 @@ class _MatmulItem:
         return [(weights, shared.weights.at[stage]), *x]
 
     def _groups(self, step: jax.Array) -> list[jax.Array]:
-        """The words of a step's groups, each [PANEL]."""
+        """The lines of a step's groups, each [PANEL]. With 8-bit scales, the factors come last."""
         packing, layout = self.blocks.packing, mosaic_gpu.left_layout(self.blocks.gpu).reduce(1)
         if packing is None or self.inputs.groups is None:
             return []
-        first = packing.code_lines + div(step * packing.step_inputs, packing.group_size)
+        per_line = 4 if packing.layout.has_factors else 1
+        first = packing.code_lines + div(step * packing.step_inputs, packing.group_size * per_line)
+        lines: list[Any] = [first + i for i in range(ceil_div(packing.step_groups, per_line))]
+        lines += [packing.used_lines - 1] * packing.layout.has_factors
         panel = self.inputs.groups.at[self.matrix, self.panel]
-        return [
-            mosaic_gpu.load(panel.at[first + group], layout, is_global=True)
-            for group in range(packing.step_groups)
-        ]
+        return [mosaic_gpu.load(panel.at[line], layout, is_global=True) for line in lines]
 
     def _operands(
         self, stage: jax.Array, groups: list[jax.Array]
@@ -171,7 +172,11 @@ class _MatmulItem:
         words = mosaic_gpu.load(block, layout)
         for field in range(packing.layout.per_word):
             start = field * packing.span
-            group = groups[start // packing.group_size]
+            number, kind = start // packing.group_size, packing.layout.scales
+            if packing.layout.has_factors:
+                group = scale_words(kind, groups[number // 4], number % 4, groups[-1])
+            else:
+                group = groups[number]
             weights = _dequantize(gpu, packing.layout, words, field, group)
             yield split(weights, self.blocks.dtype), x(start, packing.span)
 
@@ -187,6 +192,8 @@ def _dequantize(
     mask, shift = (1 << layout.bits) - 1, field * layout.bits
     if layout.codes == "fp8":
         values = mosaic_gpu.fp8_values(gpu, (words >> shift).astype(jnp.int8))
+    elif layout.codes == "e2m1":
+        values = e2m1_values(signed(words << 28 - shift))
     elif table := TABLES.get(layout.codes):
         choices = [jnp.float32(value) for value in table]
         values = look_up(choices, lambda bit: (words & jnp.uint32(1 << shift + bit)) != 0)

@@ -14,8 +14,8 @@ import numpy as np
 
 from jax_engine.pallas_kernels.gpu_generations import Gpu
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization, pack_fields
-from jax_engine.pallas_kernels.matmul.xla import scaled_values
-from jax_engine.pallas_kernels.numerics import Array, ceil_div, pad_axis, round_up
+from jax_engine.pallas_kernels.matmul.xla import group_words, scaled_values
+from jax_engine.pallas_kernels.numerics import Array, ceil_div, pad_axis, pad_to, round_up
 
 PANEL = 128
 _LEAST_SPAN, _MOST_SPAN = 16, 32  # The tensor cores take 16 inputs at a time.
@@ -31,7 +31,8 @@ class Packing:
     @property
     def span(self) -> int:
         is_small = self._real_groups > 1 and self._real_group_size <= _LEAST_SPAN
-        return _LEAST_SPAN if is_small else _MOST_SPAN
+        # A short step has few scales to hold in registers, and pads gpt-oss's 2,880 inputs less.
+        return _LEAST_SPAN if is_small or self.layout.has_factors else _MOST_SPAN
 
     @property
     def step_inputs(self) -> int:
@@ -60,9 +61,13 @@ class Packing:
         return self.depth // self.layout.per_word
 
     @property
+    def used_lines(self) -> int:
+        return self.code_lines + self.layout.group_lines(ceil_div(self.depth, self.group_size))
+
+    @property
     def lines(self) -> int:
         # Seen as rows of a block, a panel must be whole tiles of 8 rows.
-        return round_up(self.code_lines + ceil_div(self.depth, self.group_size), 2)
+        return round_up(self.used_lines, 2)
 
     def pad(self, array: Array) -> Array:
         """From [rows, inputs] to [rows, depth], with zeros."""
@@ -74,14 +79,18 @@ class Packing:
         return pad(array, [(0, 0), (0, self.depth - array.shape[1])])
 
     def pack(self, matrix: CodedMatrix) -> np.ndarray:  # [panels, lines, PANEL] uint32
-        codes, groups = (np.pad(each, [(0, -len(each) % PANEL), (0, 0)]) for each in matrix)
+        all_groups = pad_to(
+            matrix.groups, len(matrix.groups), ceil_div(self.depth, self.group_size)
+        )
+        arrays = matrix.codes, matrix._replace(groups=all_groups).words
+        codes, groups = (np.pad(each, [(0, -len(each) % PANEL), (0, 0)]) for each in arrays)
         panels, per_word = len(codes) // PANEL, self.layout.per_word
         fields = self.pad(codes).reshape(len(codes), -1, per_word, self.span)
         words = pack_fields(fields.swapaxes(2, 3).reshape(len(codes), -1), self.layout.bits)
         blocks = words.view(np.uint32).reshape(panels, PANEL, -1, self.span).swapaxes(1, 2)
         packed = np.zeros((panels, self.lines, PANEL), np.uint32)
         packed[:, : self.code_lines] = blocks.reshape(panels, -1, PANEL)
-        group_lines = slice(self.code_lines, self.code_lines + self._real_groups)
+        group_lines = slice(self.code_lines, self.used_lines)
         packed[:, group_lines] = groups.reshape(panels, PANEL, -1).swapaxes(1, 2)
         return packed
 
@@ -97,8 +106,8 @@ class Packing:
         shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32).reshape(1, 1, 1, -1, 1)
         codes = (blocks >> shifts & np.uint32((1 << bits) - 1)).reshape(count, PANEL, -1)
         codes = pad_axis(codes, 2, groups * self.group_size).reshape(count, PANEL, groups, -1)
-        words = panels[:, self.code_lines : self.code_lines + groups].swapaxes(1, 2)[..., None]
-        weights = scaled_values(self.layout, codes, words)
+        words = group_words(self.layout, panels[:, self.code_lines : self.used_lines], groups)
+        weights = scaled_values(self.layout, codes, words.swapaxes(1, 2)[..., None])
         return weights.reshape(count * PANEL, -1)[:, : self.depth]
 
     @property

@@ -3,7 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.matmul.quantization import (
+    SCALE_TYPES,
+    TABLES,
+    CodedMatrix,
+    Quantization,
+)
 
 
 def matmul(
@@ -30,3 +35,17 @@ def dequantize(
         values = codes - 2.0 ** (quantization.bits - 1)
     offsets = zeros[:, group] if zeros is not None and quantization.zeros == "offset" else 0
     return values * scales[:, group].astype(np.float64) + offsets
+
+
+def weights_of(quantization: Quantization, matrix: CodedMatrix) -> np.ndarray:
+    """The same, from the groups' words."""
+    words, mask = matrix.groups, np.uint32((1 << quantization.bits) - 1)
+    scales, zeros = words, None
+    if quantization.zeros == "point":
+        scales, zeros = words & ~mask, words & mask
+    elif quantization.zeros == "offset":
+        scales, zeros = words >> 16 << 16, (words << 16).view(np.float32)
+    if matrix.factors is None:
+        return dequantize(quantization, matrix.codes, scales.view(np.float32), zeros)
+    small = words.astype(np.uint8).view(SCALE_TYPES[quantization.scales]).astype(np.float64)
+    return dequantize(quantization, matrix.codes, small * matrix.factors, None)

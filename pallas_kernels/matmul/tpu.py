@@ -56,7 +56,8 @@ class TpuMatmul(MatmulKernel):
         if self.quantization is not None:
             chunks = Chunks.of(self.quantization, inputs)
             # Given a part of a tile, a TPU stores the array transposed, and copies it back.
-            lines, dtype = round_up(chunks.lines + chunks.groups, SUBLANES), np.dtype("uint32")
+            lines = round_up(chunks.lines + self.quantization.group_lines(chunks.groups), SUBLANES)
+            dtype = np.dtype("uint32")
         return jax.ShapeDtypeStruct((ceil_div(outputs, LANES), lines, LANES), dtype)
 
     def matmul(

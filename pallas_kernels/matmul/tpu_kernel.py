@@ -14,6 +14,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.matmul.small_floats import (
+    e2m1_values,
+    e4m3_values,
+    scale_words,
+    signed,
+)
 from jax_engine.pallas_kernels.numerics import as_float, look_up, pad_axis, precision_for, round_up
 from jax_engine.pallas_kernels.tpu_generations import LANES, SUBLANES, Ref
 
@@ -100,19 +106,16 @@ def kernel(
     if chunks is not None and _scales_after(chunks):
         last = panels.shape[1] - 1
         words = jnp.concatenate([panels[i, last : last + 1] for i in range(len(panels))], axis=1)
-        result *= _scale_in(chunks.layout, _signed(words))
+        result *= _scale_in(chunks.layout, signed(words))
     matrix = visits.matrices[visit]
     rows = visits.tiles[visit] * len(out) + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
     is_own = (rows >= visits.row_starts[matrix]) & (rows < visits.row_ends[matrix])
     out[...] = jnp.where(is_own, result, out[...])
 
 
-_signed = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.int32)
-
-
 def _scales_after(chunks: Chunks) -> bool:
     """With one scale for each output, the sums are scaled and not each weight."""
-    return chunks.groups == 1 and chunks.layout.zeros != "offset"
+    return chunks.groups == 1 and chunks.layout.zeros != "offset" and not chunks.layout.has_factors
 
 
 def _scale_in(layout: Quantization, words: jax.Array) -> jax.Array:
@@ -123,7 +126,7 @@ def _scale_in(layout: Quantization, words: jax.Array) -> jax.Array:
 def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> jax.Array:
     """Lines `first` on, as weights [count * per_word, LANES] in float32."""
     layout, bits = chunks.layout, chunks.layout.bits
-    words, groups = _signed(panel[pl.ds(first, count)]), _group_words(chunks, panel, first, count)
+    words, groups = signed(panel[pl.ds(first, count)]), _group_words(chunks, panel, first, count)
     scales, mask = _scale_in(layout, groups), (1 << bits) - 1
     if layout.codes.startswith("int") and layout.zeros != "point":
         # Flipping each code's top bit makes it two's complement, which a shift can sign-extend.
@@ -134,7 +137,9 @@ def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> j
         if layout.zeros == "point":
             values = ((words >> bits * field & mask) - (groups & mask)).astype(jnp.float32)
         elif layout.codes == "fp8":
-            values = _fp8_values(at_top)
+            values = e4m3_values(at_top)
+        elif layout.codes == "e2m1":
+            values = e2m1_values(at_top)
         elif table := TABLES.get(layout.codes):
             codes = words >> bits * field
             values = jnp.asarray(look_up(table, lambda bit: codes & 1 << bit != 0), jnp.float32)
@@ -150,16 +155,28 @@ def _unpack(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> j
 
 def _group_words(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int) -> jax.Array:
     """The word of each line's group: [count, LANES], or [1, LANES] if all share one."""
-    last = panel.shape[0] - 1
-    if chunks.groups == 1:
-        return _signed(panel[last : last + 1])
-    group_lines = (chunks.layout.group_size or 0) // chunks.layout.per_word
-    first_row = panel.shape[0] - chunks.groups + jax.lax.div(first, jnp.int32(group_lines))
+    last, layout = panel.shape[0] - 1, chunks.layout
+    if chunks.groups == 1 and not layout.has_factors:
+        return signed(panel[last : last + 1])
+    group_lines = (layout.group_size or 0) // layout.per_word
+    first_group = jax.lax.div(first, jnp.int32(group_lines))
+    first_row = panel.shape[0] - layout.group_lines(chunks.groups)
+    if not layout.has_factors:
+        first_row += first_group
+
+    @functools.cache
+    def four_scales(line: int) -> jax.Array:  # A chunk starts at a multiple of four groups.
+        row = jnp.minimum(first_row + (first_group >> 2) + line, last - 1)
+        return signed(panel[pl.ds(row, 1)])
 
     @functools.cache
     def spread(group: int) -> jax.Array:
-        row = panel[pl.ds(jnp.minimum(first_row + group, last), 1)]  # Padding takes the last.
-        return jnp.broadcast_to(_signed(row), (SUBLANES, LANES))
+        if layout.has_factors:
+            factors = signed(panel[last : last + 1])
+            row = scale_words(layout.scales, four_scales(group // 4), group % 4, factors)
+        else:  # Padding takes the last.
+            row = signed(panel[pl.ds(jnp.minimum(first_row + group, last), 1)])
+        return jnp.broadcast_to(row, (SUBLANES, LANES))
 
     sublanes, tiles = jax.lax.broadcasted_iota(jnp.int32, (SUBLANES, LANES), 0), []
     for top in range(0, count, SUBLANES):
@@ -169,13 +186,3 @@ def _group_words(chunks: Chunks, panel: Ref, first: jax.Array | int, count: int)
                 tile = jnp.where(sublanes >= line - top, spread(line // group_lines), tile)
         tiles.append(tile)
     return jnp.concatenate(tiles)
-
-
-def _fp8_values(at_top: jax.Array) -> jax.Array:
-    """From e4m3 in each word's top byte, with integer arithmetic that every generation has."""
-    size = at_top >> 4 & 0x07F00000  # The exponent and mantissa, in float32's places.
-    normal = as_float(size + (120 << 23))
-    # A TPU flushes subnormal floats, so these are made from normal ones.
-    value = jnp.where(size < 1 << 23, 2 * normal - 2.0**-6, normal)
-    value = jnp.where(size == 0x07F00000, jnp.nan, value)
-    return as_float(_signed(value) | at_top & -(2**31))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 from jax_engine.pallas_kernels.matmul.quantization import TABLES, Quantization
+from jax_engine.pallas_kernels.matmul.small_floats import e2m1_values, scale_words, signed
 from jax_engine.pallas_kernels.numerics import as_float, ceil_div, einsum, pad_axis, round_up
 
 _SUBLANES, _LANES = 8, 128
@@ -118,8 +119,20 @@ def dequantize(
     shifts = np.arange(0, 32, bits, dtype=np.uint32).reshape(1, 1, -1, 1)
     packed = panels[:, : quantization.depth(inputs) // quantization.per_word, None]
     codes = (packed >> shifts & np.uint32((1 << bits) - 1)).reshape(count, groups, -1, width)
-    weights = scaled_values(quantization, codes, panels[:, lines - groups :, None])
-    return weights.reshape(count, -1, width)
+    words = group_words(quantization, panels[:, lines - quantization.group_lines(groups) :], groups)
+    return scaled_values(quantization, codes, words[:, :, None]).reshape(count, -1, width)
+
+
+def group_words(
+    quantization: Quantization,
+    lines: jax.Array,  # [panels, group_lines, width]
+    groups: int,
+) -> jax.Array:  # [panels, groups, width]
+    if not quantization.has_factors:
+        return lines
+    places = jnp.arange(4, dtype=jnp.int32).reshape(1, 1, 4, 1)
+    words = scale_words(quantization.scales, lines[:, :-1, None], places, lines[:, -1:, None])
+    return words.reshape(len(lines), -1, lines.shape[2])[:, :groups]
 
 
 def scaled_values(quantization: Quantization, codes: jax.Array, words: jax.Array) -> jax.Array:
@@ -137,6 +150,8 @@ def _values(quantization: Quantization, codes: jax.Array) -> jax.Array:
     if quantization.codes == "fp8":
         floats = jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn)
         return floats.astype(jnp.float32)
+    if quantization.codes == "e2m1":
+        return e2m1_values(signed(codes << 28))
     if table := TABLES.get(quantization.codes):
         # Selects, because a gather is slow on a TPU.
         choices = (jnp.full(codes.shape, value, jnp.float32) for value in table)

@@ -224,18 +224,20 @@ class Logprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., rank: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class PoolingParams(_message.Message):
-    __slots__ = ("use_activation", "dimensions", "step_tag_id", "returned_token_ids", "truncate_prompt_tokens")
+    __slots__ = ("use_activation", "dimensions", "step_tag_id", "returned_token_ids", "truncate_prompt_tokens", "prompt_name")
     USE_ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     STEP_TAG_ID_FIELD_NUMBER: _ClassVar[int]
     RETURNED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
     use_activation: bool
     dimensions: int
     step_tag_id: int
     returned_token_ids: _containers.RepeatedScalarFieldContainer[int]
     truncate_prompt_tokens: int
-    def __init__(self, use_activation: _Optional[bool] = ..., dimensions: _Optional[int] = ..., step_tag_id: _Optional[int] = ..., returned_token_ids: _Optional[_Iterable[int]] = ..., truncate_prompt_tokens: _Optional[int] = ...) -> None: ...
+    prompt_name: str
+    def __init__(self, use_activation: _Optional[bool] = ..., dimensions: _Optional[int] = ..., step_tag_id: _Optional[int] = ..., returned_token_ids: _Optional[_Iterable[int]] = ..., truncate_prompt_tokens: _Optional[int] = ..., prompt_name: _Optional[str] = ...) -> None: ...
 
 class PoolingRequest(_message.Message):
     __slots__ = ("inputs", "pooling_params", "cache_salt", "priority")

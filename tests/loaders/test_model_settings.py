@@ -44,8 +44,7 @@ def test_a_decoder_that_attends_both_ways(tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    # Its last two layers have a window, which spans the longest text and no more.
-    config = decoder_config("qwen2", is_causal=False, sliding_window=23)
+    config = decoder_config("qwen2", is_causal=False, sliding_window=7)  # In two of its layers.
     write_network(tmp_path / "base", config, "AutoModel")
     edit_json(tmp_path / "base/tokenizer_config.json", pad_token="<tool>", chat_template=None)
     stages = [modules.Transformer(str(tmp_path / "base"), max_seq_length=24), modules.Pooling(48)]
@@ -57,8 +56,6 @@ def test_a_decoder_that_attends_both_ways(tmp_path):
         results = llm.embed(TEXTS * 2, truncate_prompt_tokens=-1)
     assert len(results[0].prompt_token_ids) == 24
     assert_close(results, expected)
-    with refused("max_model_len is 25.* 24"):
-        small_llm(tmp_path, max_model_len=25)
 
 
 @pytest.mark.oracle
@@ -190,8 +187,9 @@ def test_quantizers_that_write_no_quantization_config(tmp_path):
             tmp_path, {"hf_quant_config.json": {"quantization": settings}}
         ).description.scheme
 
-    with refused("'modelopt' in hf_quant_config.json is not supported", ModelError):
-        scheme("NVFP4")
+    assert scheme("NVFP4").method == "modelopt"
+    with refused("quant_algo 'W4A8_AWQ' in hf_quant_config.json is not supported", ModelError):
+        scheme("W4A8_AWQ")
     assert scheme(None) is None
     source = source_of(tmp_path, {"config.json": CONFIG | {"quantization": {"bits": 4}}})
     with refused("'mlx' in config.json is not supported", ModelError):

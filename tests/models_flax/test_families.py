@@ -9,8 +9,16 @@ from jax_engine import LLM, ModelError
 from jax_engine.models_flax.registry import read_spec
 from jax_engine.models_flax.stack import find_runs
 from tests.support import families, oracle
-from tests.support.families import CASES, config_of, random_network
-from tests.support.helpers import first_output, generate, greedy, random_prompts, refused
+from tests.support.families import ALL_CASES, CASES, SCHEDULED_CASES, config_of, random_network
+from tests.support.helpers import (
+    first_output,
+    generate,
+    greedy,
+    poison_device_memory,
+    random_prompts,
+    refused,
+)
+from tests.support.internals import preempted_once
 from tests.support.quantized import logits_llm, logits_of
 
 [PROMPT] = random_prompts(45, vocab_size=100)
@@ -43,11 +51,34 @@ def test_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.oracle
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("case", SCHEDULED_CASES)
+def test_matches_in_odd_chunks_after_a_prefix_hit_and_after_preemption(tmp_path, case, devices):
+    network = random_network(config_of(case))
+    network.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert read_spec(saved) == read_spec(config_of(case)), "the two spellings differ"
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 7, "tensor_parallel_size": devices}
+    with logits_llm(tmp_path, **options) as llm:
+        poison_device_memory(llm)
+        generate(llm, PROMPT, greedy(1))
+        with preempted_once(llm, at_length=60):
+            prompts = [PROMPT, {"prompt_token_ids": IDS[::-1]}]
+            results = generate(llm, prompts, greedy(32, logprobs=-1))
+    assert results[0].num_cached_tokens == 32
+    errors = [oracle.largest_error(network, result) for result in results]
+    print(f"\n{case}, {devices} devices: largest error {max(errors):.1e}")
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.oracle
 @pytest.mark.parametrize(
     ("model_type", "case", "vision"),
     [
         ("gemma3", "gemma 3", {"image_size": 16}),
         ("gemma4", "gemma 4, experts", {"num_key_value_heads": 1, "position_embedding_size": 8}),
+        ("mistral3", "ministral 3", {"model_type": "pixtral", "image_size": 16, "head_dim": 16}),
+        ("qwen3_5_moe", "qwen3.5 moe", {"depth": 1, "num_heads": 1, "out_hidden_size": 48}),
     ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, model_type, case, vision):
@@ -58,14 +89,14 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, model_type, case, v
     }
     network = random_network(config, "AutoModelForImageTextToText")
     network.save_pretrained(tmp_path)
-    overrides = {"text_config": {"max_position_embeddings": 99}}
+    overrides = {"text_config": {"max_position_embeddings": 199}}
     with logits_llm(tmp_path, hf_overrides=overrides) as llm:
-        assert llm.max_model_len == 99
+        assert llm.max_model_len == 199
         assert_same_logits(llm, network)
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("case", ["mixtral", "qwen3 moe"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen3 moe", "deepseek-v3"])
 def test_experts_that_are_stored_in_one_tensor(tmp_path, case):
     from safetensors.torch import save_file
 
@@ -114,14 +145,14 @@ def test_gpt2_matches_on_its_real_weights():
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in CASES.values()}))
+@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in ALL_CASES.values()}))
 def test_keys_that_a_config_leaves_out_default_as_in_transformers(model_type):
     from transformers import AutoConfig
 
     sparse = {"model_type": model_type}
     if not model_type.startswith(("gemma", "gpt2")):
         sparse |= {key: families.SIZES[key] for key in ("vocab_size", "intermediate_size")}
-        sparse |= {"hidden_size": 64, "num_attention_heads": 32, "num_hidden_layers": 2}
+        sparse |= {"hidden_size": 128, "num_attention_heads": 32, "num_hidden_layers": 2}
     assert read_spec(sparse) == read_spec(
         json.loads(AutoConfig.for_model(**sparse).to_json_string(False))
     )
@@ -137,6 +168,22 @@ def test_yarn_extends_the_context():
     [
         ("gpt-2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma 4 unified", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("qwen3.5", {"linear_num_value_heads": 7}, "linear_num_value_heads must be a multiple"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 10**9}, "linear_conv_kernel_dim must be from"),
+        ("qwen3.5", {"linear_key_head_dim": 10**9}, "above the limit of 512"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ("qwen3.5", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("qwen3.5", {"is_causal": False}, "which linear_attention cannot be"),
+        ("qwen3.5", {"layer_types": ["sliding_attention"] * 4}, "4 of linear_attention and"),
+        ("deepseek-v3", {"index_topk": 2048}, "needs a sparse attention indexer"),
+        ("deepseek-v3", {"model_type": "glm_moe_dsa"}, "needs a sparse attention indexer"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ("deepseek-v3", {"n_group": 5}, "n_group .* equal groups"),
+        ("deepseek-v3", {"num_experts_per_tok": 7}, "chooses 7 of 6 experts"),
+        ("deepseek-v3", {"kv_lora_rank": 4096}, "kv_lora_rank .* above the limit"),
+        ("glm-4 lite", {"mlp_layer_types": ["sparse"]}, "'mlp_layer_types'.*must list 3"),
+        ("smollm3", {"no_rope_layers": [1]}, "'no_rope_layers'.*must list 3"),
         ("gemma 3", {"layer_types": ["linear_attention"] * 3}, "'layer_types'.*must list 3"),
         ("gemma 4, experts", {"num_kv_shared_layers": 1}, "no layer to borrow"),
         ("mixtral", {"num_experts_per_tok": 5}, "chooses 5 of 4 experts"),

@@ -7,10 +7,12 @@ import pytest
 
 import jax_engine
 from jax_engine import LLM, ModelError, PoolingParams
+from jax_engine.models_flax.registry import read_spec
 from tests.support.helpers import random_prompts, refused, small_llm
 from tests.support.pooling import (
     ENCODER,
     assert_close,
+    data_of,
     decoder_config,
     edit_json,
     run,
@@ -84,16 +86,85 @@ def test_the_ms_marco_cross_encoder_matches():
         ("bert", {"attention_backend": "xla"}),
         ("roberta", {"tensor_parallel_size": 2}),
         ("xlm-roberta", {"attention_backend": "tpu_interpret"}),
+        ("distilbert", {"tensor_parallel_size": 2}),
+        ("mpnet", {}),
+        ("mpnet", {"tensor_parallel_size": 4, "attention_backend": "xla"}),
     ],
     ids=str,
 )
 def test_an_encoders_classifier(tmp_path, model_type, options):
     config = {**ENCODER, "model_type": model_type, "num_labels": 3, "num_hidden_layers": 2}
+    config |= {"hidden_dim": 76} if model_type == "distilbert" else {}
     network = write_network(tmp_path, config, "AutoModelForSequenceClassification")
     prompts = [*PROMPTS[:3], {"prompt_token_ids": [0, 9, 2, 2, 7, 1]}]  # 2 is the padding id.
     with encoder_llm(tmp_path, **options) as llm:
-        assert llm.max_model_len == (70 if model_type == "bert" else 67)
+        assert llm.max_model_len == {"bert": 70, "distilbert": 70, "mpnet": 68}.get(model_type, 67)
         assert_close(llm.classify(prompts), [softmax(run(network, p, "logits")) for p in prompts])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "devices"),
+    [
+        ("SequenceClassification", {"classifier_pooling": "mean", "local_rope_theta": 50.0}, 1),
+        ("TokenClassification", {f"{x}_bias": True for x in ("norm", "mlp", "attention")}, 2),
+        ("MaskedLM", {"global_attn_every_n_layers": 2}, 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_modernbert(tmp_path, kind, changes, devices):
+    config = {**ENCODER, "model_type": "modernbert", "local_attention": 10, **changes}
+    network = write_network(tmp_path, config | {"num_hidden_layers": 4}, f"AutoModelFor{kind}")
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert read_spec(saved).layers == read_spec(config | {"num_hidden_layers": 4}).layers
+    with encoder_llm(tmp_path, tensor_parallel_size=devices) as llm:
+        results = llm.encode(PROMPTS, RAW)
+    if kind == "MaskedLM":
+        assert_close(results, [run(network.model, p, "last_hidden_state")[0] for p in PROMPTS])
+    else:
+        assert_close(results, [run(network, prompt, "logits") for prompt in PROMPTS])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_embeddinggemma_with_its_named_prompts(tmp_path, devices):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    config = decoder_config("gemma 3", use_bidirectional_attention=True, sliding_window=12)
+    write_network(tmp_path / "base", config, "AutoModel")
+    edit_json(tmp_path / "base/tokenizer_config.json", pad_token="<tool>", chat_template=None)
+    stages = [modules.Transformer(str(tmp_path / "base"), max_seq_length=70), modules.Pooling(48)]
+    stages += [modules.Dense(48, 30, bias=False), modules.Normalize()]
+    prompts = {"query": "task: search | query: ", "document": "text: ", "bare": ""}
+    model = SentenceTransformer(modules=stages, prompts=prompts, default_prompt_name="document")
+    model.save(str(tmp_path), create_model_card=False)
+    with encoder_llm(tmp_path, tensor_parallel_size=devices) as llm:
+        for name in (None, "query", "bare"):
+            results = llm.embed(TEXTS, prompt_name=name, truncate_prompt_tokens=-1)
+            assert_close(results, model.encode(TEXTS, prompt_name=name))
+        with refused("prompt_name must be one of .*'query'.*, not 'Query'"):
+            llm.embed("no", pooling_params=PoolingParams(prompt_name="Query"))
+        with refused("prompt_name applies to texts"):
+            llm.embed(PROMPTS, prompt_name="query")
+
+
+@pytest.mark.hub
+def test_real_mpnet_and_distilbert_match():
+    from sentence_transformers import SentenceTransformer
+    from transformers import AutoModelForSequenceClassification
+
+    name, limits = "sentence-transformers/all-mpnet-base-v2", {"max_num_seqs": 8}
+    expected = SentenceTransformer(name, device="cpu").encode(TEXTS)
+    with LLM(name, **limits) as llm:
+        errors = [abs(data_of(llm.embed(TEXTS)) - expected).max()]
+        with refused("prompt_name needs an embedding model that has named prompts"):
+            llm.embed("no", prompt_name="query")
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    network = AutoModelForSequenceClassification.from_pretrained(name).eval()
+    with LLM(name, **limits) as llm:
+        results = llm.classify(TEXTS, pooling_params=RAW)
+    errors.append(max(abs(r.outputs.data - run(network, vars(r), "logits")).max() for r in results))
+    print(f"\nall-mpnet-base-v2, DistilBERT SST-2: largest errors {errors[0]:.1e}, {errors[1]:.1e}")
+    assert max(errors) < 1e-4
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])

@@ -7,7 +7,7 @@ from jax_engine.pallas_kernels.cpu import library
 from jax_engine.platforms.platform import CPU
 from jax_engine.tools.plan.compile import analyze
 from tests.support.compiling import assert_nothing_big_is_copied, compiler_for, lower_for_rows
-from tests.support.configs import LLAMA_8B
+from tests.support.configs import DEEPSEEK_V3, GPT_OSS_120B, LLAMA_8B, QWEN35_27B, QWEN35_35B_A3B
 from tests.support.environment import XLA_OPTIONS
 
 pytestmark = pytest.mark.both_versions
@@ -44,6 +44,19 @@ def test_nor_does_it_with_8_bit_pages_and_4_bit_weights(monkeypatch, kernels, kv
     options = {**OPTIONS, "kv_cache_dtype": kv_cache_dtype, "quantization": "int4"}
     compiler = compiler_for(LLAMA_8B, jax.devices(), **options)
     assert_nothing_big_is_copied(compiler.config, lower_for_rows(compiler, "forward", 2).compile())
+
+
+@pytest.mark.parametrize(
+    ("config", "backend"),
+    [(QWEN35_27B, "xla"), (QWEN35_35B_A3B, "cpu"), (GPT_OSS_120B, "cpu"), (DEEPSEEK_V3, "cpu")],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
+)
+def test_nor_does_it_copy_a_recurrent_state_or_a_latent(config, backend):
+    compiler = compiler_for(config, jax.devices(), attention_backend=backend, **OPTIONS)
+    memory = lower_for_rows(compiler, "forward", 2).compile().memory_analysis()
+    # XLA's kernel holds two sequences' states of one layer, 6 MiB, and its attention's pages.
+    assert memory.temp_size_in_bytes < (96 if backend == "xla" else 8) * 2**20
+    assert memory.alias_size_in_bytes >= compiler.config.memory.kv_pool_bytes
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jax_engine import SamplingParams
 from jax_engine.engine.core import EngineCore
 from jax_engine.inputs.prompts import PromptEncoder
+from jax_engine.kv_cache import states
 from jax_engine.kv_cache.config import KVCacheConfig, KVCacheGroup
 from jax_engine.kv_cache.manager import KVCacheManager, block_hash
 from jax_engine.requests.call import Call
@@ -60,8 +61,9 @@ class LateMasks:
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _no_waiting():
-    with mock.patch("jax_engine.engine.core.futures"):
+def _no_waiting_and_small_sizes():
+    small = {"_TEMPLATE_TOKENS": 1, "_LEAST_SPACING": 4}  # To suit these short prompts.
+    with mock.patch("jax_engine.engine.core.futures"), mock.patch.multiple(states, **small):
         yield
 
 
@@ -77,6 +79,7 @@ class Rig:
         lookup=None,
         groups=FULL,
         recompute_lengths=(),
+        has_states=False,
     ):
         limits = {"max_num_batched_tokens": max(seqs, tokens)}
         cache = KVCacheConfig(
@@ -85,7 +88,8 @@ class Rig:
             max_model_len=MAX_LENGTH,
             groups=groups,
             num_pages=(),
-            page_bytes=(1,) * len({group.pool for group in groups}),
+            page_bytes=(1,) * (len({group.pool for group in groups}) + has_states),
+            has_states=has_states,
             recompute_lengths=recompute_lengths,
         )
         pages = tuple(least + spare_pages for least in cache.pages_for(MAX_LENGTH))
@@ -199,13 +203,17 @@ rigs = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("groups", [FULL, *SLIDING], ids=lambda own: str([x.window for x in own]))
+@pytest.mark.parametrize(
+    ("groups", "has_states"),
+    [(FULL, False), *((each, False) for each in SLIDING), (FULL, True), (SLIDING[2], True)],
+    ids=lambda own: str(own if isinstance(own, bool) else [x.window for x in own]),
+)
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(sizes=rigs, script=st.lists(events, min_size=3, max_size=12))
 def test_random_schedules_give_right_outputs_and_bounded_pages_and_starve_no_request(
-    groups, sizes, script
+    groups, has_states, sizes, script
 ):
-    rig = Rig(groups=groups, **sizes)
+    rig = Rig(groups=groups, has_states=has_states, **sizes)
     for ids, request_fields, steps, upset in script:
         rig.add(ids, **request_fields)
         for _ in range(steps):
@@ -413,3 +421,38 @@ def test_a_sequence_is_computed_again_when_it_passes_a_recompute_length():
     assert spans == [(8, 9), (9, 10), (0, 11)]
     assert_right(short)
     assert_right(crossing)
+
+
+def cached_tokens(rig, *prompts, **fields):
+    """Of prompts that arrive together."""
+    requests = [rig.add(ids, **{"max_tokens": 1, **fields}) for ids in prompts]
+    rig.drain()
+    counts = [request.completions[-1].seq.num_cached_tokens for request in requests]
+    for request in requests:
+        assert_right(request)
+    return counts
+
+
+def test_a_state_is_saved_before_a_prompts_last_tokens_and_at_the_outputs_last_block():
+    rig, prompt = Rig(page_size=2, has_states=True), [1] * 7
+    turn = rig.add(prompt, max_tokens=9)
+    rig.drain()
+    output = turn.completions[0].tokens
+    assert len(rig.scheduler.cache.recurrent.pool.cached) == 2
+    assert cached_tokens(rig, [*prompt[:5], 2, 2], [*prompt, *output, 3]) == [4, 14]
+
+
+def test_a_shared_prefix_hits_near_its_end_at_once_and_at_its_end_from_then_on():
+    rig = Rig(page_size=1, has_states=True)
+    counts = [cached_tokens(rig, [1] * 14 + [token] * 6) for token in (2, 3, 4)]
+    assert counts == [[0], [12], [14]]
+
+
+def test_prompts_that_arrive_together_wait_for_a_state_even_in_the_smallest_pool():
+    rig = Rig(page_size=1, spare_pages=0, has_states=True)
+    assert cached_tokens(rig, *([1] * 10 + [token] * 4 for token in (2, 3, 4, 5)))[2:] == [10, 10]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_the_samples_of_a_request_share_its_prompts_state(caching):
+    assert cached_tokens(Rig(has_states=True, caching=caching), [1] * 14, n=3) == [12]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.attention import reference
-from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata
+from jax_engine.pallas_kernels.attention.interface import NO_WINDOW, AttentionMetadata, ScoreBias
 
 LAYERS, LAYER = 2, 1
 WILD_INDEX = 1_000_003
@@ -31,6 +31,18 @@ class Case:
     codes: str | None = None
     causal: bool = True
     borrows: bool = False  # Whether the output comes from a second call, which stores nothing.
+    latent_dim: int | None = None
+    sinks: bool = False
+    reach: int = 0  # Of a bias by distance.
+
+    @property
+    def bias(self):
+        rng, heads = np.random.default_rng(2), self.kv_heads * self.group
+        sinks, by_distance = rng.normal(1, 2, heads), rng.normal(0, 1, (heads, 2 * self.reach + 1))
+        return ScoreBias(
+            np.float32(sinks) if self.sinks else None,
+            np.float32(by_distance) if self.reach else None,
+        )
 
     def kernel_arguments(self):
         return {
@@ -41,6 +53,8 @@ class Case:
             "soft_cap": self.soft_cap,
             "codes": self.codes,
             "causal": self.causal,
+            "two_sided_window": not self.causal and self.window < NO_WINDOW,
+            "latent_dim": self.latent_dim,
         }
 
 
@@ -75,6 +89,19 @@ CASES = {
     "borrowed keys": Case(MIXED, borrows=True, window=20),
     "both ways": Case(((37, 1, 16, 290, 5),), causal=False, group=1, head_dim=32),
     "both ways in bfloat16": Case(((3, 70, 17),), causal=False, group=1, dtype="bfloat16"),
+    "a window on both sides": Case(
+        ((37, 1, 290, 5),), causal=False, window=9, kv_heads=1, group=2, dtype="bfloat16"
+    ),
+    "bias by distance": Case(((37, 1, 70),), causal=False, group=1, reach=20),
+    "sinks": Case(((290, 1, 16), (1, 1, 3)), sinks=True, window=280, dtype="bfloat16"),
+    "sinks, unpaired heads": Case(MIXED, sinks=True, kv_heads=1, soft_cap=2.0),
+    "latent": Case(MIXED, kv_heads=1, head_dim=40, latent_dim=24),
+    "latent, 576 wide": Case(
+        ((70, 1), (1, 3)), kv_heads=1, group=4, head_dim=576, latent_dim=512, dtype="bfloat16"
+    ),
+    "latent in int8": Case(
+        ((270, 2), (1, 1)), kv_heads=1, group=1, latent_dim=48, codes="int8", page_size=128
+    ),
     "fp8": Case(MIXED, codes="fp8", page_size=32, head_dim=80),
     "fp8 in bfloat16": Case(
         ((130, 3), (2, 1), (1, 1)), codes="fp8", page_size=32, dtype="bfloat16"
@@ -106,14 +133,16 @@ def make_sequences(case):
             return (codes * 2.0 ** rng.integers(-8, -5, (length, case.kv_heads, 1))).astype("f4")
         return values.astype(jnp.float8_e4m3fn).astype("f4") if case.codes else values
 
-    return [
-        (
-            draw(length, case.kv_heads * case.group) * case.query_scale,
-            draw_stored(length),
-            draw_stored(length),
+    def sequence(length):
+        queries = draw(length, case.kv_heads * case.group) * case.query_scale
+        keys = draw_stored(length)
+        return (
+            queries,
+            keys,
+            keys[..., : case.latent_dim] if case.latent_dim else draw_stored(length),
         )
-        for length in np.sum(case.steps, axis=0)
-    ]
+
+    return [sequence(length) for length in np.sum(case.steps, axis=0)]
 
 
 def abstract_inputs(kernel, case):
@@ -130,7 +159,9 @@ def abstract_inputs(kernel, case):
     metadata = AttentionMetadata(
         array(), array(seqs + 1), array(seqs), array(seqs, 8), array(tokens), array(tokens)
     )
-    return queries, None if case.borrows else tuple(new), kv_cache, array(), metadata, array()
+    new = None if case.borrows else tuple(new[: kernel.num_stored])
+    bias = jax.tree.map(lambda each: array(*each.shape, dtype=each.dtype), case.bias)
+    return queries, new, kv_cache, array(), metadata, array(), bias
 
 
 def poisoned(shape, dtype):
@@ -159,10 +190,10 @@ def run(kernel, case, sequences):
         queries, *new = [
             _pad([sequences[seq][part][span] for seq, span in zip(active, spans, strict=True)],
                  capacity, np.nan)
-            for part in range(3)
+            for part in range(1 + kernel.num_stored)
         ]  # fmt: skip
         metadata = _metadata(spans, pages[active], case, capacity, num_seqs + 1)
-        rest = np.int32(LAYER), metadata, np.int32(case.window)
+        rest = np.int32(LAYER), metadata, np.int32(case.window), case.bias
         out, kv_cache = step(queries, tuple(new), kv_cache, *rest)
         if case.borrows:
             out, kv_cache = step(queries, None, kv_cache, *rest)
@@ -179,7 +210,7 @@ def run(kernel, case, sequences):
 def check(kernel, case):
     sequences = make_sequences(case)
     options = {"scale": kernel.scale, "window": case.window, "soft_cap": case.soft_cap}
-    options["causal"] = case.causal
+    options |= {"causal": case.causal, **case.bias._asdict()}
     for (queries, keys, values), out in zip(sequences, run(kernel, case, sequences), strict=True):
         expected = reference.attention(queries, keys, values, **options)
         if case.dtype == "float32":

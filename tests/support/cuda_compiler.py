@@ -1,7 +1,6 @@
 """NVIDIA's compiler with no card, and what its programs hold."""
 
 import functools
-import itertools
 import math
 import multiprocessing
 import os
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import jax
+
 from jax_engine.pallas_kernels import mosaic_gpu
 from jax_engine.platforms.topology import Topology
 from jax_engine.programs.base import ProgramKey
@@ -23,11 +24,12 @@ from tests.support.compiling import compiler_for, lower_on
 _FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)", re.MULTILINE)
 _PTXAS = re.compile(
-    r"function '(\w+?)_\d+_mosaic\w+' for '(\w+)'"
+    r"function '((\w+?)_\d+)_mosaic\w+' for '(\w+)'"
     r".*?(\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
-_NUMBERS = itertools.count()
+_NAMES = {}  # Of the kernels that this process has launched, by all that they are made from.
+_REPORTS = {}  # By name.
 
 
 class Kernel(NamedTuple):
@@ -86,23 +88,27 @@ def _process_for(card):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _with_new_kernel_names(function):
-    """ptxas reports only on a kernel that this process has not compiled before."""
+def _with_distinct_kernel_names(function):
+    """A process compiles a kernel once, and ptxas reports on it only then, under its name."""
 
-    def launch(*arguments, name, original=mosaic_gpu.launch, **settings):
-        return original(*arguments, name=f"{name}_{next(_NUMBERS)}", **settings)
+    def launch(body, *arrays, name, original=mosaic_gpu.launch, **settings):
+        values = [cell.cell_contents for cell in body.__closure__]
+        key = repr((values, jax.tree.map(jax.typeof, arrays[0]), arrays[1:], settings))
+        return original(
+            body, *arrays, name=_NAMES.setdefault(key, f"{name}_{len(_NAMES)}"), **settings
+        )
 
     return mock.patch.object(mosaic_gpu, "launch", launch)(function)
 
 
-@_with_new_kernel_names
+@_with_distinct_kernel_names
 def _compile_step(card, config, kind, size, options):
     devices = described_devices(f"{card}:{options.get('tensor_parallel_size', 1)}")
     compiler = compiler_for(config, devices, **options)
     return _compile(compiler.lower(ProgramKey(kind, size))), compiler.config.memory
 
 
-@_with_new_kernel_names
+@_with_distinct_kernel_names
 def _compile_function(card, function, arguments):
     mesh = Topology(model=1).make_mesh(described_devices(f"{card}:1"))
     return _compile(lower_on(mesh, function, *arguments))
@@ -115,10 +121,11 @@ def _compile(lowered):
     ):
         compiled = lowered.compile()
         reports = [_PTXAS.search(each.read_text()) for each in sorted(Path(folder).glob("*ptxas*"))]
-    memory = compiled.memory_analysis()
+    _REPORTS.update({x[1]: Kernel(x[2], x[3], int(x[4]), int(x[5])) for x in reports})
+    memory, text = compiled.memory_analysis(), compiled.as_text()
     return Compiled(
-        text=compiled.as_text(),
+        text=text,
         temporary_bytes=memory.temp_size_in_bytes,
         aliased_bytes=memory.alias_size_in_bytes,
-        kernels=[Kernel(each[1], each[2], int(each[3]), int(each[4])) for each in reports],
+        kernels=[_REPORTS[name] for name in _NAMES.values() if re.search(rf"{name}\b", text)],
     )

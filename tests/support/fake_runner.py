@@ -2,6 +2,7 @@
 
 Each token reads, through the page tables, every position that it attends to, and checks that it
 belongs to its own context. So a page that is shared, freed or reused at the wrong time is noticed.
+A recurrent state is its whole context too.
 """
 
 import copy
@@ -9,6 +10,7 @@ import zlib
 
 import numpy as np
 
+from jax_engine.models_flax.layers.delta_net import StateSource, StateTarget
 from jax_engine.programs.batch import UNREAD_TOKEN, BatchFormat
 from jax_engine.sampling.metadata import row_views
 from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT, StepResult, TokenScores
@@ -34,12 +36,14 @@ def score(context):
 
 class FakeRunner:
     def __init__(self, max_num_seqs, cache):
-        self.format, self.cache = BatchFormat(max_num_seqs, cache), cache
+        fields = (StateSource(), StateTarget()) if cache.has_states else ()
+        self.format, self.cache = BatchFormat(max_num_seqs, cache, fields), cache
         self.events = []
         self.reset()
 
     def reset(self):
         self.slots = {}  # By pool, page and offset. Like keys, each depends on a whole context.
+        self.states = {-1: []}  # By page.
         self.last_tokens = np.full(self.format.max_num_seqs, NEVER_WRITTEN)
 
     def start(self, output):
@@ -59,6 +63,8 @@ class FakeStep:
         self.contexts = [self._store(index) for index in tokens]
         for index in tokens:
             self._attend(index)
+        if runner.cache.has_states:
+            self._advance_states()
 
     def sample(self, masks):
         rows = row_views(self.batch.rows[:, : self.batch.num_rows])
@@ -105,6 +111,21 @@ class FakeStep:
             for position in range(len(context))[-(spec.window or 0) :]:
                 for layer, place in enumerate(self._places(group, seq, position)):
                     assert self.runner.slots[place] == ((group, layer), context[: position + 1])
+
+    def _advance_states(self):
+        batch, states, users = self.batch, self.runner.states, {}
+        sources, targets = (batch.fields[each] for each in self.runner.format.fields)
+        for seq in range(batch.num_seqs):
+            tokens = range(*batch.query_starts[seq : seq + 2])
+            assert states[sources[seq]] == self.contexts[tokens[0]][:-1]
+            users.setdefault(sources[seq], set()).add(seq)
+        for index, context in enumerate(self.contexts):
+            if (page := targets[index]) >= 0:
+                # A device may take the sequences in any order.
+                assert users.setdefault(page, {batch.token_seqs[index]}) == {
+                    batch.token_seqs[index]
+                }
+                states[page] = context
 
     def _places(self, group, seq, position):
         cache, ring = self.runner.cache, self.batch.block_tables[group][seq]

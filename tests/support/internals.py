@@ -1,5 +1,8 @@
 """Where tests reach inside an `LLM` or an `AsyncLLM`, so that a change there is one edit here."""
 
+import contextlib
+from unittest import mock
+
 import jax
 
 from jax_engine import AsyncLLM
@@ -44,3 +47,18 @@ def scheduler_of(llm):
 def factory_of(llm):
     """What makes its requests, whether it generates or pools."""
     return llm._requests
+
+
+@contextlib.contextmanager
+def preempted_once(llm, at_length):
+    """The first sequence that needs a page at that length or later finds none."""
+    scheduler = scheduler_of(llm)
+    allocate, before = scheduler.cache.allocate, scheduler.num_preemptions
+
+    def run_out(seq, start, length):
+        is_due = seq.block_tables and length >= at_length and scheduler.num_preemptions == before
+        return not is_due and allocate(seq, start, length)
+
+    with mock.patch.object(scheduler.cache, "allocate", run_out):
+        yield
+    assert scheduler.num_preemptions > before

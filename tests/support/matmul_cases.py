@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_engine.pallas_kernels.matmul import reference
-from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
+from jax_engine.pallas_kernels.matmul.quantization import MXFP4, NVFP4, Quantization
 
 # Rows, outputs and inputs.
 SHAPES = [(1, 1, 1), (1, 64, 64), (3, 33, 7), (13, 100, 129), (70, 1100, 30), (131, 40, 2600)]
@@ -22,6 +22,8 @@ LAYOUTS = [
     Quantization("fp8", 48),
     Quantization("nf4", 64),
     Quantization("fp4", 8),
+    MXFP4,
+    NVFP4,
 ]
 
 
@@ -45,8 +47,13 @@ def coded_operands(kernel, rows, outputs, inputs):
         zeros = {"point": rng.integers(0, 2**layout.bits, shape), "offset": offsets}.get(
             layout.zeros
         )
-        matrices.append(reference.dequantize(layout, codes, scales, zeros))
-        packed.append(kernel.pack(CodedMatrix(codes, layout.group_words(scales, zeros))))
+        coded = layout.coded(codes, scales, zeros)
+        matrices.append(reference.weights_of(layout, coded))
+        if not layout.has_factors:  # Then nothing was rounded.
+            np.testing.assert_array_equal(
+                matrices[-1], reference.dequantize(layout, codes, scales, zeros)
+            )
+        packed.append(kernel.pack(coded))
     return x, np.stack(matrices), np.stack(packed)
 
 
@@ -70,7 +77,9 @@ def assert_product(kernel, out, x, matrix):
 
 
 def name_of(layout):
-    return f"{layout.codes}-{layout.zeros}" if layout else "dense"
+    if layout is None:
+        return "dense"
+    return f"{layout.codes}-{layout.scales if layout.has_factors else layout.zeros}"
 
 
 def check_dense(kernel, shape):

@@ -18,6 +18,17 @@ def logits(network, ids):
         return network(torch.tensor([ids])).logits[0].numpy()
 
 
+def largest_error(network, result):
+    """Of a result whose log-probabilities are every token's raw logits."""
+    errors = []
+    for output in result.outputs:
+        ids = result.prompt_token_ids
+        expected = logits(network, ids + output.token_ids)[len(ids) - 1 : -1]
+        ours = [[entry[token].logprob for token in sorted(entry)] for entry in output.logprobs]
+        errors.append(abs(ours - expected).max())
+    return max(errors)
+
+
 def logprobs(network, ids):
     """[positions, vocab]"""
     import torch

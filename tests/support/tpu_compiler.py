@@ -29,6 +29,8 @@ class Slice:
     topology: str  # As libtpu names it, such as v6e:2x2.
     compiles: bool
     record_property: Any  # pytest's.
+    # False for the kernels' variants and sizes that docs/hardware.md calls only lowered.
+    was_compiled: bool = True
 
     def __post_init__(self):
         name, _, shape = self.topology.partition(":")
@@ -78,7 +80,7 @@ class Slice:
     def _note(self, lowered_text):
         for kernel, digest in tpu_digests.find(lowered_text):
             self.record_property(tpu_digests.PROPERTY, [kernel, digest, self.compiles])
-            if not self.compiles:
+            if self.was_compiled and not self.compiles:
                 tpu_digests.assert_the_manual_is_true(kernel, digest)
 
     def _abstract_mesh(self, size):

@@ -26,6 +26,7 @@ STORED = Path(__file__).parents[1] / "fixtures/converted"
 SOURCES = [
     *("gptq-experts-desc-act", "gptq-dynamic", "gptq-2bit", "awq-fused-projections"),
     *("bnb-nf4-gpt2", "ct-fp8-tensor-kv", "ct-24-bitmask", "torchao-int4", "ct-w8a16"),
+    *("mxfp4-gpt-oss", "modelopt-mixed"),
 ]
 
 
@@ -88,9 +89,8 @@ def test_orbax_itself_restores_it(tiny_model, tmp_path):
     assert LLM(output).info.dtype == "bfloat16"
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
 @pytest.mark.parametrize(
-    "name", ["gptq-experts-desc-act", "bnb-nf4-gpt2", "torchao-int4", "ct-fp8-tensor-kv"]
+    ("version", "name"), sorted(path.parts[-2:] for path in STORED.glob("*/*"))
 )
 @pytest.mark.both_versions
 def test_what_each_release_wrote_still_opens(version, name):

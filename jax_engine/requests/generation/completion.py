@@ -7,8 +7,6 @@ from jax_engine.requests.generation.constraints import Constraints
 from jax_engine.requests.generation.detokenizer import Detokenizer
 from jax_engine.requests.generation.stop_strings import StopStrings
 from jax_engine.requests.grammar.matcher import GrammarMatcher
-from jax_engine.requests.interface import PendingMask
-from jax_engine.scheduler.runner_interface import TokenMask
 from jax_engine.scheduler.sequence import Sequence
 
 
@@ -68,12 +66,6 @@ class Completion:
             self._end("length")
         elif matcher is not None:
             matcher.advance(token)
-
-    def pending_mask(self) -> PendingMask | None:
-        return None if (matcher := self.matcher) is None else matcher.pending_mask
-
-    def mask(self) -> TokenMask | None:
-        return None if self.constraints is None else self.constraints.mask(self.tokens)
 
     def fail(self, cause: str) -> None:
         self._end("error")

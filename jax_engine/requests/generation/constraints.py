@@ -1,12 +1,14 @@
 """The rules that depend on the output so far, and so are worked out on the host at each step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jax_engine.errors import InvalidInputError
 from jax_engine.requests.grammar.matcher import GrammarMatcher
+from jax_engine.requests.interface import PendingMask
 from jax_engine.scheduler.runner_interface import TokenMask
+from jax_engine.scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,16 +26,20 @@ class Constraints:
     bad_words: BadWords
     matcher: GrammarMatcher | None = None
 
-    def mask(self, output: Sequence[int]) -> TokenMask | None:
-        banned = list(self.ending_ids) if len(output) < self.min_tokens else []
+    def pending_mask(self) -> PendingMask | None:
+        return None if self.matcher is None else self.matcher.pending_mask
+
+    def mask(self, seq: Sequence) -> TokenMask | None:
+        end, count = len(seq.tokens), len(seq.tokens) - seq.num_prompt_tokens
+        banned = list(self.ending_ids) if count < self.min_tokens else []
         for length, endings in self.bad_words.items():
-            if length <= len(output):
-                banned += endings.get(tuple(output[len(output) - length :]), ())
+            if length <= count:
+                banned += endings.get(tuple(seq.tokens[end - length :]), ())
         allowed = None if self.matcher is None else self.matcher.mask()
         return TokenMask(allowed, banned) if banned or allowed else None
 
 
-def tokenize_bad_words(words: Sequence[str], tokenizer: "PreTrainedTokenizerBase") -> BadWords:
+def tokenize_bad_words(words: Iterable[str], tokenizer: "PreTrainedTokenizerBase") -> BadWords:
     """A word is tokenized differently after a space, so both spellings are ruled out."""
 
     def encode(text: str) -> tuple[int, ...]:

@@ -39,11 +39,14 @@ def prepare(
     *,
     encode: Callable[[Any, int | None], EncodedText] | None = None,
     use_activation: bool | None = None,  # Like `keep`, for `params` that leave it at None.
+    prompt_name: str | None = None,
 ) -> list[PoolingRequest]:
     task = factory.default_task if task is None else task
     if checks.one_of(*_METHODS)("pooling_task", task) not in factory.tasks:
         raise InvalidInputError(f"this model cannot do {task!r}: use {methods_of(factory)}")
-    shared = PoolingParams(truncate_prompt_tokens=keep, use_activation=use_activation)
+    shared = PoolingParams(
+        truncate_prompt_tokens=keep, use_activation=use_activation, prompt_name=prompt_name
+    )
 
     @once_per_object
     def settings_of(given: object) -> PoolingSettings:
@@ -54,7 +57,10 @@ def prepare(
 
     def check(item: Any, given: object) -> tuple[EncodedText, PoolingSettings]:
         settings = settings_of(given)
-        return (encode or factory.texts.encode)(item, settings.truncate_prompt_tokens), settings
+        limit = settings.truncate_prompt_tokens
+        if encode is not None:
+            return encode(item, limit), settings
+        return factory.texts.encode(item, limit, settings.prefix), settings
 
     each = one_for_each(items, shared if params is None else params, "pooling_params")
     return [factory.create(*checked) for checked in check_each(check, items, each)]

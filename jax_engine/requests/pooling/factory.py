@@ -26,6 +26,7 @@ class PoolingSettings(NamedTuple):
     is_by_token: bool
     step_tag_id: int | None
     truncate_prompt_tokens: int | None
+    prefix: str | None  # The named prompt.
 
 
 class PoolingFactory:
@@ -81,7 +82,8 @@ class PoolingFactory:
             logit_sigma=config.logit_sigma or 1,
             activation=pooler.activation if activates else None,
         )
-        return PoolingSettings(finish, is_by_token, tag, params.truncate_prompt_tokens)
+        prefix = None if params.prompt_name is None else self._named_prompt(params.prompt_name)
+        return PoolingSettings(finish, is_by_token, tag, params.truncate_prompt_tokens, prefix)
 
     def create(self, tokens: EncodedText, settings: PoolingSettings) -> PoolingRequest:
         ids, unscored = tokens.ids, range(0)
@@ -113,6 +115,14 @@ class PoolingFactory:
             finish=settings.finish,
             kept=kept,
         )
+
+    def _named_prompt(self, name: str) -> str:
+        if not (prompts := dict(self.pooler.prompts)):
+            raise InvalidInputError("prompt_name needs an embedding model that has named prompts")
+        prompt = prompts[checks.one_of(*prompts)("prompt_name", name)]
+        if prompt and not self.pooler.pools_prompt:
+            raise InvalidInputError("prompt_name is not supported with include_prompt false")
+        return prompt
 
     def _columns(self, params: PoolingParams, default: int | None = None) -> list[int] | slice:
         config, pooler = self.config, self.pooler

@@ -55,12 +55,6 @@ class PoolingRequest:
     def completions(self) -> list["PoolingRequest"]:
         return [self]
 
-    def pending_mask(self) -> None:
-        return None
-
-    def mask(self) -> None:
-        return None
-
     def receive(self, _: object, result: StepResult, row: int | None, scored: range) -> None:
         if scored and result.token_vectors is not None:
             self._rows.append(result.token_vectors[scored.start : scored.stop].copy())

@@ -35,8 +35,10 @@ def find_limits(config: EngineConfig, target: Target) -> SpeedLimits:
     for stack in config.model.stacks:
         moe = stack.specs[0].moe
         chosen = moe.top_k / moe.num_experts if moe else 1
-        for param in jax.tree.leaves(stack):
-            used.append((param, chosen if param.stack_size > len(stack.numbers) else 1))
+        expert = config.spec.names.expert.format(0)
+        used += (
+            (x, chosen if expert in x.sources[0].names[0] else 1) for x in jax.tree.leaves(stack)
+        )
     matrices = [(each, part) for each, part in used if isinstance(each, MatrixSpec)]
     read = sum(part * each.device_bytes for each, part in matrices)
     multiplied = sum(part * each.stack_size * each.outputs * each.inputs for each, part in matrices)

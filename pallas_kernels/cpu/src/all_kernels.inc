@@ -13,8 +13,10 @@
 #include "matmul.inc"
 #include "pages.inc"
 #include "coded_pages.inc"
+#include "latent_pages.inc"
 #include "attention.inc"
+#include "delta_net.inc"
 #include "cutoff.inc"
 
 template <typename Element>
-constexpr Kernels kKernels{matmul<Element>, attention<Element>, cutoff};
+constexpr Kernels kKernels{matmul<Element>, attention<Element>, delta_net, cutoff};

@@ -15,16 +15,23 @@ INLINE uint8_t fp8_code(float value) {
 template <typename Element>
 struct CodedHead : SequenceHead {
   using Left = Operand<Element>;
+  using Right = Left;
 
   uint32_t* half(int64_t position, int which) const {
-    return static_cast<uint32_t*>(args.pages) +
-           (page_index(position) * 2 + which) * args.page_size * (args.padded_dim / 4 + 1);
+    const int64_t index = page_index(position) * args.num_stored() + which;
+    return static_cast<uint32_t*>(args.pages) + index * args.page_size * (args.padded_dim / 4 + 1);
   }
   uint32_t* scale(int64_t position, int which) const {
     return half(position, which) + args.page_size * args.padded_dim / 4 + position % args.page_size;
   }
   uint32_t* key_panel(int64_t position) const {
     return half(position, 0) + position % args.page_size / kPanel * kPanel * args.padded_dim / 4;
+  }
+  // 32 features of the keys of the 16 tokens from `position` on, widened into `buffer`.
+  const Left* key_features(int64_t position, int64_t feature, Left* buffer) const {
+    widen({args.codes}, key_panel(position) + feature / 4 * kPanel, scale(position, 0), kStrip / 4,
+          buffer);
+    return buffer;
   }
   uint32_t* value_panel(int64_t position, int64_t feature) const {
     const int64_t first_token = position % args.page_size / kPanel * kPanel;
@@ -53,6 +60,7 @@ struct CodedHead : SequenceHead {
     uint8_t* key_codes = reinterpret_cast<uint8_t*>(key_panel(position));
     encode(keys, scale(position, 0),
            [&](int64_t d, uint8_t code) { key_codes[panel_offset<uint8_t>(d, slot)] = code; });
+    if (args.is_latent) return;
     uint32_t* value_words = value_panel(position, 0) + slot / 4 * kPanel;
     encode(values, scale(position, 1), [&](int64_t d, uint32_t code) {
       uint32_t& word = value_words[d / kPanel * kPanel * args.page_size / 4 + d % kPanel];

@@ -40,6 +40,17 @@ INLINE Group read_group(Zeros zeros, Words words) {
   return {(Floats)(words & ~kMask), zero, Floats{}};
 }
 
+// Writes a group's line of float32 scales, from the `lines` of 8-bit ones that end a panel.
+INLINE void widen_scales(Scales kind, const uint32_t* scales, int64_t lines, int64_t group,
+                         float* out) {
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    const Words codes = load<Words>(scales + group / 4 * kPanel + lane) >> group % 4 * 8 & 0xff;
+    const Floats values =
+        kind == Scales::kE8m0 ? (Floats)(codes << 23) : code_values<Codes::kFp8>(codes, nullptr);
+    store(out + lane, values * load<Floats>(scales + (lines - 1) * kPanel + lane));
+  }
+}
+
 // Widens `lines` lines of codes, whose columns have the group words in the line `group`.
 template <Codes Kind, typename Out>
 void widen_lines(const Coding& coding, const uint32_t* codes, const uint32_t* group, int64_t lines,

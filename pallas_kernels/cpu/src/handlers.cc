@@ -1,6 +1,7 @@
 // The library's surface: the XLA custom calls, and the choice of instruction set.
 #include <sys/mman.h>
 
+#include <functional>
 #include <string_view>
 
 #include "kernels.h"
@@ -74,10 +75,11 @@ void zero_from(ffi::Result<F32>& out, int64_t first_row) {
 
 ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Result<F32> out,
                   std::string_view isa, std::string_view dtype, std::string_view codes,
-                  std::string_view zeros, int64_t group_size, ffi::Span<const float> table) {
+                  std::string_view zeros, std::string_view scales, int64_t group_size,
+                  ffi::Span<const float> table) {
   const Kernels* kernels = find_kernels(isa, dtype);
   const Coding coding{codes_named(codes), named<Zeros>(zeros, {"point", "offset"}), group_size,
-                      table.begin()};
+                      table.begin(), named<Scales>(scales, {"e8m0", "e4m3"})};
   const int64_t depth = x.dimensions()[1], columns = out->dimensions()[1];
   int64_t row = 0;
   for (size_t i = 0; i < counts.element_count(); ++i) {
@@ -107,41 +109,95 @@ bool layout_is_valid(const AttentionArgs& args, int64_t tokens, int64_t pages) {
   return args.window > 0;
 }
 
+const float* unless_empty(const F32& array) {
+  return array.element_count() ? array.typed_data() : nullptr;
+}
+
 ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased to pool*/,
                      S32 layer, S32 window, S32 seqs, S32 query_starts, S32 kv_lens, S32 page_table,
-                     ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> pool, std::string_view isa,
-                     std::string_view dtype, std::string_view codes, int64_t causal,
-                     int64_t page_size, float scale, float soft_cap) {
+                     F32 sinks, F32 by_distance, ffi::Result<F32> out,
+                     ffi::Result<ffi::AnyBuffer> pool, std::string_view isa, std::string_view dtype,
+                     std::string_view codes, int64_t causal, int64_t is_latent, int64_t page_size,
+                     float scale, float soft_cap) {
   const Kernels* kernels = find_kernels(isa, dtype);
   void* pages = layer_of(*pool, *layer.typed_data());
   if (!kernels || !pages) return ffi::Error::InvalidArgument("no such instruction set or layer");
   const int64_t kv_heads = keys.dimensions()[1], head_dim = keys.dimensions()[2];
   const AttentionArgs args{
       .queries = queries.typed_data(),
-      .keys = keys.element_count() ? keys.typed_data() : nullptr,
-      .values = values.typed_data(),
+      .keys = unless_empty(keys),
+      .values = is_latent ? keys.typed_data() : values.typed_data(),
       .pages = pages,
       .query_starts = query_starts.typed_data(),
       .kv_lens = kv_lens.typed_data(),
       .page_table = page_table.typed_data(),
+      .sinks = unless_empty(sinks),
+      .by_distance = unless_empty(by_distance),
       .out = out->typed_data(),
       .seqs = std::clamp<int64_t>(*seqs.typed_data(), 0, kv_lens.element_count()),
       .kv_heads = kv_heads,
       .group = queries.dimensions()[1] / kv_heads,
       .head_dim = head_dim,
+      .value_dim = out->dimensions()[2],
       .padded_dim = round_up(head_dim, kStrip),
       .page_size = page_size,
       .pages_per_seq = page_table.dimensions()[1],
       .window = *window.typed_data(),
+      .reach = by_distance.dimensions()[1] / 2,
       .scale = scale,
       .soft_cap = soft_cap,
       .causal = causal != 0,
+      .is_latent = is_latent != 0,
       .codes = codes_named(codes),
   };
   if (!layout_is_valid(args, queries.dimensions()[0], pool->dimensions()[1])) {
     return ffi::Error::InvalidArgument("the ragged layout points outside the tokens or the pool");
   }
   kernels->attention(args);
+  zero_from(out, args.query_starts[args.seqs]);
+  return ffi::Error::Success();
+}
+
+bool layout_is_valid(const DeltaNetArgs& args, int64_t tokens, int64_t pages) {
+  const int32_t *starts = args.query_starts, *last = starts + args.seqs;
+  if (starts[0] != 0 || *last > tokens) return false;
+  if (std::adjacent_find(starts, last + 1, std::greater_equal{}) != last + 1) return false;
+  const auto is_page = [&](int32_t page) { return page < pages; };
+  return std::all_of(args.sources, args.sources + *last, is_page) &&
+         std::all_of(args.targets, args.targets + *last, is_page);
+}
+
+ffi::Error delta_net(F32 mixed, F32 conv, F32 log_decay, F32 beta, F32 /*aliased to histories*/,
+                     F32 /*aliased to states*/, S32 layer, S32 seqs, S32 query_starts, S32 sources,
+                     S32 targets, ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> histories,
+                     ffi::Result<ffi::AnyBuffer> states, std::string_view isa) {
+  const Kernels* kernels = find_kernels(isa, "float32");
+  const auto shape = states->dimensions();
+  const DeltaNetArgs args{
+      .mixed = mixed.typed_data(),
+      .conv = conv.typed_data(),
+      .log_decay = log_decay.typed_data(),
+      .beta = beta.typed_data(),
+      .histories = static_cast<float*>(layer_of(*histories, *layer.typed_data())),
+      .states = static_cast<float*>(layer_of(*states, *layer.typed_data())),
+      .query_starts = query_starts.typed_data(),
+      .sources = sources.typed_data(),
+      .targets = targets.typed_data(),
+      .out = out->typed_data(),
+      .seqs = std::clamp<int64_t>(*seqs.typed_data(), 0, query_starts.element_count() - 1),
+      .key_heads = shape[2],
+      .group = shape[3],
+      .key_dim = shape[4],
+      .value_dim = out->dimensions().back(),
+      .padded_dim = shape[5],
+      .channels = mixed.dimensions()[2],
+      .conv_width = conv.dimensions()[0],
+  };
+  if (!kernels || !args.states) return ffi::Error::InvalidArgument("no such instruction set or layer");
+  if (!layout_is_valid(args, mixed.dimensions()[0], shape[1])) {
+    return ffi::Error::InvalidArgument("the ragged layout points outside the tokens or the pool");
+  }
+  kernels->delta_net(args);
   zero_from(out, args.query_starts[args.seqs]);
   return ffi::Error::Success();
 }
@@ -179,16 +235,22 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>()
         .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
         .Attr<std::string_view>("codes").Attr<std::string_view>("zeros")
-        .Attr<int64_t>("group_size").Attr<ffi::Span<const float>>("table"));
+        .Attr<std::string_view>("scales").Attr<int64_t>("group_size").Attr<ffi::Span<const float>>("table"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_attention, jax_engine::attention,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>()
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
-        .Ret<F32>().Ret<ffi::AnyBuffer>()
+        .Arg<F32>().Arg<F32>().Ret<F32>().Ret<ffi::AnyBuffer>()
         .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
-        .Attr<std::string_view>("codes").Attr<int64_t>("causal").Attr<int64_t>("page_size")
-        .Attr<float>("scale").Attr<float>("soft_cap"));
+        .Attr<std::string_view>("codes").Attr<int64_t>("causal").Attr<int64_t>("is_latent")
+        .Attr<int64_t>("page_size").Attr<float>("scale").Attr<float>("soft_cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jax_engine_delta_net, jax_engine::delta_net,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+        .Ret<F32>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<std::string_view>("isa"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_cutoff, jax_engine::cutoff,

@@ -50,6 +50,8 @@ Sums plain_byte_dot(const Sums& sums, const Bytes& codes, const Bytes& left) {
 // first the codes, as many steps in depth to a word as fit, and then a line for each group.
 enum class Codes { kNone, kInt2, kInt4, kInt8, kFp8, kTable };
 enum class Zeros { kNone, kPoint, kOffset };
+// With 8-bit scales, a word holds those of four groups, and a last line has each column's factor.
+enum class Scales { kFloat32, kE8m0, kE4m3 };
 
 constexpr int bits_of(Codes codes) {
   return codes == Codes::kInt2 ? 2 : codes == Codes::kInt4 || codes == Codes::kTable ? 4 : 8;
@@ -60,6 +62,7 @@ struct Coding {
   Zeros zeros = Zeros::kNone;
   int64_t group_size = 0;
   const float* table = nullptr;  // [16]
+  Scales scales = Scales::kFloat32;
 };
 
 struct MatmulArgs {
@@ -72,19 +75,42 @@ struct MatmulArgs {
 
 // A page holds, for each KV head, its keys and then its values. Keys are one panel of depth
 // `padded_dim` for every 16 tokens; values are one panel of depth `page_size` for every 16 features.
+// In latent attention it holds only keys, whose first `value_dim` features are the values.
 struct AttentionArgs {
   const float* queries;         // [tokens][kv_heads * group][head_dim]
   const float* keys;            // [tokens][kv_heads][head_dim], or null if already stored
-  const float* values;          // [tokens][kv_heads][head_dim]
-  void* pages;                  // [pages][kv_heads][2][page_size * padded_dim]
+  const float* values;          // [tokens][kv_heads][head_dim], unless it is latent
+  void* pages;                  // [pages][kv_heads][1 or 2][page_size * padded_dim]
   const int32_t* query_starts;  // [seqs + 1]
   const int32_t* kv_lens;       // [seqs]
   const int32_t* page_table;    // [seqs][pages_per_seq]
-  float* out;                   // [tokens][kv_heads * group][head_dim]
-  int64_t seqs, kv_heads, group, head_dim, padded_dim, page_size, pages_per_seq, window;
+  const float* sinks;           // [kv_heads * group], or null
+  const float* by_distance;     // [kv_heads * group][2 * reach + 1], or null
+  float* out;                   // [tokens][kv_heads * group][value_dim]
+  int64_t seqs, kv_heads, group, head_dim, value_dim, padded_dim;
+  int64_t page_size, pages_per_seq, window, reach;
   float scale, soft_cap;  // A soft cap of 0 means none.
-  bool causal;            // If not, each token sees what the last of its sequence does.
-  Codes codes;            // Of the pages: none, int8 or fp8.
+  bool causal;            // If not, the window reaches both ways.
+  bool is_latent;
+  Codes codes;  // Of the pages: none, int8 or fp8.
+
+  int64_t num_stored() const { return is_latent ? 1 : 2; }
+  int64_t padded_value_dim() const { return round_up(value_dim, kStrip); }
+};
+
+// As delta_net/interface.py describes them. A page number of -1 means none.
+struct DeltaNetArgs {
+  const float* mixed;           // [tokens][key_heads][channels], padded to a multiple of 16
+  const float* conv;            // [conv_width][key_heads][channels]
+  const float* log_decay;       // [tokens][key_heads * group]
+  const float* beta;            // [tokens][key_heads * group]
+  float* histories;             // [pages][key_heads][conv_width - 1][channels]
+  float* states;                // [pages][key_heads * group][key_dim][padded_dim]
+  const int32_t* query_starts;  // [seqs + 1]
+  const int32_t* sources;       // [tokens]
+  const int32_t* targets;       // [tokens]
+  float* out;                   // [tokens][key_heads * group][value_dim]
+  int64_t seqs, key_heads, group, key_dim, value_dim, padded_dim, channels, conv_width;
 };
 
 struct CutoffArgs {
@@ -99,6 +125,7 @@ struct CutoffArgs {
 struct Kernels {
   void (*matmul)(const MatmulArgs&);
   void (*attention)(const AttentionArgs&);
+  void (*delta_net)(const DeltaNetArgs&);
   void (*cutoff)(const CutoffArgs&);
 };
 

@@ -33,15 +33,24 @@ void multiply_coded(const MatmulArgs& args, int64_t strip, const Left* left, flo
   alignas(64) Left wide[2][kStretch * kPanel];
   const int64_t depth = args.depth, group_size = args.coding.group_size;
   const int64_t fields = 32 / bits_of(args.coding.codes), code_lines = depth / fields;
-  const int64_t panel_words = (code_lines + depth / group_size) * kPanel;
+  const bool has_small_scales = args.coding.scales != Scales::kFloat32;
+  const int64_t groups = depth / group_size;
+  const int64_t group_lines = has_small_scales ? ceil_div(groups, 4) + 1 : groups;
+  const int64_t panel_words = (code_lines + group_lines) * kPanel;
   for (int64_t start = 0; start < depth; start += kStretch) {
     const int64_t stop = std::min(depth, start + kStretch);
     for (int64_t from = start, group = start / group_size; from < stop; ++group) {
       const int64_t to = std::min(stop, (group + 1) * group_size);
       for (int p = 0; p < 2; ++p) {
         const auto* panel = static_cast<const uint32_t*>(args.weight) + (2 * strip + p) * panel_words;
-        const uint32_t* group_line = panel + (code_lines + group) * kPanel;
+        const uint32_t* words = panel + code_lines * kPanel;
+        const uint32_t* group_line = words + (has_small_scales ? group / 4 : group) * kPanel;
         __builtin_prefetch(group_line + 2 * panel_words);
+        float scales[kPanel];
+        if (has_small_scales) {
+          widen_scales(args.coding.scales, words, group_lines, group, scales);
+          group_line = reinterpret_cast<const uint32_t*>(scales);
+        }
         widen(args.coding, panel + from / fields * kPanel, group_line, (to - from) / fields,
               wide[p] + (from - start) * kPanel);
       }

@@ -21,14 +21,19 @@ struct SequenceHead {
 template <typename Element>
 struct PlainHead : SequenceHead {
   using Left = Operand<Element>;
+  using Right = Element;
 
   Element* page(int64_t position) const {
     return static_cast<Element*>(args.pages) +
-           page_index(position) * 2 * args.page_size * args.padded_dim;
+           page_index(position) * args.num_stored() * args.page_size * args.padded_dim;
   }
   // The panel with the keys of the 16 tokens around `position`.
   Element* key_panel(int64_t position) const {
     return page(position) + position % args.page_size / kPanel * kPanel * args.padded_dim;
+  }
+  // The part of that panel from `feature` on.
+  const Element* key_features(int64_t position, int64_t feature, Element* /*buffer*/) const {
+    return key_panel(position) + feature * kPanel;
   }
   // The panel with the first 16 features of the values, from the 16 tokens around `position` on.
   Element* value_panel(int64_t position) const {
@@ -51,6 +56,7 @@ struct PlainHead : SequenceHead {
       UNROLL for (int d = 0; d < kPanel; d += kPerWord<Element>) {
         std::memcpy(keys + first * kPanel + panel_offset<Element>(d, slot), key + d, 4);
       }
+      if (args.is_latent) continue;
       Element* line =
           values + first * args.page_size + (slot - slot % kPerWord<Element>) * kPanel;
       if constexpr (kPerWord<Element> == 1) {
