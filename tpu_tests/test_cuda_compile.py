@@ -28,7 +28,7 @@ from tests.support.configs import (
     QWEN35_35B_A3B,
     QWEN_30B_A3B,
 )
-from tests.support.cuda_compiler import compile_function, compile_step
+from tests.support.cuda_compiler import compile_function, compile_kernel, compile_step
 from tests.support.helpers import refused
 from tests.support.matmul_cases import LAYOUTS, name_of
 
@@ -79,7 +79,7 @@ def test_attention_compiles_for_every_case(card, name):
     kernel = GpuAttention(**case.kernel_arguments(), gpu=gpu_of(card))
     if kernel.blocks.shared_bytes > kernel.gpu.buffer_bytes:  # The engine would not choose it.
         kernel = dataclasses.replace(kernel, dtype=jnp.dtype("bfloat16"))
-    compiled = compile_function(card, kernel, *abstract_inputs(kernel, case))
+    compiled = compile_kernel(card, kernel, *abstract_inputs(kernel, case))
     is_common = kernel.dtype.itemsize == 2 and case.head_dim <= 128
     assert_built_for(card, compiled, may_spill=not is_common)
 
@@ -169,16 +169,15 @@ def test_a_step_with_sliding_pages_fits_its_plan_and_copies_no_cache():
 def test_a_step_copies_no_weight_cache_or_state(card, config, devices, tokens):
     options = {"tensor_parallel_size": devices, **OPTIONS}
     compiled, plan = compile_step(card, config, "forward", tokens, **options)
-    print(
-        f"\n{config['model_type']}: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries\n{plan}"
-    )
-    print([len(x) for x in compiled.layer_loops], compiled.kernels)
-    import pathlib
-
-    pathlib.Path(f"/tmp/w/{config['model_type']}.hlo").write_text(compiled.text)
+    print(f"\n{config['model_type']}: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries")
     assert_built_for(card, compiled)
     assert compiled.temporary_bytes <= plan.temporary_bytes
     assert compiled.aliased_bytes >= plan.kv_pool_bytes
+    if tokens == 16:  # Then only the step's own states, in float32, are as large as a matrix.
+        assert compiled.temporary_bytes < 96 * MIB
+        operations = (each for layer in compiled.layer_loops for each in layer)
+        written = (x for x in operations if not re.search("mosaic_gpu|scatter|body=", x.details))
+        assert max(x.largest_array for x in written if not x.shape.startswith("f32")) < 2**21
 
 
 def test_16_bits_cross_between_cards():

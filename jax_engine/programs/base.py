@@ -34,6 +34,8 @@ class Program(ABC):
     name: ClassVar[str]
     # Then a new batch is passed in as it is, which spares a call to `device_put`.
     returns_batch: ClassVar[bool] = False
+    # The others are compiled for no size of KV cache, so a new size leaves them in the cache.
+    uses_kv_cache: ClassVar[bool] = False
     buckets: tuple[int, ...]
 
     def key(self, count: int = 1) -> ProgramKey:
@@ -42,6 +44,15 @@ class Program(ABC):
     def weights(self, model: Decoder) -> Any:
         """The part of the model that it reads."""
         return model.output_head
+
+    def settings(self, model: Decoder, context: BuildContext) -> object:
+        """All that its trace takes from the model, beside the specs of its weights."""
+        return model.spec, context
+
+    def own_state(self, state: State) -> State:
+        return {
+            name: each for name, each in state.items() if self.uses_kv_cache or name != "kv_caches"
+        }
 
     def state(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The arrays that it adds to the state. They are replicated, and start as zeros."""

@@ -58,6 +58,11 @@ class BatchFormat:
     def num_words(self) -> int:
         return self._places[-1][0].stop
 
+    @property
+    def shapes(self) -> object:
+        """All that `unpack` goes by."""
+        return self._places, self.fields, self.cache.blocks_for(self.cache.max_model_len)
+
     def unpack(self, words: Array) -> Batch[Array]:
         views: list[Any] = [words[place].reshape(shape) for place, shape in self._places]
         fields = {field: views.pop() for field in reversed(self.fields)}

@@ -18,7 +18,7 @@ from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT
 class Forward(Program):
     """Runs the model, leaves its hidden states for the heads, and returns each sequence's fault."""
 
-    name, returns_batch = "forward", True
+    name, returns_batch, uses_kv_cache = "forward", True, True
     slots: int
     hidden_size: int
     debug_nans: bool

@@ -22,8 +22,15 @@ from jax_engine.sampling.slot_tables import NO_SLOT, SlotEntries
 from jax_engine.scheduler.runner_interface import TokenMask, TokenScores
 
 
+class _AfterForward(Program):
+    """A program that reads no more of the model than its LM head."""
+
+    def settings(self, model: Decoder, context: BuildContext) -> object:
+        return model.spec.logit_scale, model.spec.logit_cap
+
+
 @dataclass(frozen=True, kw_only=True)
-class Sample(Program):
+class Sample(_AfterForward):
     """Logits, processors and the draw, for a bucket of rows."""
 
     name = "sample"
@@ -79,7 +86,7 @@ class Sample(Program):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score(Program):
+class Score(_AfterForward):
     """The log-probabilities of a bucket of prompt tokens, from `start` on."""
 
     name = "score"
@@ -99,7 +106,7 @@ class Score(Program):
         return {}, self.sampler.score(logits, rows_from(batch.scored_targets, start, size))
 
 
-class LoadSlot(Program):
+class LoadSlot(_AfterForward):
     """Fills one slot's tables from a sparse list."""
 
     name = "load_slot"

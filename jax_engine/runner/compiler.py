@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -30,16 +30,20 @@ class Compiler:
 
     config: EngineConfig
     mesh: Mesh
+    _descriptions: dict[str, str] = field(default_factory=dict, init=False)
 
-    @functools.cached_property
-    def description(self) -> str | None:
-        """All that the programs are traced from. The parameter specs show the quantization."""
-        config = self.config
+    def describe(self, key: ProgramKey) -> str | None:
+        """All that a program is traced from. The parameter specs show the quantization."""
+        config, program = self.config, self.config.programs.by_name[key.name]
         if any(isinstance(layer, OwnLayerSpec) for layer in config.spec.layers):
             return None  # A user's code may change, and may call anything.
-        model = config.spec, config.context, jax.tree.leaves(config.model)
-        facts = repr((config.programs.by_name, config.batch_format, self.mesh, model))
-        return re.sub(r"(<function \S+) at 0x\w+", r"\1", facts)
+        if key.name not in self._descriptions:
+            weights = jax.tree.leaves(program.weights(config.model))
+            model = program.settings(config.model, config.context), weights
+            state = program.own_state(abstract_state(config, self.mesh))
+            facts = repr((program, model, state, config.batch_format.shapes, self.mesh))
+            self._descriptions[key.name] = re.sub(r"(<function \S+) at 0x\w+", r"\1", facts)
+        return f"{key} of {self._descriptions[key.name]}"
 
     def fallbacks(self) -> Iterator[tuple[tuple[str, ...], "Compiler"]]:
         """The same programs, on the same arrays, with ever more of the kernels in plain XLA."""
@@ -59,7 +63,7 @@ class Compiler:
             return compile_or_load(
                 functools.partial(self.lower, key),
                 list(self.mesh.devices.flat),
-                self.description and f"{key} of {self.description}",
+                self.describe(key),
                 self.config.platform.compiler_options,
             )
 
@@ -70,7 +74,7 @@ class Compiler:
         words = jax.ShapeDtypeStruct((config.batch_format.num_words,), jnp.int32)
         arguments = (
             [param.abstract(mesh) for param in params],
-            abstract_state(config, mesh),
+            program.own_state(abstract_state(config, mesh)),
             *replicated((words, *program.inputs(key.size)), mesh),
         )
 

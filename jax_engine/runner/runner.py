@@ -84,7 +84,8 @@ class ModelRunner:
         packed = enumerate(program.pack(key.size, *inputs))
         arrays = [self._zeros_for(key, place) if each is None else each for place, each in packed]
         state = self.state or self._new_state()
-        self.state, result = compiled(self.weights[key.name], state, words, *arrays)
+        changed, result = compiled(self.weights[key.name], program.own_state(state), words, *arrays)
+        self.state = state | changed
         if program.returns_batch:
             result, self._batch = result
         return result

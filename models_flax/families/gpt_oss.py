@@ -30,6 +30,8 @@ def gpt_oss(config: Config) -> ModelSpec:
     )
     if not (config.section("rope_parameters") or config.section("rope_scaling")):
         config = Config({**config.values, "rope_scaling": _YARN})
+    if config.section("quantization_config"):  # The published files name no dtype.
+        config = config.with_defaults(torch_dtype="bfloat16")
     clamp = config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)
     moe = MoeSpec(
         expert=common.read_mlp(config, bias=True, clamp=clamp),

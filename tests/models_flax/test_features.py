@@ -99,7 +99,7 @@ def test_a_quantized_kv_b_proj_is_absorbed_and_a_prediction_layer_is_left_out(tm
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
 def test_the_plans_weights_are_the_published_parameters(config, billions):
-    dense = config | {"quantization_config": None}
+    dense = config | {"quantization_config": None, "dtype": "bfloat16"}
     hardware = Hardware(platform="tpu", name="TPU v6 lite", devices=1, memory_bytes=2**41)
     parameters = resolve(dense, hardware).memory.weight_bytes / 2
     print(f"\n{config['model_type']}: {parameters / 1e9:.2f} billion parameters")

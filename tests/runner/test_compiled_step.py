@@ -33,7 +33,8 @@ def test_a_decode_step_copies_neither_the_pool_nor_a_layer(monkeypatch, kernels,
     )
     assert compiler.config.context.attention.name.startswith(kernels)
     for kind in ("forward", "sample"):
-        assert_nothing_big_is_copied(compiler.config, lower_for_rows(compiler, kind, 2).compile())
+        compiled = lower_for_rows(compiler, kind, 2).compile()
+        assert_nothing_big_is_copied(compiler.config, compiled, uses_kv_cache=kind == "forward")
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "xla"])

@@ -78,6 +78,12 @@ def test_a_change_never_loads_a_stale_program(tiny_model, folder, tmp_path, monk
         assert changed[0] == 1
         assert changed[1] != expected
     assert run(write_model(tmp_path / "wider", intermediate_size=96))[0] == 1
+    granite = {"architectures": ["GraniteForCausalLM"], "attention_multiplier": 0.25}
+    scaled = [run(tiny_model, hf_overrides=granite | {"logits_scaling": x}) for x in (1, 4)]
+    assert scaled[1][0] == 1
+    assert scaled[1][1] != scaled[0][1]
+    # The sampler does not depend on the cache's size.
+    assert run(tiny_model, kv_cache_memory_bytes=2**22) == (PROGRAMS - 1, expected)
 
 
 @pytest.mark.both_versions

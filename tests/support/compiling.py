@@ -41,10 +41,10 @@ def lower_for_rows(compiler, name, rows):
     return compiler.lower(compiler.config.programs.by_name[name].key(rows))
 
 
-def assert_nothing_big_is_copied(config, compiled):
+def assert_nothing_big_is_copied(config, compiled, *, uses_kv_cache=True):
     """Temporaries take less than one layer's smallest matrix, and the cache is updated in place."""
     matrices = [each for each in jax.tree.leaves(config.model) if len(each.sources[0].axes) == 2]
     smallest = min(param.device_bytes // param.stack_size for param in matrices)
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < smallest < config.memory.kv_pool_bytes
-    assert memory.alias_size_in_bytes >= config.memory.kv_pool_bytes
+    assert (memory.alias_size_in_bytes >= config.memory.kv_pool_bytes) == uses_kv_cache

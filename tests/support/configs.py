@@ -109,7 +109,6 @@ GPT_OSS_120B = {
     "num_hidden_layers": 36,
     "num_attention_heads": 64,
     "num_local_experts": 128,
-    "dtype": "bfloat16",
     "quantization_config": {
         "quant_method": "mxfp4",
         "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],

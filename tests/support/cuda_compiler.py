@@ -13,6 +13,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
 
 from jax_engine.pallas_kernels import mosaic_gpu
 from jax_engine.platforms.topology import Topology
@@ -82,6 +84,11 @@ def compile_function(card, function, *arguments):
     return _process_for(card).submit(_compile_function, card, function, arguments).result()
 
 
+def compile_kernel(card, function, *arguments):
+    """Only the Mosaic GPU kernel that `function` launches. What surrounds it takes as long again."""
+    return _process_for(card).submit(_compile_kernel, card, function, arguments).result()
+
+
 @functools.cache
 def _process_for(card):
     """Mosaic GPU keeps the first card that a process compiles for."""
@@ -112,6 +119,23 @@ def _compile_step(card, config, kind, size, options):
 def _compile_function(card, function, arguments):
     mesh = Topology(model=1).make_mesh(described_devices(f"{card}:1"))
     return _compile(lower_on(mesh, function, *arguments))
+
+
+def _compile_kernel(card, function, arguments):
+    def record(body, inputs, outputs, *rest, **settings):
+        def launch(inputs):
+            return mosaic_gpu.launch(body, inputs, outputs, *rest, **settings)
+
+        launches.append(
+            (launch, [jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), inputs)])
+        )
+        return jax.tree.map(jnp.zeros_like, outputs)
+
+    launches = []
+    with mock.patch.object(mosaic_gpu, "launch", record):
+        jax.eval_shape(lambda *arrays: function(*arrays), *arguments)
+    [launch] = launches
+    return _compile_function(card, *launch)
 
 
 def _compile(lowered):
