@@ -85,7 +85,7 @@ def compile_function(card, function, *arguments):
 
 
 def compile_kernel(card, function, *arguments):
-    """Only the Mosaic GPU kernel that `function` launches. What surrounds it takes as long again."""
+    """Only the Mosaic GPU kernel that `function` launches. The whole steps have the rest."""
     return _process_for(card).submit(_compile_kernel, card, function, arguments).result()
 
 
