@@ -19,7 +19,6 @@ from jax_engine.utils.peers import Peers, check_address, find_peers
 # vLLM's options that are accepted only at its defaults. Any other value is an error.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "convert": ("auto", "none"),
-    "data_parallel_size": (1,),
     "distributed_executor_backend": (None,),
     "enable_lora": (False, None),
     "enable_sleep_mode": (True, False),  # Sleeping needs no preparation.
@@ -163,6 +162,7 @@ class EngineOptions:
         None, check_speculative_config, 'Such as {"method": "ngram", "num_speculative_tokens": 4}'
     )
     tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")
+    data_parallel_size: int = _option(1, _COUNT, "How many replicas of the model there are")
     enable_expert_parallel: bool = _option(
         False, checks.flag, "Give each device whole experts, and not a part of every one"
     )

@@ -26,6 +26,7 @@ class BuildContext:
     """The engine's choices that shape a model: kernels, parallelism and placement."""
 
     tp_size: int
+    dp_size: int = 1
     matmul: MatmulKernel
     attention: AttentionKernel  # Each layer sets its head size.
     delta_net: DeltaNetKernel = field(default_factory=XlaDeltaNet)
@@ -35,6 +36,11 @@ class BuildContext:
     hybrid_kv_cache: bool = False  # Whether sliding layers free the pages that they no longer see.
     reduce_dtype: str = "float32"  # In which devices send each other their partial sums.
     nests_loops: bool = True  # As in Platform.
+
+    @property
+    def ep_size(self) -> int:
+        """The devices that the experts are dealt out to. They span the replicas."""
+        return self.dp_size * self.tp_size if self.expert_parallel else 1
 
 
 class NormSpec(NamedTuple):

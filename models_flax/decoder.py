@@ -97,7 +97,8 @@ class Decoder(nnx.Module):
                         state = body(jnp.int32(index), jax.lax.optimization_barrier(state))
                     state = jax.lax.optimization_barrier(state)
                 else:
-                    bound = np.int32(length) if length > 1 else jnp.minimum(metadata.num_seqs, 1)
+                    one = jnp.minimum(metadata.num_seqs + 1, 1)
+                    bound = np.int32(length) if length > 1 else one
                     state = jax.lax.fori_loop(np.int32(0), bound, body, state)
             return state
 

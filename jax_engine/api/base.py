@@ -38,9 +38,15 @@ class LoadedModel:
         if mesh is not None:
             if not isinstance(mesh, Mesh) or mesh.empty:
                 checks.refuse("mesh", "a jax.sharding.Mesh of devices", mesh)
-            options = {"tensor_parallel_size": mesh.size, **options}
-            if (size := options["tensor_parallel_size"]) != mesh.size:
-                checks.refuse("tensor_parallel_size", f"the size of mesh ({mesh.size})", size)
+            replicas = checks.integer(1)("data_parallel_size", options.get("data_parallel_size", 1))
+            if mesh.size % replicas:
+                checks.refuse(
+                    "data_parallel_size", f"a divisor of mesh's size ({mesh.size})", replicas
+                )
+            options = {"tensor_parallel_size": (each := mesh.size // replicas), **options}
+            if (size := options["tensor_parallel_size"]) != each:
+                whole = "the size of mesh" + " over data_parallel_size" * (replicas > 1)
+                checks.refuse("tensor_parallel_size", f"{whole} ({each})", size)
         self._options = EngineOptions.from_keywords(**options)
         built = build(checks.path("model", model), self._options, mesh)
         self._config, self._model_info = built.runner.config, built.model_info
@@ -88,6 +94,7 @@ class LoadedModel:
             max_num_seqs=config.scheduler.max_num_seqs,
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens,
             vocab_size=config.spec.vocab_size,
+            data_parallel_size=config.topology.data,
         )
 
     @property

@@ -191,7 +191,7 @@ class LLM(LoadedModel):
 
     def reset_prefix_cache(self) -> bool:
         with self._driver.turn() as engine:
-            engine.scheduler.cache.reset_prefix_cache()
+            engine.reset_prefix_cache()
         return True
 
     def update_weights(self, source: Any) -> None:

@@ -95,14 +95,16 @@ class _Search:
         candidates["dtype"] = ["bfloat16"] * (now.context.matmul.dtype.itemsize > 2)
         if self.is_dense:
             candidates["quantization"] = ["int8", "int4"]
-        if devices > 1:  # Shards of an expert that are smaller than a group of weights are padded.
+        if now.topology.num_devices > 1:  # Replicas then share their experts, and none is padded.
             candidates["enable_expert_parallel"] = [True] * (not options.enable_expert_parallel)
         if not now.platform.is_cpu:  # There, these two only move the same memory about.
             most = ceil_div(sum(layer_bytes(now.model)), GIB)
             if self.hardware.host_bytes is not None:
                 most = min(most, self.hardware.host_bytes // GIB)
             candidates["cpu_offload_gb"] = range(1, most + 1)
-            counts = _halvings(2 * self.hardware.devices, down_to=devices + 1)
+            counts = _halvings(
+                2 * (self.hardware.devices // now.topology.data), down_to=devices + 1
+            )
             candidates["tensor_parallel_size"] = counts[::-1]
         return candidates
 

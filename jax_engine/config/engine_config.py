@@ -112,16 +112,18 @@ def _resolve(
     source: QuantizedModel, options: EngineOptions, hardware: Hardware, *, hybrid: bool
 ) -> EngineConfig:
     spec, platform = source.spec, get_platform(hardware.platform)
-    topology = Topology(model=options.tensor_parallel_size)
+    topology = Topology.of(options)
     if options.enable_expert_parallel:
-        _check_experts(spec, topology.model)
+        _check_experts(spec, topology.num_devices)
     length = options.max_model_len or spec.usual_length
     scheduler = _scheduler_config(spec, options, platform, length)
     page_size = options.block_size or _page_size(platform, scheduler.max_num_seqs, length)
     dtype = kernels.choose_dtype(options.dtype, spec.checkpoint_dtype, platform)
     attention = kernels.choose_attention(options, dtype, page_size, spec.largest_head, hardware)
+    has_links = (topology.num_devices if options.enable_expert_parallel else topology.model) > 1
     context = BuildContext(
         tp_size=topology.model,
+        dp_size=topology.data,
         matmul=kernels.choose_matmul(options, dtype, hardware),
         attention=attention,
         delta_net=kernels.choose_delta_net(attention),
@@ -129,7 +131,7 @@ def _resolve(
         expert_parallel=options.enable_expert_parallel,
         hybrid_kv_cache=hybrid,
         # Rounding the partial sums pays only where they cross a link.
-        reduce_dtype="float32" if platform.is_cpu or topology.model == 1 else dtype.name,
+        reduce_dtype=dtype.name if has_links and not platform.is_cpu else "float32",
         nests_loops=platform.nests_loops,
     )
     model = Decoder(spec, context)
@@ -245,5 +247,6 @@ def _programs(
         pooling = options.pooling.seq_pooling_type or spec.pooler.sequence_pooling
         return PoolingPrograms(forward, pooling or "LAST")
     sampler = make_sampler(options, spec.vocab_size, platform)
-    sample = Sample(buckets=buckets(forward.slots), sampler=sampler, vocab_size=spec.vocab_size)
+    sizes = {"vocab_size": spec.vocab_size, "replicas": context.dp_size}
+    sample = Sample(buckets=buckets(forward.slots), sampler=sampler, **sizes)
     return GenerationPrograms(forward, sample)

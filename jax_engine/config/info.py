@@ -18,6 +18,11 @@ class EngineInfo:
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
+    data_parallel_size: int = 1  # The two limits above are for each replica.
+
+    @property
+    def max_running_seqs(self) -> int:
+        return self.data_parallel_size * self.max_num_seqs
 
 
 @dataclass(frozen=True, kw_only=True)

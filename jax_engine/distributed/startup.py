@@ -41,10 +41,11 @@ def joined(options: EngineOptions) -> Iterator[Group | None]:
         agree_on_options(group, options)
         _start_jax(peers, options)
         group.ends_process = True
-        if options.tensor_parallel_size != (count := jax.device_count()):
+        count, replicas = jax.device_count(), options.data_parallel_size
+        if (asked := replicas * options.tensor_parallel_size) != count:
             raise InvalidInputError(
                 f"the {peers.num_processes} hosts have {count} devices, so tensor_parallel_size "
-                f"must be {count}, not {options.tensor_parallel_size}"
+                f"{'times data_parallel_size ' * (replicas > 1)}must be {count}, not {asked}"
             )
         yield group
     except BaseException as error:

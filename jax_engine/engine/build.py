@@ -41,6 +41,7 @@ from jax_engine.requests.pooling.factory import PoolingFactory
 from jax_engine.runner import self_check
 from jax_engine.runner.oom import OomGuard
 from jax_engine.runner.runner import ModelRunner, Relay, free
+from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.scheduler import Scheduler
 
 
@@ -80,7 +81,7 @@ def _build(
         raise InvalidInputError("mesh has other hosts' devices: also give num_processes")
     else:
         devices = list(mesh.devices.flat)
-    topology = Topology(model=options.tensor_parallel_size)
+    topology = Topology.of(options)
     mesh = topology.make_mesh(devices, in_order=mesh is not None)
 
     def resolve(model: QuantizedModel, hardware: Hardware | None = None) -> EngineConfig:
@@ -130,13 +131,21 @@ def _build(
     # An encoder's keys depend on the tokens after them, so no prefix can be reused.
     caching = options.enable_prefix_caching and spec.is_causal
     engine = EngineCore(
-        lambda: Scheduler(config.scheduler, KVCacheManager(config.cache, prefix_caching=caching)),
+        functools.partial(_new_scheduler, config, prefix_caching=caching),
         runner,
         num_layers=len(spec.layers),
         guard=own_settings if member is None else member.guard,
         check_ready=weights.check_ready,
     )
     return Components(*text_side.result(), runner, weights, engine, member)
+
+
+def _new_scheduler(config: EngineConfig, *, prefix_caching: bool) -> Scheduler | ReplicaSchedulers:
+    replicas = [
+        Scheduler(config.scheduler, KVCacheManager(config.cache, prefix_caching=prefix_caching))
+        for _ in range(config.topology.data)
+    ]
+    return replicas[0] if len(replicas) == 1 else ReplicaSchedulers(replicas)
 
 
 def _text_side(

@@ -9,6 +9,7 @@ from jax_engine.console import logger
 from jax_engine.errors import first_line
 from jax_engine.requests.interface import MASK_SECONDS, Request, SequenceOutput
 from jax_engine.scheduler import runner_interface as device
+from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.runner_interface import Runner, Step, TokenMask
 from jax_engine.scheduler.scheduler import Scheduler
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput, Sequence
@@ -30,7 +31,7 @@ class EngineCore:
 
     def __init__(
         self,
-        new_scheduler: Callable[[], Scheduler],
+        new_scheduler: Callable[[], Scheduler | ReplicaSchedulers],
         runner: Runner,
         *,
         num_layers: int,
@@ -61,9 +62,13 @@ class EngineCore:
                 completion.abort()
                 self._report(owner)
 
+    def reset_prefix_cache(self) -> None:
+        for cache in self.scheduler.caches:
+            cache.reset_prefix_cache()
+
     def forget(self) -> None:
         """Drops all that an idle engine has left of its requests."""
-        self.scheduler.cache.reset_prefix_cache()
+        self.reset_prefix_cache()
         self._unread, self._undrawn = None, {}
 
     def step(self) -> None:

@@ -89,7 +89,7 @@ class EngineThread:
         return any(not done.done() for done in self._tasks.copy())
 
     def reset_prefix_cache(self) -> None:
-        self._orders.put(lambda: self._engine.scheduler.cache.reset_prefix_cache())
+        self._orders.put(self._engine.reset_prefix_cache)
 
     def check_health(self) -> None:
         if self._cause_of_death is not None:
@@ -100,8 +100,8 @@ class EngineThread:
         return EngineStats(
             running=scheduler.num_running,
             waiting=scheduler.num_waiting + self._unscheduled,
-            used_pages=scheduler.cache.num_used_pages,
-            total_pages=sum(scheduler.cache.config.num_pages),
+            used_pages=sum(cache.num_used_pages for cache in scheduler.caches),
+            total_pages=sum(sum(cache.config.num_pages) for cache in scheduler.caches),
             preemptions=scheduler.num_preemptions,
         )
 

@@ -61,9 +61,7 @@ class KVCacheManager:
 
         None if another sequence is computing the next ones, so that this one should wait.
         """
-        lengths = (each for each in self.config.recompute_lengths if each >= len(seq.tokens))
-        if (valid_length := min(lengths, default=sys.maxsize)) != seq.valid_length:
-            seq.valid_length, seq.block_hashes = valid_length, []
+        self._set_valid_length(seq)
         if not (limit and self._shares(seq)):
             return 0
         hashes, most = self._hashes(seq), limit // self.config.page_size
@@ -76,6 +74,17 @@ class KVCacheManager:
                 return None
             seq.num_shared = shared * self.config.page_size
         return hit * self.config.page_size
+
+    def count_shared(self, seq: PagedSequence, queued: set[bytes]) -> int:
+        """About how many of its blocks are here or on their way, for choosing a replica."""
+        self._set_valid_length(seq)
+        hashes = self._hashes(seq) if self._shares(seq) else []
+        if hashes and hashes[-1] in queued:
+            return len(hashes)
+        hit = _common_hit(self._groups, hashes, len(hashes))
+        return next(
+            (n for n in range(hit, len(hashes)) if hashes[n] not in self._in_progress), len(hashes)
+        )
 
     def allocate(self, seq: PagedSequence, start: int, length: int) -> bool:
         """Makes room for positions `start` to `length`, unless there are too few pages.
@@ -122,6 +131,11 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self._pools:
             pool.evict_all()
+
+    def _set_valid_length(self, seq: PagedSequence) -> None:
+        lengths = (each for each in self.config.recompute_lengths if each >= len(seq.tokens))
+        if (valid_length := min(lengths, default=sys.maxsize)) != seq.valid_length:
+            seq.valid_length, seq.block_hashes = valid_length, []
 
     def _resume_states(self, seq: PagedSequence, start: int) -> bool:
         if self.recurrent is None:

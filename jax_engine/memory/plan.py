@@ -86,7 +86,7 @@ def plan_memory(
     temporaries = _temporary_bytes(model, context, programs, platform)
     step, is_cpu = _table_bytes(programs) + temporaries, platform.is_cpu
 
-    sharers = context.tp_size // hardware.hosts if is_cpu else 1
+    sharers = context.dp_size * context.tp_size // hardware.hosts if is_cpu else 1
     total, held = hardware.memory_bytes // sharers, hardware.held_bytes // sharers
     fixed = weights + step + (offloaded if is_cpu else 0)
     # An unset max_model_len can be lowered to what fits; one that is set must fit.

@@ -7,6 +7,7 @@ from jax.sharding import AxisType, Mesh
 
 from jax_engine.errors import InvalidInputError
 from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS
+from jax_engine.options import EngineOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,20 +17,29 @@ class Topology:
     data: int = 1
     model: int
 
+    @classmethod
+    def of(cls, options: EngineOptions) -> "Topology":
+        return cls(data=options.data_parallel_size, model=options.tensor_parallel_size)
+
+    def __str__(self) -> str:
+        replicas = f" and data_parallel_size is {self.data}" if self.data > 1 else ""
+        return f"tensor_parallel_size is {self.model}{replicas}"
+
     @property
     def num_devices(self) -> int:
         return self.data * self.model
 
     def make_mesh(self, devices: Sequence[jax.Device], *, in_order: bool = False) -> Mesh:
-        """From the first of `devices`. JAX orders a whole slice as a ring, unless `in_order`."""
+        """From the first of `devices`. JAX orders a whole slice by its links, unless `in_order`."""
         size = self.num_devices
         if size > len(devices):
             raise InvalidInputError(
-                f"tensor_parallel_size is {self.model}, but JAX sees {len(devices)} "
-                f"{devices[0].platform} device(s)"
+                f"{self}, but JAX sees {len(devices)} {devices[0].platform} device(s)"
             )
         ordered = np.array(devices[:size])
         if size == len(devices) and not in_order:
-            ordered = jax.make_mesh((size,), ("ring",), (AxisType.Auto,), devices=devices).devices
+            shape = (size,) if self.data == 1 else (self.data, self.model)
+            names, types = (DATA_AXIS, MODEL_AXIS)[-len(shape) :], (AxisType.Auto,) * len(shape)
+            ordered = jax.make_mesh(shape, names, types, devices=devices).devices
         grid = ordered.reshape(self.data, self.model)
         return Mesh(grid, (DATA_AXIS, MODEL_AXIS), axis_types=(AxisType.Auto,) * 2)

@@ -36,6 +36,8 @@ class Program(ABC):
     returns_batch: ClassVar[bool] = False
     # The others are compiled for no size of KV cache, so a new size leaves them in the cache.
     uses_kv_cache: ClassVar[bool] = False
+    # Then `pack` gives each replica's inputs in turn, on axis 0. Otherwise all get the same.
+    splits_inputs: ClassVar[bool] = False
     buckets: tuple[int, ...]
 
     def key(self, count: int = 1) -> ProgramKey:
@@ -55,7 +57,7 @@ class Program(ABC):
         }
 
     def state(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The arrays that it adds to the state. They are replicated, and start as zeros."""
+        """The arrays that it adds to the state. Each replica has its own, at first zeros."""
         return {}
 
     def inputs(self, size: int) -> tuple[Any, ...]:
@@ -63,7 +65,7 @@ class Program(ABC):
         return ()
 
     def pack(self, size: int, *inputs: Any) -> tuple[Any, ...]:
-        """Turns the inputs, as hosts send them to each other, into arrays. None is all zeros."""
+        """Turns the inputs, as hosts send them, into arrays. A split one may be None, for zeros."""
         return inputs
 
     def temporary_bytes(self, model: Decoder, context: BuildContext, platform: Platform) -> float:
@@ -74,7 +76,8 @@ class Program(ABC):
     def __call__(self, *arguments: Any, **keywords: Any) -> tuple[State, Any]:
         """Runs on each device, with the bucket, the weights, the state, the batch and the inputs.
 
-        Returns the arrays of the state that it has changed, and its result.
+        Returns the arrays of the state that it has changed, and its result. The host gets the
+        replicas' results one after another, on axis 0.
         """
 
 

@@ -74,6 +74,8 @@ class BatchFormat:
         """The buffer, and its views."""
         words = np.zeros(self.num_words, np.int32)
         batch, count = self.unpack(words), len(output.chunks)
+        if not count:  # An idle replica.
+            return words, batch
         seqs, slots, starts, ends, samples, _, drafts = zip(*output.chunks, strict=True)
         num_drafts = np.fromiter(map(len, drafts), np.int32, count)
         kv_lens = num_drafts + ends
@@ -108,7 +110,8 @@ class BatchFormat:
         ends = dict(zip(slots, batch.query_starts[1:], strict=False))
         last_tokens = [ends[chunk.slot] - 1 - len(chunk.drafts) for chunk in output.chunks]
         batch.rows[...], batch.num_rows[...] = 0, len(output.sampling)
-        fill_rows(batch.rows, output.sampling, np.array(last_tokens))
+        if last_tokens:
+            fill_rows(batch.rows, output.sampling, np.array(last_tokens))
         return words
 
     @functools.cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from jax_engine.programs.base import SCORE_ROWS
 from jax_engine.programs.forward import Forward
 from jax_engine.programs.sampling import LoadSlot, Sample, Score
-from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet
+from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet, used_rows
 from jax_engine.sampling.metadata import uses_slot_tables
 from jax_engine.sampling.slot_tables import SlotLoader
 from jax_engine.scheduler.runner_interface import Step, StepResult, TokenMask
@@ -22,19 +22,24 @@ class GenerationPrograms(ProgramSet):
 
     def __init__(self, forward: Forward, sample: Sample) -> None:
         self.sample, self._load_slot = sample, LoadSlot(buckets=(_SLOT_ENTRIES,))
-        self._slots = SlotLoader(_SLOT_ENTRIES, sample.vocab_size)
+        self._slots = [
+            SlotLoader(_SLOT_ENTRIES, sample.vocab_size, first_slot=replica * forward.slots)
+            for replica in range(sample.replicas)
+        ]
         score = Score(buckets=(min(SCORE_ROWS, forward.buckets[-1]),), sampler=sample.sampler)
         super().__init__(forward, score, sample, self._load_slot)
 
     def start(self, runner: Dispatcher, output: SchedulerOutput) -> Step:
         step = GenerationStep(runner, self, output)
         for seq in output.admitted:
-            for entries in self._slots.entries(seq) if uses_slot_tables(seq.params) else ():
+            loader = self._slots[seq.replica or 0]
+            for entries in loader.entries(seq) if uses_slot_tables(seq.params) else ():
                 runner.run(self._load_slot.key(), entries)
         return step
 
     def reset(self) -> None:
-        self._slots.forget()
+        for loader in self._slots:
+            loader.forget()
 
 
 class GenerationStep(DeviceStep):
@@ -51,7 +56,11 @@ class GenerationStep(DeviceStep):
         tokens = scores = None
         with self._runner.guard():
             if sampling := self.output.sampling:
-                key = self._sample.key(len(sampling))
+                counts = [len(part.sampling) for part in self.output.by_replica]
+                key = self._sample.key(max(counts))
+                if masks:
+                    places = used_rows(np.arange(len(counts) * key.size), counts).tolist()
+                    masks = {places[row]: mask for row, mask in masks.items()}
                 tokens, scores = self._runner.run(key, masks, batch=self._new_batch)
             wants_scores = any(chunk.seq.params.logprobs is not None for chunk in sampling)
             self._finish((tokens, scores if wants_scores else None))
@@ -59,9 +68,14 @@ class GenerationStep(DeviceStep):
     def follow(self, output: SchedulerOutput) -> Self:
         step = copy.copy(self)
         step.output, step._pieces, step._faults = output, [], None
-        step._new_batch = self._runner.format.pack_drafts(self._words, output)
+        words = map(self._runner.format.pack_drafts, self._words, output.by_replica)
+        step._new_batch = np.concatenate(list(words))
         return step
 
     def read(self) -> StepResult:
         faults, prompt_scores, (tokens, scores) = self._fetch()
-        return StepResult(faults, [] if tokens is None else tokens.tolist(), scores, prompt_scores)
+        if tokens is None:
+            return StepResult(faults, [], None, prompt_scores)
+        counts = [len(part.sampling) for part in self.output.by_replica]
+        scores = scores and scores._make(used_rows(each, counts) for each in scores)
+        return StepResult(faults, used_rows(tokens, counts).tolist(), scores, prompt_scores)

@@ -17,7 +17,7 @@ from jax_engine.platforms.platform import Platform
 from jax_engine.programs.base import SCORE_ROWS, Program, State, rows_from
 from jax_engine.programs.batch import Batch, model_inputs
 from jax_engine.programs.forward import Forward
-from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet
+from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet, used_rows
 from jax_engine.scheduler.runner_interface import Step, StepResult, TokenMask
 from jax_engine.scheduler.sequence import SchedulerOutput
 
@@ -96,6 +96,7 @@ class PoolingStep(DeviceStep):
 
     def read(self) -> StepResult:
         faults, token_vectors, vectors = self._fetch()
+        vectors = used_rows(vectors, [len(part.chunks) for part in self.output.by_replica])
         ended = [index for index, chunk in enumerate(self.output.chunks) if chunk.samples]
         return StepResult(faults, [], None, None, vectors[ended], token_vectors)
 

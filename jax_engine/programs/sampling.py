@@ -11,6 +11,7 @@ from jax import ShapeDtypeStruct
 from jax_engine.models_flax.context import BuildContext
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.layers.heads import LMHead
+from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.models_flax.params.weights import bind
 from jax_engine.pallas_kernels.numerics import ceil_div
 from jax_engine.platforms.platform import Platform
@@ -33,9 +34,10 @@ class _AfterForward(Program):
 class Sample(_AfterForward):
     """Logits, processors and the draw, for a bucket of rows."""
 
-    name = "sample"
+    name, splits_inputs = "sample", True
     sampler: Sampler
     vocab_size: int
+    replicas: int = 1
 
     def state(self) -> dict[str, ShapeDtypeStruct]:
         """The slot tables, which are valid only for sequences that use them."""
@@ -52,13 +54,14 @@ class Sample(_AfterForward):
     def pack(self, size: int, *inputs: dict[int, TokenMask]) -> tuple[np.ndarray | None]:
         if not (masks := inputs[0]):
             return (None,)
-        words = np.zeros(self.inputs(size)[0].shape, np.uint32)
+        words = np.zeros((self.replicas, *self.inputs(size)[0].shape), np.uint32)
         for row, mask in masks.items():
+            own = words[row // size, :, row % size]
             if mask.grammar is not None:
-                words[0, row] = ~np.frombuffer(mask.grammar, "<u4", words.shape[2])
+                own[0] = ~np.frombuffer(mask.grammar, "<u4", own.shape[1])
             banned = np.array(mask.banned, np.uint32)
-            np.bitwise_or.at(words[1, row], banned // 32, 1 << banned % 32)
-        return (words,)
+            np.bitwise_or.at(own[1], banned // 32, 1 << banned % 32)
+        return (words.reshape(-1, *words.shape[2:]),)
 
     def temporary_bytes(self, model: Decoder, context: BuildContext, platform: Platform) -> float:
         rows, at_once = self.buckets[-1], self.sampler.rows_at_once
@@ -123,9 +126,11 @@ class LoadSlot(_AfterForward):
         self, size: int, _: None, state: State, batch: object, entries: SlotEntries[jax.Array]
     ) -> tuple[State, None]:
         def load(table: jax.Array, start: Any, ids: jax.Array, values: jax.Array) -> jax.Array:
-            row = jnp.where(entries.clear, start, table[entries.slot])
-            return table.at[entries.slot].set(row.at[ids].set(values, mode="drop"))
+            row = jnp.where(entries.clear, start, table[slot])
+            return table.at[slot].set(row.at[ids].set(values, mode="drop"), mode="drop")
 
+        replica, slot = jnp.divmod(entries.slot, slots := len(state["seen"]))
+        slot = jnp.where(replica == jax.lax.axis_index(DATA_AXIS), slot, slots)
         source = entries.bias_source
         first_bias = jnp.where(source == NO_SLOT, entries.default_bias, state["bias"][source])
         seen = load(state["seen"], 0, entries.seen_ids, entries.seen)

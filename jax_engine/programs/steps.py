@@ -54,11 +54,13 @@ class DeviceStep:
 
     def __init__(self, runner: Dispatcher, programs: ProgramSet, output: SchedulerOutput) -> None:
         self.output, self._runner = output, runner
-        self._words, batch = runner.format.pack(output)
-        num_tokens = int(batch.query_starts[len(output.chunks)])
-        self._faults = runner.run(programs.forward.key(num_tokens), batch=self._words)
-        head = programs.token_head.key()
-        starts = range(0, int(batch.num_scored), head.size)
+        self._words, batches = zip(*map(runner.format.pack, output.by_replica), strict=True)
+        # The replicas run one program, so the fullest chooses its bucket.
+        num_tokens = max(int(each.query_starts[each.num_seqs]) for each in batches)
+        forward = programs.forward.key(num_tokens)
+        self._faults = runner.run(forward, batch=np.concatenate(self._words))
+        head, self._num_scored = programs.token_head.key(), [int(x.num_scored) for x in batches]
+        starts = range(0, max(self._num_scored), head.size)
         self._pieces = [runner.run(head, np.int32(start)) for start in starts]
         self._results: Any = None
 
@@ -71,6 +73,18 @@ class DeviceStep:
         with self._runner.guard():  # The device reports a failure when its result is read.
             arrays = self._faults, self._pieces, self._results
             faults, pieces, results = jax.tree.map(np.asarray, arrays)
-        joined = jax.tree.map(lambda *each: np.concatenate(each), *pieces) if pieces else None
-        count = len(self.output.chunks)
-        return [NO_FAULT] * count if faults is None else faults[:count].tolist(), joined, results
+
+        def join(*arrays: np.ndarray) -> np.ndarray:
+            by_replica = zip(*(np.split(each, len(counts)) for each in arrays), strict=True)
+            whole = np.concatenate([piece for own in by_replica for piece in own])
+            return used_rows(whole, self._num_scored)
+
+        counts = [len(part.chunks) for part in self.output.by_replica]
+        faults = [NO_FAULT] * sum(counts) if faults is None else used_rows(faults, counts).tolist()
+        return faults, jax.tree.map(join, *pieces) if pieces else None, results
+
+
+def used_rows(array: np.ndarray, counts: list[int]) -> np.ndarray:
+    """A result has equally many rows from each replica in turn. The first `counts` are used."""
+    size = len(array) // len(counts)
+    return np.concatenate([array[n * size :][:count] for n, count in enumerate(counts)])

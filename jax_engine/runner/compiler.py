@@ -18,10 +18,11 @@ from jax_engine.console import notice, progress_bar
 from jax_engine.errors import JaxEngineError, first_line
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.own_layer import OwnLayerSpec
+from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.pallas_kernels.settings import lowering_for, own_settings
 from jax_engine.programs.base import ProgramKey, State
 from jax_engine.runner.program_cache import compile_or_load
-from jax_engine.runner.state import abstract_state, replicated
+from jax_engine.runner.state import abstract_state, for_each_replica, replicated
 
 
 @dataclass(frozen=True)
@@ -75,17 +76,25 @@ class Compiler:
         arguments = (
             [param.abstract(mesh) for param in params],
             program.own_state(abstract_state(config, mesh)),
-            *replicated((words, *program.inputs(key.size)), mesh),
+            for_each_replica(words, mesh),
+            *(for_each_replica if program.splits_inputs else replicated)(
+                program.inputs(key.size), mesh
+            ),
         )
 
         def run(weights: list[jax.Array], state: State, words: jax.Array, *inputs: Any) -> Any:
             model, batch = jax.tree.unflatten(structure, weights), config.batch_format.unpack(words)
             changes, result = program(key.size, model, state, batch, *inputs)
+            if config.topology.data > 1:  # So that rank 0 can read them all.
+                result = jax.lax.all_gather(result, DATA_AXIS, tiled=True)
             return state | changes, (result, words) if program.returns_batch else result
 
         run.__name__ = f"{key.name}_{key.size}"
         specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
-        outputs = specs[1], PartitionSpec()
+        outputs = (
+            specs[1],
+            (PartitionSpec(), specs[2]) if program.returns_batch else PartitionSpec(),
+        )
         sharded = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=outputs, check_vma=False)
         options = config.platform.compiler_options
         jitted = jax.jit(sharded, donate_argnums=1, keep_unused=True, compiler_options=options)

@@ -8,11 +8,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine.config.engine_config import EngineConfig
 from jax_engine.loaders.placement.store import WeightStore
+from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.programs.base import ProgramKey, State
 from jax_engine.runner.compiler import Compiler, ProgramTable
 from jax_engine.runner.oom import OomGuard
 from jax_engine.runner.residency import host_ranges, make_resident
-from jax_engine.runner.state import compile_new_state
+from jax_engine.runner.state import compile_new_state, for_each_replica
 from jax_engine.scheduler.runner_interface import Step
 from jax_engine.scheduler.sequence import SchedulerOutput
 
@@ -38,7 +39,7 @@ class ModelRunner:
         self.table = ProgramTable(compiler, self._oom.compiling, show_progress=show_progress)
         self.store = WeightStore(config.model, arrays, mesh, self._oom.weights)
         self.state: State | None = None
-        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._by_replica = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
         self._make_state: Callable[[], State] | None = None
         self._batch: jax.Array | None = None
         self._zeros: dict[tuple[ProgramKey, int], jax.Array] = {}
@@ -79,10 +80,12 @@ class ModelRunner:
         words: Any = batch
         if batch is None:
             words = self._batch
-        elif not program.returns_batch:
+        elif not program.returns_batch or self.mesh.is_multi_process:
             words = self._batch = self._send(batch)
         packed = enumerate(program.pack(key.size, *inputs))
         arrays = [self._zeros_for(key, place) if each is None else each for place, each in packed]
+        if program.splits_inputs and self.mesh.is_multi_process:
+            arrays = [self._send(each) if isinstance(each, np.ndarray) else each for each in arrays]
         state = self.state or self._new_state()
         changed, result = compiled(self.weights[key.name], program.own_state(state), words, *arrays)
         self.state = state | changed
@@ -108,14 +111,16 @@ class ModelRunner:
         self.store.free()
 
     def _send(self, array: np.ndarray) -> jax.Array:
-        if self._replicated.is_fully_addressable:
-            return jax.device_put(array, self._replicated)
+        """Gives each replica its part of axis 0."""
+        if self._by_replica.is_fully_addressable:
+            return jax.device_put(array, self._by_replica)
         # There device_put would gather every host's copy, to compare them.
-        return jax.make_array_from_callback(array.shape, self._replicated, lambda _: array)
+        return jax.make_array_from_callback(array.shape, self._by_replica, array.__getitem__)
 
     def _zeros_for(self, key: ProgramKey, place: int) -> jax.Array:
         if (key, place) not in self._zeros:
-            like = self.config.programs.by_name[key.name].inputs(key.size)[place]
+            own = self.config.programs.by_name[key.name].inputs(key.size)[place]
+            like = for_each_replica(own, self.mesh)
             self._zeros[key, place] = self._send(np.zeros(like.shape, like.dtype))
         return self._zeros[key, place]
 

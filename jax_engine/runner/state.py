@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_engine.config.engine_config import EngineConfig
 from jax_engine.kv_cache.layout import CacheArray
-from jax_engine.models_flax.params.sharding import MODEL_AXIS
+from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS
 from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.programs.base import State
 from jax_engine.runner.program_cache import compile_or_load
@@ -19,19 +19,27 @@ def replicated(shapes: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda a: a.update(sharding=NamedSharding(mesh, PartitionSpec())), shapes)
 
 
+def for_each_replica(shapes: Any, mesh: Mesh) -> Any:
+    """The replicas' arrays lie one after another, on axis 0."""
+    sharding, count = NamedSharding(mesh, PartitionSpec(DATA_AXIS)), mesh.shape[DATA_AXIS]
+    return jax.tree.map(
+        lambda a: a.update(shape=(count * a.shape[0], *a.shape[1:]), sharding=sharding), shapes
+    )
+
+
 def abstract_state(config: EngineConfig, mesh: Mesh) -> State:
-    by_head = NamedSharding(mesh, PartitionSpec(None, None, MODEL_AXIS))
+    by_head = NamedSharding(mesh, PartitionSpec(None, DATA_AXIS, MODEL_AXIS))
 
     def kv_cache(array: CacheArray) -> tuple[jax.ShapeDtypeStruct, ...]:
         heads = array.format.kv_heads * config.topology.model
-        shape = array.layers, config.cache.num_pages[array.pool], heads
+        shape = array.layers, config.topology.data * config.cache.num_pages[array.pool], heads
         return tuple(
             page.update(shape=(*shape, *page.shape), sharding=by_head)
             for page in array.format.arrays
         )
 
     kv_caches = tuple(map(kv_cache, config.model.cache_layout.arrays))
-    return {**replicated(config.programs.state(), mesh), "kv_caches": kv_caches}
+    return {**for_each_replica(config.programs.state(), mesh), "kv_caches": kv_caches}
 
 
 def compile_new_state(config: EngineConfig, mesh: Mesh) -> Callable[[], State]:

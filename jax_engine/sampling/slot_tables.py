@@ -16,7 +16,7 @@ NO_SLOT = -1
 class SlotEntries(NamedTuple, Generic[Array]):
     """A piece of one slot's tables, sent sparse. Padding ids lie past the vocabulary."""
 
-    slot: Array  # []
+    slot: Array  # []: counted through all the replicas
     clear: Array  # []: whether this is the first piece
     bias_source: Array  # []: the slot whose biases it starts from, or NO_SLOT
     default_bias: Array  # []: what it starts from otherwise
@@ -29,8 +29,8 @@ class SlotEntries(NamedTuple, Generic[Array]):
 class SlotLoader:
     """A request's biases are sent once. Its other samples copy them on the device."""
 
-    def __init__(self, piece_size: int, vocab_size: int) -> None:
-        self._piece_size, self._vocab_size = piece_size, vocab_size
+    def __init__(self, piece_size: int, vocab_size: int, *, first_slot: int = 0) -> None:
+        self._piece_size, self._vocab_size, self._first_slot = piece_size, vocab_size, first_slot
         self._biases: dict[int, weakref.ref[SamplingParams]] = {}  # Whose each slot holds.
 
     def forget(self) -> None:
@@ -58,7 +58,7 @@ class SlotLoader:
 
         for start in range(0, max(len(seen_ids), len(bias_ids)), size):
             yield SlotEntries(
-                slot=np.array(seq.slot, np.int32),
+                slot=np.array(self._first_slot + seq.slot, np.int32),
                 clear=np.array(start == 0),
                 bias_source=np.array(source, np.int32),
                 default_bias=np.array(-np.inf if params.allowed_token_ids else 0, np.float32),

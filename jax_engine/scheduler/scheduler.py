@@ -29,7 +29,7 @@ class Scheduler:
         self.config, self.cache = config, cache
         self.num_preemptions = 0
         self._page_size = cache.config.page_size
-        self._waiting = WaitingQueue()
+        self.waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # By priority, and then oldest first.
         self._free_slots = list(reversed(range(config.max_num_seqs)))
 
@@ -39,10 +39,14 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return len(self.waiting)
+
+    @property
+    def caches(self) -> list[KVCacheManager]:
+        return [self.cache]
 
     def add(self, seq: Sequence) -> None:
-        self._waiting.add(seq)
+        self.waiting.add(seq)
 
     def schedule(self) -> SchedulerOutput:
         chunks: list[Chunk] = []
@@ -115,7 +119,7 @@ class Scheduler:
 
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
         """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""
-        self._waiting.discard(seq)
+        self.waiting.discard(seq)
         self.cache.free(seq, tainted=tainted)
         if seq.slot is not None:
             del self._running[seq]
@@ -156,12 +160,12 @@ class Scheduler:
 
     def _preempt(self, seq: Sequence) -> None:
         self.finish(seq)
-        self._waiting.put_back(seq)
+        self.waiting.put_back(seq)
 
     def _admit(self, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         held_slots = 0
-        for seq in self._waiting:
+        for seq in self.waiting:
             # A preempted sequence is recomputed from its tokens, so it waits until they are read.
             if not budget or len(self._free_slots) <= held_slots or seq.unread_steps:
                 break
@@ -177,7 +181,7 @@ class Scheduler:
             chunks.append(self._cut_chunk(seq, budget))
             budget -= chunks[-1].end - chunks[-1].start
         for chunk in chunks:
-            self._waiting.admit(chunk.seq)
+            self.waiting.admit(chunk.seq)
         return chunks
 
     def _start(self, seq: Sequence, num_cached: int) -> None:

@@ -1,6 +1,7 @@
 """The scheduler's record of a sequence, and what it decides for a step."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Sequence(PagedSequence):
     is_paused: bool = False  # While its mask is late.
     needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
     num_cached_tokens: int | None = None  # At its first admission.
+    replica: int | None = None  # With several, once it is routed.
     slot: int | None = None  # Its row of the device's state, while it runs.
     unread_steps: int = 0
     unread_tokens: int = 0
@@ -79,6 +81,17 @@ class SchedulerOutput:
 
     chunks: tuple[Chunk, ...]
     admitted: tuple[Sequence, ...]  # Those whose slot's tables are loaded in this step.
+    parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, the same for each in turn.
+
+    @classmethod
+    def joined(cls, parts: list["SchedulerOutput"]) -> "SchedulerOutput":
+        chunks = itertools.chain.from_iterable(part.chunks for part in parts)
+        admitted = itertools.chain.from_iterable(part.admitted for part in parts)
+        return cls(tuple(chunks), tuple(admitted), tuple(parts))
+
+    @property
+    def by_replica(self) -> tuple["SchedulerOutput", ...]:
+        return self.parts or (self,)
 
     @property
     def has_drafts(self) -> bool:

@@ -157,7 +157,7 @@ def _examine_kernels(
     description = ModelDescription(_USUAL_CONFIG, options.quantization)
     if model is not None:
         description = ModelSource(model, options).description
-    mesh = Topology(model=options.tensor_parallel_size).make_mesh(devices)
+    mesh = Topology.of(options).make_mesh(devices)
     config = resolve_config(description, options, Hardware.of(devices, mesh.size))
     require_fit(config, description.config, options)
     context, hardware = config.context, config.hardware

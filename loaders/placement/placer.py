@@ -37,18 +37,26 @@ class Placer:
     advance: Callable[[int], object]  # Called with the number of bytes just read.
 
     def place(self, param: ParamSpec) -> jax.Array:
-        local = set(self.mesh.local_devices)
-        pieces = [
-            self._place_shard(param, number, device)
-            for number, device in enumerate(self.mesh.devices.flat)
-            if device in local
-        ]
+        """Each shard is read once, however many of this host's devices hold it."""
+        local, shards = set(self.mesh.local_devices), param.num_shards(self.mesh)
+        holders: dict[int, list[jax.Device]] = {}
+        for number, device in enumerate(self.mesh.devices.flat):
+            if device in local:
+                holders.setdefault(number % shards, []).append(device)
+        pieces: list[jax.Array] = []
+        for number, devices in holders.items():
+            shard = self._read_shard(param, number, devices[0])
+            pieces += (put(param, shard, device) for device in devices)
+            self.advance(param.device_bytes * (len(devices) - 1))
+            del shard
         return join(param, self.mesh, pieces)
 
-    def _place_shard(self, param: ParamSpec, number: int, device: jax.Device) -> jax.Array:
+    def _read_shard(
+        self, param: ParamSpec, number: int, device: jax.Device
+    ) -> np.ndarray | jax.Array:
         step = max(1, STAGED_BYTES * param.stack_size // param.device_bytes)
         if param.on_host or step >= param.stack_size or adopts_host_arrays(device):
-            return put(param, self._read(param, range(param.stack_size), number), device)
+            return self._read(param, range(param.stack_size), number)
 
         array = zeros(param, device)
         for start in range(0, param.stack_size, step):
@@ -68,7 +76,7 @@ class Placer:
         return stack
 
 
-def put(param: ParamSpec, stack: np.ndarray, device: jax.Device) -> jax.Array:
+def put(param: ParamSpec, stack: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:
     kind = "pinned_host" if param.on_host else None
     target = NamedSharding(Mesh([device], "device"), PartitionSpec(), memory_kind=kind)
     # Waiting lets the host's copy go before the next one is made.

@@ -11,11 +11,13 @@ from jax_engine.models_flax.context import LayerContext, Scope
 from jax_engine.models_flax.layers.base import BlockSpec, StepSize
 from jax_engine.models_flax.layers.basic import Linear
 from jax_engine.models_flax.layers.mlp import Mlp, MlpSpec
-from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_reduce
+from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS, Axis, all_reduce
 from jax_engine.models_flax.params.weights import Vector, bind
 from jax_engine.pallas_kernels.numerics import ceil_div
 
 MAX_EXPERTS = 1024
+# Experts that serve several replicas take about this many tokens at once, to bound temporaries.
+_PASS_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,10 @@ class MoeSpec(BlockSpec):
         shards = 1 if scope.context.expert_parallel else scope.context.tp_size
         inner = step.copies * ceil_div(self.expert.size, shards)
         shared = self.shared_expert.temporaries(scope, step) if self.shared_expert else 0
-        return self.top_k * (inner + 2 * scope.hidden.size) + shared
+        replicas = scope.context.dp_size if scope.context.expert_parallel else 1
+        together = _replicas_in_a_pass(replicas, step.tokens)
+        gathered = 3 * replicas * scope.hidden.size * (replicas > 1)
+        return together * self.top_k * (inner + 2 * scope.hidden.size) + gathered + shared
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
@@ -113,7 +118,8 @@ class Moe(nnx.Module):
     def __init__(self, scope: Scope, spec: MoeSpec) -> None:
         self.spec, context, names = spec, scope.context, scope.names
         self.router = Router(scope, spec)
-        self.ep_size = context.tp_size if context.expert_parallel else 1
+        self.ep_size, self.reduce_dtype = context.ep_size, context.reduce_dtype
+        self.replicas = context.dp_size if context.expert_parallel else 1
         experts = [names.expert.format(number) for number in range(spec.num_experts)]
         stacked = scope.for_experts(experts, self.ep_size)
         self.experts = Mlp(stacked, spec.expert, names.expert_gate_up, names.expert_down)
@@ -138,19 +144,47 @@ class Moe(nnx.Module):
         context: LayerContext,
     ) -> jax.Array:
         is_live = jnp.arange(len(x))[:, None] < context.metadata.num_tokens
-        local_experts = self.spec.num_experts // self.ep_size
+        routed = x, weights, jnp.where(is_live, chosen, -1)
+        run = self._run_experts if self.replicas == 1 else self._run_for_all_replicas
+        out = run(*routed, context.layer_index)
+        if self.shared is not None:  # Its shards join the experts' one all-reduce.
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
+            out += gate * self.shared.down.partial_sum(self.shared.inner(x))
+        return all_reduce(out, self.reduce_dtype)
+
+    def _run_experts(
+        self, x: jax.Array, weights: jax.Array, chosen: jax.Array, layer: jax.Array
+    ) -> jax.Array:
+        """What this device adds to each token's output. Padding has chosen expert -1."""
+        is_live, local_experts = chosen >= 0, self.spec.num_experts // self.ep_size
         if self.ep_size > 1:  # Other devices' rows are padding here.
-            is_live &= chosen % self.ep_size == jax.lax.axis_index(MODEL_AXIS)
+            is_live &= chosen % self.ep_size == jax.lax.axis_index((DATA_AXIS, MODEL_AXIS))
         chosen = jnp.where(is_live, chosen // self.ep_size, local_experts).ravel()
         counts = (chosen[:, None] == jnp.arange(local_experts)[None]).sum(0, dtype=jnp.int32)
         order = jnp.argsort(chosen)
-        experts = bind(self.experts, context.layer_index * local_experts, counts)
+        experts = bind(self.experts, layer * local_experts, counts)
         out = experts.down.partial_sum(experts.inner(x[order // self.spec.top_k]))
         out = out[jnp.argsort(order)].reshape(*weights.shape, -1)
         if self.ep_size > 1:
             out = jnp.where(is_live[..., None], out, 0)
-        out = (out * weights[..., None]).sum(axis=1)
-        if self.shared is not None:  # Its shards join the experts' one all-reduce.
-            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
-            out += gate * self.shared.down.partial_sum(self.shared.inner(x))
-        return all_reduce(out, experts.down.reduce_dtype)
+        return (out * weights[..., None]).sum(axis=1)
+
+    def _run_for_all_replicas(
+        self, x: jax.Array, weights: jax.Array, chosen: jax.Array, layer: jax.Array
+    ) -> jax.Array:
+        """Gathers every replica's tokens, and gives each replica the sums for its own."""
+
+        def run(routed: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+            return self._run_experts(*routed, layer).astype(self.reduce_dtype)
+
+        passes = self.replicas // _replicas_in_a_pass(self.replicas, len(x))
+        routed = jax.lax.all_gather((x.astype(self.reduce_dtype), weights, chosen), DATA_AXIS)
+        routed = jax.tree.map(lambda each: each.reshape(passes, -1, each.shape[-1]), routed)
+        out = jax.lax.map(run, routed) if passes > 1 else run(jax.tree.map(lambda a: a[0], routed))
+        own = jax.lax.psum_scatter(out.reshape(self.replicas, *x.shape), DATA_AXIS)
+        return own.astype(jnp.float32)
+
+
+def _replicas_in_a_pass(replicas: int, tokens: int) -> int:
+    most = max(1, _PASS_TOKENS // tokens)
+    return max(count for count in range(1, most + 1) if replicas % count == 0)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis
+from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS, Axis
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 
 # A checkpoint may hold a matrix as [inputs, outputs], and a token table with spare rows.
@@ -68,10 +68,15 @@ class ParamSpec:
     def device_bytes(self) -> int:
         return self.stack_size * self.block.size * self.block.dtype.itemsize
 
+    def num_shards(self, mesh: Mesh) -> int:
+        """Devices whose places in the mesh are this far apart hold the same."""
+        return max(self.sources[0].ep_size, mesh.shape[MODEL_AXIS]) if self.is_sharded else 1
+
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
-        first, *rest = self.block.shape
-        shape = (self.stack_size, first * (mesh.shape[MODEL_AXIS] if self.is_sharded else 1), *rest)
-        partition = PartitionSpec(None, MODEL_AXIS) if self.is_sharded else PartitionSpec()
+        (first, *rest), shards = self.block.shape, self.num_shards(mesh)
+        shape = (self.stack_size, first * shards, *rest)
+        axes = (DATA_AXIS, MODEL_AXIS) if shards > mesh.shape[MODEL_AXIS] else MODEL_AXIS
+        partition = PartitionSpec(None, axes) if self.is_sharded else PartitionSpec()
         memory_kind = "pinned_host" if self.on_host else None
         sharding = NamedSharding(mesh, partition, memory_kind=memory_kind)
         return jax.ShapeDtypeStruct(shape, self.block.dtype, sharding=sharding)

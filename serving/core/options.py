@@ -44,7 +44,7 @@ class ServerOptions:
     max_body_bytes: int = _option(16 * 2**20, "The largest request", low=1, high=2**31 - 1)
     max_schema_bytes: int = _option(256 * 2**10, "The largest schema or grammar", low=1)
     max_n: int = _option(128, "The most samples of one prompt", low=1)
-    max_queue_depth: int = _option(4096, "The most open sequences beyond max_num_seqs")
+    max_queue_depth: int = _option(4096, "The most open sequences beyond those that can run")
     client_timeout: float = _option(60, "Seconds to wait for a client to send or read", low=0.001)
     step_timeout: float = _option(300, "Seconds after which a step counts as stuck", low=0.001)
     drain_timeout: float = _option(60, "Seconds that open requests get after SIGTERM")

@@ -81,7 +81,7 @@ class Service:
 
     def open(self, llm: "AsyncLLM") -> None:
         self._llm = self.metrics.llm = llm
-        self.capacity = llm.info.max_num_seqs + self.options.max_queue_depth
+        self.capacity = llm.info.max_running_seqs + self.options.max_queue_depth
         self.why_not_ready = None
 
     def authenticate(self, authorization: bytes) -> int:

@@ -96,11 +96,11 @@ class VllmEngine:
             last_receive_timestamp=service.last_request_at,
             uptime_seconds=time.time() - service.started_at,
             server_type="vllm-grpc",  # It names the protocol.
-            data_parallel_size=1,
+            data_parallel_size=1,  # The engine chooses the replica, so a router sees one.
             block_size=info.block_size,
             attention_backend=info.attention_kernel,
             model_dtype=info.dtype,
-            max_num_seqs=info.max_num_seqs,
+            max_num_seqs=info.max_running_seqs,
             engine_reasoning_parser=parser,
             constrained_decoding_start="after_reasoning" if parser else "first_token",
         )
@@ -116,7 +116,7 @@ class VllmEngine:
             max_total_num_tokens=stats.total_pages * info.block_size,
             token_usage=usage,
             utilization=usage,
-            max_running_requests=info.max_num_seqs,
+            max_running_requests=info.max_running_seqs,
         )
         return pb.GetLoadsResponse(
             timestamp=datetime.datetime.now(datetime.UTC).isoformat(),

@@ -14,6 +14,10 @@ from jax_engine.platforms.hardware import Hardware
 from jax_engine.runner.compiler import Compiler
 
 
+def num_devices(options):
+    return options.get("tensor_parallel_size", 1) * options.get("data_parallel_size", 1)
+
+
 def lower_on(mesh, function, *arguments, platform=None):
     sharding = NamedSharding(mesh, PartitionSpec())
     placed = jax.tree.map(lambda each: each.update(sharding=sharding), arguments)
@@ -32,7 +36,7 @@ def resolve(model_config, hardware, **options):
 def compiler_for(model_config, devices, **options):
     # Nothing is allocated, so the host may as well be large.
     with mock.patch("jax_engine.platforms.hardware.host_memory", return_value=2**40):
-        hardware = Hardware.of(devices, options.get("tensor_parallel_size", 1))
+        hardware = Hardware.of(devices, num_devices(options))
     config = resolve(model_config, hardware, **options)
     return Compiler(config, config.topology.make_mesh(devices))
 

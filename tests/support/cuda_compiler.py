@@ -20,7 +20,7 @@ from jax_engine.pallas_kernels import mosaic_gpu
 from jax_engine.platforms.topology import Topology
 from jax_engine.programs.base import ProgramKey
 from jax_engine.tools.plan.topologies import described_devices
-from tests.support.compiling import compiler_for, lower_on
+from tests.support.compiling import compiler_for, lower_on, num_devices
 
 # These launch nothing. An asynchronous operation counts once, at its start.
 _FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
@@ -110,7 +110,7 @@ def _with_distinct_kernel_names(function):
 
 @_with_distinct_kernel_names
 def _compile_step(card, config, kind, size, options):
-    devices = described_devices(f"{card}:{options.get('tensor_parallel_size', 1)}")
+    devices = described_devices(f"{card}:{num_devices(options)}")
     compiler = compiler_for(config, devices, **options)
     return _compile(compiler.lower(ProgramKey(kind, size))), compiler.config.memory
 

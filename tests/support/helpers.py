@@ -9,6 +9,7 @@ import pytest
 
 from jax_engine import LLM, InvalidInputError, SamplingParams
 from tests.support.attention_cases import poisoned
+from tests.support.compiling import num_devices
 from tests.support.internals import runner_of, scheduler_of, weights_of
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -24,7 +25,7 @@ def staged(kernels):
 
 
 def small_llm(folder, **options):
-    devices = options.get("tensor_parallel_size", 1)
+    devices = num_devices(options)
     if jax.default_backend() != "cpu" and devices > jax.device_count():
         pytest.skip(f"needs {devices} devices")
     return LLM(folder, **{**SMALL_LIMITS, **options})
@@ -99,7 +100,7 @@ def live_bytes():
 
 
 def assert_no_page_is_held(llm):
-    assert scheduler_of(llm).cache.num_used_pages == 0
+    assert not any(cache.num_used_pages for cache in scheduler_of(llm).caches)
 
 
 def pool_bytes_for(llm, tokens):

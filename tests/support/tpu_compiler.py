@@ -18,6 +18,8 @@ from jax_engine.tools.plan.topologies import described_devices
 from tests.support import tpu_digests
 from tests.support.compiling import lower_on, resolve
 
+_ONE_DEVICE = Topology(model=1)
+
 
 class Built(NamedTuple):
     lowered_text: str
@@ -53,16 +55,16 @@ class Slice:
         return self._build(self.lower(config, key), lambda: self._on_devices(config).lower(key))
 
     def lower(self, config, key):
-        return Compiler(config, self._abstract_mesh(config.topology.model)).lower(key, "tpu")
+        return Compiler(config, self._abstract_mesh(config.topology)).lower(key, "tpu")
 
     def fallbacks(self, config):
-        compiler = Compiler(config, self._abstract_mesh(config.topology.model))
+        compiler = Compiler(config, self._abstract_mesh(config.topology))
         return [(kernels, portable.config) for kernels, portable in compiler.fallbacks()]
 
     def build_function(self, function, *arguments):
         return self._build(
-            lower_on(self._abstract_mesh(1), function, *arguments, platform="tpu"),
-            lambda: lower_on(self._mesh(1), function, *arguments),
+            lower_on(self._abstract_mesh(_ONE_DEVICE), function, *arguments, platform="tpu"),
+            lambda: lower_on(self._mesh(_ONE_DEVICE), function, *arguments),
         )
 
     def analyze(self, config):
@@ -83,13 +85,13 @@ class Slice:
             if self.was_compiled and not self.compiles:
                 tpu_digests.assert_the_manual_is_true(kernel, digest)
 
-    def _abstract_mesh(self, size):
+    def _abstract_mesh(self, topology):
         device = AbstractDevice(self.chip.kinds[0], self.generation.cores, "tpu")
-        axes = DATA_AXIS, MODEL_AXIS
-        return AbstractMesh((1, size), axes, (AxisType.Auto,) * 2, abstract_device=device)
+        axes, shape = (DATA_AXIS, MODEL_AXIS), (topology.data, topology.model)
+        return AbstractMesh(shape, axes, (AxisType.Auto,) * 2, abstract_device=device)
 
-    def _mesh(self, size):
-        return Topology(model=size).make_mesh(described_devices(self.topology))
+    def _mesh(self, topology):
+        return topology.make_mesh(described_devices(self.topology))
 
     def _on_devices(self, config):
-        return Compiler(config, self._mesh(config.topology.model))
+        return Compiler(config, self._mesh(config.topology))

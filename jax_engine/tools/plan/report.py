@@ -1,5 +1,6 @@
 """`plan`, and what it returns."""
 
+import contextlib
 import dataclasses
 import os
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from jax_engine.errors import InvalidInputError
 from jax_engine.loaders.description import ModelDescription
 from jax_engine.memory.plan import MemoryPlan, size
 from jax_engine.options import EngineOptions
+from jax_engine.platforms.topology import Topology
 from jax_engine.tools.plan.compile import Compiled, compile_for
 from jax_engine.tools.plan.speed import SpeedLimits, find_limits
+from jax_engine.tools.plan.splits import Split, find_splits, table_lines
 from jax_engine.tools.plan.targets import LOCAL, Target, find_target, gpu_memory_fraction
 from jax_engine.utils import checks
 from jax_engine.utils.display import Shown
@@ -34,10 +37,18 @@ class PlanReport(Shown):
     speed_limits: SpeedLimits
     compiled: Compiled | None
     notes: list[str]
+    data_parallel_size: int = 1
+    splits: list[Split] = dataclasses.field(default_factory=list)  # Of several accelerators.
 
     def __str__(self) -> str:
-        lines = [f"{self.target}: {self.tensor_parallel_size} device(s), {self.dtype}", ""]
+        replicas = f"{self.data_parallel_size} replicas of " * (self.data_parallel_size > 1)
+        lines = [
+            f"{self.target}: {replicas}{self.tensor_parallel_size} device(s), {self.dtype}",
+            "",
+        ]
         lines += [str(self.memory), "", *self._speed_lines(), ""]
+        if self.splits:
+            lines += [*table_lines(self.splits), ""]
         if self.compiled is not None and self.compiled.refusal is None:
             compiled = self.compiled
             lines += [
@@ -55,7 +66,7 @@ class PlanReport(Shown):
         lines.append("Any of these makes it fit:" if self.changes else "No option makes it fit.")
         for change in self.changes:
             flags = (f"--{name.replace('_', '-')} {value}" for name, value in change.items())
-            lines.append("  " + " ".join(flags))
+            lines.append("  " + " ".join(flag.removesuffix(" True") for flag in flags))
         return "\n".join(lines)
 
     def _speed_lines(self) -> list[str]:
@@ -75,17 +86,16 @@ def plan(
 ) -> PlanReport:
     """Whether `LLM(model, **options)` fits `target`. Of the model, only config.json is needed.
 
-    `tensor_parallel_size` defaults to all the devices of a named target.
+    `tensor_parallel_size` defaults to all the devices of a named target that the replicas leave.
     """
     chosen = EngineOptions.from_keywords(**options)
-    found = find_target(checks.text("target", target), chosen.tensor_parallel_size)
+    found = find_target(checks.text("target", target), Topology.of(chosen).num_devices)
+    devices = found.hardware.devices
     if "tensor_parallel_size" not in options and found.name != LOCAL:
-        chosen = dataclasses.replace(chosen, tensor_parallel_size=found.hardware.devices)
-    if chosen.tensor_parallel_size > found.hardware.devices:
-        raise InvalidInputError(
-            f"tensor_parallel_size is {chosen.tensor_parallel_size}, "
-            f"but {found.name} has {found.hardware.devices} device(s)"
-        )
+        each = max(1, devices // chosen.data_parallel_size)
+        chosen = dataclasses.replace(chosen, tensor_parallel_size=each)
+    if (topology := Topology.of(chosen)).num_devices > devices:
+        raise InvalidInputError(f"{topology}, but {found.name} has {devices} device(s)")
     if checks.flag("compile", compile) and found.topology is None:
         raise InvalidInputError(f"compile needs a target such as v6e-4 or h100, not {found.name!r}")
 
@@ -101,6 +111,7 @@ def plan(
         # NVIDIA's compiler accepts a program of any size.
         if problem is None and compiled.total_bytes > config.memory.device_bytes:
             problem = f"the compiled programs need {size(compiled.total_bytes)}"
+    can_split = devices > 1 and not config.platform.is_cpu  # A CPU's devices share its cores.
     return PlanReport(
         target=found.name,
         tensor_parallel_size=chosen.tensor_parallel_size,
@@ -113,6 +124,8 @@ def plan(
         speed_limits=find_limits(config, found),
         compiled=compiled,
         notes=_notes(config, chosen, found),
+        data_parallel_size=chosen.data_parallel_size,
+        splits=find_splits(description, chosen, found.hardware) if can_split else [],
     )
 
 
@@ -121,9 +134,11 @@ def _larger_target(
 ) -> list[advice.Change]:
     for name in target.larger:
         hardware = find_target(name, 1).hardware
-        changed = dataclasses.replace(options, tensor_parallel_size=hardware.devices)
-        if advice.is_useful(resolve_config(model, changed, hardware), changed):
-            return [{"target": name, "tensor_parallel_size": hardware.devices}]
+        each = hardware.devices // options.data_parallel_size
+        changed = dataclasses.replace(options, tensor_parallel_size=each)
+        with contextlib.suppress(InvalidInputError):  # It has more devices than experts.
+            if advice.is_useful(resolve_config(model, changed, hardware), changed):
+                return [{"target": name, "tensor_parallel_size": each}]
     return []
 
 

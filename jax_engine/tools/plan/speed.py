@@ -30,21 +30,22 @@ def find_limits(config: EngineConfig, target: Target) -> SpeedLimits:
     else:  # CPU devices are parts of one processor.
         parts = config.topology.num_devices if target.hardware.platform == "cpu" else 1
         bandwidth, flops = (each / parts for each in _measure_device(config.context.matmul))
-    # Each matrix that a token passes through, with the fraction of its stack that the token uses.
-    used = [(param, 1.0) for param in jax.tree.leaves(config.model.output_head)]
+    # Each matrix that a token passes through, with the fractions of its stack that one token reads
+    # and that a token of each replica multiplies by.
+    replicas = config.topology.data
+    used = [(param, 1.0, 1.0) for param in jax.tree.leaves(config.model.output_head)]
     for stack in config.model.stacks:
-        moe = stack.specs[0].moe
+        moe, expert = stack.specs[0].moe, config.spec.names.expert.format(0)
         chosen = moe.top_k / moe.num_experts if moe else 1
-        expert = config.spec.names.expert.format(0)
-        used += (
-            (x, chosen if expert in x.sources[0].names[0] else 1) for x in jax.tree.leaves(stack)
-        )
-    matrices = [(each, part) for each, part in used if isinstance(each, MatrixSpec)]
-    read = sum(part * each.device_bytes for each, part in matrices)
-    multiplied = sum(part * each.stack_size * each.outputs * each.inputs for each, part in matrices)
+        served = chosen * (replicas if config.context.expert_parallel else 1)
+        for param in jax.tree.leaves(stack):
+            used.append((param, chosen, served) if expert in param.names[0] else (param, 1, 1))
+    used = [each for each in used if isinstance(each[0], MatrixSpec)]
+    read = sum(part * each.device_bytes for each, part, _ in used)
+    multiplied = sum(part * each.stack_size * each.outputs * each.inputs for each, _, part in used)
     return SpeedLimits(
         one_request=bandwidth / read,
-        any_batch=flops / (2 * multiplied),
+        any_batch=replicas * flops / (2 * multiplied),
         bandwidth=bandwidth,
         flops=flops,
         is_measured=target.chip is None,

@@ -36,11 +36,11 @@ class Target:
     larger: tuple[str, ...] = ()  # Targets with more of the same chip, smallest first.
 
 
-def find_target(given: str, tensor_parallel_size: int) -> Target:
+def find_target(given: str, num_devices: int) -> Target:
     name = given.strip().lower()
     if name == LOCAL:
         devices = jax.devices()
-        hardware = Hardware.of(devices, tensor_parallel_size)
+        hardware = Hardware.of(devices, num_devices)
         return Target(name, hardware, chip_of(devices[0].device_kind))
 
     match = re.fullmatch(r"(.+)-([0-9]{1,4})", name)

@@ -87,7 +87,7 @@ class _BatchRunner:
                 self.bar.update()
 
         # Twice what runs at once, so that the batch is always full.
-        await asyncio.gather(*(work() for _ in range(2 * self.llm.info.max_num_seqs)))
+        await asyncio.gather(*(work() for _ in range(2 * self.llm.info.max_running_seqs)))
 
     async def _answer(self, key: str, line: Line) -> None:
         request = parse(line, as_chat=self.arguments.chat)
