@@ -155,6 +155,11 @@ class EngineOptions:
         0, checks.number(0, 2**20), "GiB of each device's weights to keep in the host's memory"
     )
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the pages of shared prefixes")
+    kv_offloading_size: float | None = _option(
+        None,
+        checks.optional(checks.number(0, 2**20)),
+        "GiB of the host's memory for each replica's prefix cache",
+    )
     disable_hybrid_kv_cache_manager: bool = _option(
         False, checks.flag, "Let sliding-window layers keep the whole context"
     )

@@ -23,7 +23,9 @@ from tests.support.configs import (
     GPT_OSS_120B,
     LLAMA_8B,
     LLAMA_8B_GPTQ,
+    LLAMA_70B,
     MINILM,
+    QWEN3_8B,
     QWEN35_27B,
     QWEN35_35B_A3B,
     QWEN_30B_A3B,
@@ -178,6 +180,33 @@ def test_a_step_copies_no_weight_cache_or_state(card, config, devices, tokens):
         operations = (each for layer in compiled.layer_loops for each in layer)
         written = (x for x in operations if not re.search("mosaic_gpu|scatter|body=", x.details))
         assert max(x.largest_array for x in written if not x.shape.startswith("f32")) < 2**21
+
+
+@pytest.mark.parametrize(
+    ("config", "replicas", "devices", "expected"),
+    [
+        (QWEN3_8B, 8, 1, set()),
+        (LLAMA_70B, 2, 8, {"all-reduce"}),
+        (DEEPSEEK_V3, 16, 1, {"all-gather", "reduce-scatter"}),
+    ],
+    ids=["8 of Qwen3-8B", "2 of 70B", "16 of DeepSeek-V3"],
+)
+def test_replicas_step_in_place(config, replicas, devices, expected):
+    options = {"data_parallel_size": replicas, "tensor_parallel_size": devices, **OPTIONS}
+    options["enable_expert_parallel"] = config is DEEPSEEK_V3
+    compiled, plan = compile_step(H100, config, "forward", 16, **options)
+    print(f"\n{config['model_type']}: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries")
+    assert_built_for(H100, compiled)
+    assert compiled.temporary_bytes < 128 * MIB
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
+    assert {*re.findall(r" (all-\w+|reduce-scatter)(?:-start)?\(", compiled.text)} == expected
+
+
+@pytest.mark.parametrize("program", ["swap_out_0", "swap_in_0"])
+def test_the_host_tier_copies_only_its_pages(program):
+    compiled, plan = compile_step(H100, LLAMA_8B, program, 8, kv_offloading_size=256, **OPTIONS)
+    assert compiled.temporary_bytes <= plan.temporary_bytes / 4
+    assert compiled.aliased_bytes >= plan.kv_pool_bytes
 
 
 def test_16_bits_cross_between_cards():

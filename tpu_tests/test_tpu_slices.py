@@ -9,6 +9,7 @@ from tests.support.configs import (
     DEEPSEEK_V3,
     GPT_OSS_120B,
     LLAMA_70B,
+    QWEN3_8B,
     QWEN35_27B,
     QWEN35_35B_A3B,
     QWEN_30B_A3B,
@@ -83,3 +84,43 @@ def test_other_mixers_build_with_two_all_reduces_a_layer(tpu, config, topology, 
         memory = compiled.memory_analysis()
         assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
         assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes
+
+
+def groups_of(lowered_text):
+    """The kind of each collective, and the devices of its first group."""
+    found = re.findall(
+        r'stablehlo\.(\w+)"[^\n]*?replica_groups = dense<\[\[([\d, ]+)', lowered_text
+    )
+    return {(kind, tuple(map(int, devices.split(",")))) for kind, devices in found}
+
+
+@pytest.mark.parametrize(
+    ("config", "topology", "replicas"),
+    [(QWEN3_8B, "v6e:2x4", 8), (LLAMA_70B, "v6e:4x4", 2), (DEEPSEEK_V3, "v6e:4x8", 32)],
+    ids=["8 of Qwen3-8B", "2 of 70B", "32 of DeepSeek-V3"],
+)
+def test_only_spread_experts_send_anything_between_replicas(tpu, config, topology, replicas):
+    chips, spreads = tpu(topology), config is DEEPSEEK_V3
+    options = {"data_parallel_size": replicas, "tensor_parallel_size": chips.size // replicas}
+    if spreads:  # Every replica has all the other weights, so it takes twice the chips.
+        chips = tpu("v6e:8x8")
+        options |= {"tensor_parallel_size": 2, "max_num_batched_tokens": 256}
+    resolved = chips.resolve(
+        config,
+        max_model_len=8192,
+        enable_expert_parallel=spreads,
+        kv_offloading_size=256,
+        **options,
+    )
+    chips.was_compiled = False
+    text, compiled = chips.build(resolved, "forward", TOKENS)
+    size = resolved.topology.model
+    across = {kind for kind, devices in groups_of(text) if max(devices) >= size}
+    assert across == ({"all_gather", "reduce_scatter"} if spreads else set())
+    assert size == 1 or ("all_reduce", tuple(range(size))) in groups_of(text)
+    if compiled:
+        memory = compiled.memory_analysis()
+        assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
+        assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes
+    for name in ("swap_out_0", "swap_in_0"):
+        assert not groups_of(chips.build(resolved, name, 8).lowered_text)

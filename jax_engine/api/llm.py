@@ -230,7 +230,8 @@ class LLM(LoadedModel):
         steps = self._driver.run(requests, stream=stream)
         if self._member is None:
             return steps
-        with self._driver.turn():
+        with self._driver.turn() as engine:
+            engine.check_ready()  # A follower would wait for outputs that never come.
             return self._member.sync_call(requests, steps)
 
     def _finish(self, requests: Sequence[Request[Output]], use_tqdm: bool) -> list[Output]:

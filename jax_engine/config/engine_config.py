@@ -27,6 +27,7 @@ from jax_engine.programs.generation import GenerationPrograms
 from jax_engine.programs.pooling import PoolingPrograms
 from jax_engine.programs.sampling import Sample
 from jax_engine.programs.steps import ProgramSet
+from jax_engine.programs.swapping import swap_programs
 from jax_engine.sampling.sampler import Sampler
 from jax_engine.scheduler.prompt_lookup import PromptLookup
 from jax_engine.scheduler.scheduler import SchedulerConfig
@@ -142,6 +143,10 @@ def _resolve(
         context = replace(context, offloaded_layers=count)
         model = Decoder(spec, context)
     programs = _programs(spec, context, scheduler, options, platform)
+    if options.kv_offloading_size:
+        if not (options.enable_prefix_caching and spec.is_causal):
+            raise InvalidInputError("kv_offloading_size needs prefix caching, and a causal model")
+        programs.add(swap_programs(model.cache_layout))
     largest = _largest_cache(model, scheduler, page_size, length)
     memory, cache, problem = plan_memory(model, context, programs, largest, options, hardware)
     if context.attention.name == "tpu" and problem is None:

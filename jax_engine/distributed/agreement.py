@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import reprlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,17 +35,17 @@ _SAMPLED_ROWS = 4
 def agree_on_options(group: Group, options: EngineOptions) -> None:
     versions = {name: plugins.version_of(name) for name in _COMPILERS}
     versions["jax-engine"] = __version__
-    _agree(group, {f"the version of {name}": version for name, version in versions.items()})
+    agree(group, {f"the version of {name}": version for name, version in versions.items()})
     for variable in _COMPILER_FLAGS:
         flags = (each.partition("=") for each in os.getenv(variable, "").split())
         flags = (each for each in flags if "_dump" not in each[0])  # These change no program.
-        _agree(group, {f"{name} in {variable}": value or "set" for name, _, value in flags})
+        agree(group, {f"{name} in {variable}": value or "set" for name, _, value in flags})
     chosen = dataclasses.asdict(options)
-    _agree(group, {name: value for name, value in chosen.items() if name not in _PER_HOST_OPTIONS})
+    agree(group, {name: value for name, value in chosen.items() if name not in _PER_HOST_OPTIONS})
 
 
 def agree_on_config(group: Group, config: dict[str, Any]) -> None:
-    _agree(group, {f"the model's {key}": value for key, value in config.items()})
+    agree(group, {f"the model's {key}": value for key, value in config.items()})
 
 
 def tightest_hardware(group: Group, own: Hardware) -> Hardware:
@@ -56,27 +57,38 @@ def tightest_hardware(group: Group, own: Hardware) -> Hardware:
 
 
 def agree_on_model(group: Group, config: EngineConfig, contents: Contents) -> None:
-    """The weights are compared by a sample, because no rank reads them all."""
-    digest, context = hashlib.sha256(), config.context
-    for vector in filter(None, contents.vectors.values()):
-        digest.update(np.ascontiguousarray(vector[()]).tobytes())
+    facts = {
+        "the digest of the model's weights": _digest(config, contents, lambda x: (x[0], x[-1])),
+        "the attention kernel": config.context.attention.name,
+        "the matmul kernel": config.context.matmul.name,
+        "the list of compiled sizes": config.programs.keys,
+    }
+    agree(group, facts | dataclasses.asdict(config.scheduler) | dataclasses.asdict(config.cache))
+
+
+def agree_on_new_weights(group: Group, config: EngineConfig, contents: Contents) -> None:
+    agree(group, {"the digest of the new weights": _digest(config, contents, list)})
+
+
+def _digest(
+    config: EngineConfig, contents: Contents, choose: Callable[[Sequence[str]], Sequence[str]]
+) -> str:
+    """Of a sample, because no rank reads all the weights. `choose` picks from a stack's names."""
+    digest = hashlib.sha256(" ".join(sorted(contents.names)).encode())
+    for _, vector in sorted(contents.vectors.items()):
+        digest.update(b"" if vector is None else np.ascontiguousarray(vector[()]).tobytes())
     for param in jax.tree.leaves(config.model):
         for source in param.sources if isinstance(param, MatrixSpec) else ():
             outputs, inputs = source.shape
-            for name in (source.names[0], source.names[-1]):
+            for matrix in filter(None, map(contents.matrices.get, choose(source.names))):
                 rows = slice(0, min(outputs, _SAMPLED_ROWS))
-                for array in jax.tree.leaves(contents.matrices[name].read(rows, slice(0, inputs))):
+                for array in jax.tree.leaves(matrix.read(rows, slice(0, inputs))):
                     digest.update(array.tobytes())
-    facts = {
-        "the digest of the model's weights": digest.hexdigest()[:16],
-        "the attention kernel": context.attention.name,
-        "the matmul kernel": context.matmul.name,
-        "the list of compiled sizes": config.programs.keys,
-    }
-    _agree(group, facts | dataclasses.asdict(config.scheduler) | dataclasses.asdict(config.cache))
+    return digest.hexdigest()[:16]
 
 
-def _agree(group: Group, facts: dict[str, Any]) -> None:
+def agree(group: Group, facts: dict[str, Any]) -> None:
+    """A difference ends the group."""
     first, *others = group.all_gather(json.loads(json.dumps(facts, default=repr)))
     for rank, own in enumerate(others, start=1):
         for name in {**first, **own}:

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import itertools
 from array import array
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -17,7 +17,7 @@ from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.programs.base import ProgramKey
 from jax_engine.requests.call import Progress
 from jax_engine.requests.interface import Request
-from jax_engine.runner.runner import ModelRunner
+from jax_engine.runner.runner import SWAP, ModelRunner
 
 Steps = Generator[Progress, None, None]
 
@@ -28,12 +28,18 @@ class Member:
     open_member: ClassVar["Member | None"] = None
 
     def __init__(self, group: Group, runner: ModelRunner) -> None:
-        self.group, self._runner = group, runner
+        self.group, self.runner = group, runner
         self._call_numbers = itertools.count()
+        # For a follower that hears of a change which its own script has not asked for.
+        self.on_weight_change: Callable[[str, Any], None] = lambda method, argument: None
         Member.open_member = self
 
     def sync_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
         """A script runs on every host, and each of its calls gives the leader's results."""
+        raise NotImplementedError
+
+    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+        """Returns when this rank has run all the steps that come before it."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -78,11 +84,14 @@ class Leader(Member):
 
         return broadcast()
 
+    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+        self.group.send(("weights", method, argument))
+
     def warm_up(self) -> None:
         """Returns when every rank has compiled every program."""
         self.group.send(("warm up",))
         with self.guard():
-            self._runner.warm_up()
+            self.runner.warm_up()
         self.group.all_gather(None)
 
     def close(self) -> None:
@@ -100,6 +109,7 @@ class Follower(Member):
         self._digests: dict[int, str] = {}
         self._unread: dict[int, collections.deque[Progress]] = {}  # For each open call.
         self._unchecked: Any = None
+        self._awaits_weight_change = False
 
     def sync_call(self, requests: Sequence[Request[Any]], steps: Steps) -> Steps:
         number = next(self._call_numbers)
@@ -124,6 +134,11 @@ class Follower(Member):
 
         return received()
 
+    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+        self._awaits_weight_change = True
+        while self._awaits_weight_change:
+            self._follow_during_call()
+
     def close(self) -> None:
         """Follows the leader until it closes."""
         try:
@@ -142,21 +157,27 @@ class Follower(Member):
     def _follow(self) -> None:
         with self.guard():
             match self.group.receive():
+                case ("run", key, (swaps,), None) if key == SWAP:
+                    self.runner.swap(swaps)
                 case ("run", key, inputs, sparse):
                     self._run(key, inputs, sparse)
                 case ("call", number, digest):
                     self._digests[number] = digest
                 case ("outputs", number, progress) if number in self._unread:
                     self._unread[number].append(Progress(*progress))
+                case ("weights", _, _) if self._awaits_weight_change:
+                    self._awaits_weight_change = False
+                case ("weights", method, argument):
+                    self.on_weight_change(method, argument)
                 case ("warm up",):
-                    self._runner.warm_up()
+                    self.runner.warm_up()
                     self.group.all_gather(None)
                 case ("close",):
                     Member.open_member = None
-                    jax.block_until_ready(self._runner.state)
+                    jax.block_until_ready(self.runner.state)
 
     def _run(self, key: ProgramKey, inputs: tuple[Any, ...], sparse: Any) -> None:
-        runner = self._runner
+        runner = self.runner
         with runner.guard():
             if sparse is None:
                 runner.run(key, *inputs)

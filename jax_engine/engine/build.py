@@ -24,6 +24,7 @@ from jax_engine.distributed.group import Group
 from jax_engine.distributed.replay import Follower, Leader, Member, relay_to_followers
 from jax_engine.distributed.startup import joined
 from jax_engine.engine.core import EngineCore
+from jax_engine.engine.group_weights import GroupWeightManager
 from jax_engine.engine.weight_manager import WeightManager
 from jax_engine.errors import InvalidInputError
 from jax_engine.inputs.prompts import PromptEncoder
@@ -53,7 +54,7 @@ class Components:
     prompts: PromptEncoder
     factory: GenerationFactory | PoolingFactory
     runner: ModelRunner
-    weights: WeightManager
+    weights: WeightManager | GroupWeightManager
     engine: EngineCore
     member: Member | None  # On several hosts.
 
@@ -124,6 +125,8 @@ def _build(
     with ThreadPoolExecutor(1, "jax-engine-tokenizer") as helper:
         text_side = helper.submit(_text_side, source, options, config)
         runner = _load(config, mesh, contents, text_side, relay, show=source.shows_progress)
+    if source.files.bucket is not None:
+        source.files.bucket.remove_partial_files()
     weights, member = WeightManager(source, options, runner), None
     if group is not None:
         group.all_gather(None)  # Every rank has loaded.
@@ -137,7 +140,8 @@ def _build(
         guard=own_settings if member is None else member.guard,
         check_ready=weights.check_ready,
     )
-    return Components(*text_side.result(), runner, weights, engine, member)
+    shared = weights if member is None else GroupWeightManager(weights, member, engine)
+    return Components(*text_side.result(), runner, shared, engine, member)
 
 
 def _new_scheduler(config: EngineConfig, *, prefix_caching: bool) -> Scheduler | ReplicaSchedulers:

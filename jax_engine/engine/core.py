@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax_engine.console import logger
 from jax_engine.errors import first_line
 from jax_engine.requests.interface import MASK_SECONDS, Request, SequenceOutput
@@ -81,6 +83,8 @@ class EngineCore:
                 if self._paused:
                     self._resume()
                 output = self.scheduler.schedule()
+                if swaps := [(n, *x) for n, own in enumerate(output.by_replica) for x in own.swaps]:
+                    self.runner.swap(np.array(swaps, np.int32))
                 step = self.runner.start(output) if output.chunks else None
                 if self._unread is not None:
                     self._deliver(self._unread)

@@ -37,8 +37,8 @@ class WeightManager:
             raise JaxEngineError("this engine is asleep: call wake_up()")
         self._check_complete()
 
-    def update(self, source: Any) -> IdleTask:
-        self._check_one_host("update_weights")
+    def update(self, source: Any, check: Callable[[Contents], None] | None = None) -> IdleTask:
+        """`check` sees each piece before it is written."""
         with own_settings():
             pieces = self._open(source)
 
@@ -47,6 +47,8 @@ class WeightManager:
             try:
                 for contents in pieces:  # The caller's generator runs under the caller's settings.
                     with self._changing(engine):
+                        if check is not None:
+                            check(contents)
                         written |= contents.names
                         self._missing |= contents.names
                         self._runner.store.write(contents)
@@ -62,7 +64,6 @@ class WeightManager:
         return update
 
     def sleep(self, level: int) -> IdleTask:
-        self._check_one_host("sleep")
         if checks.integer()("level", level) not in (1, 2):
             checks.refuse("level", "1, which keeps the weights on the host, or 2", level)
 
@@ -97,10 +98,6 @@ class WeightManager:
                 f"{len(self._missing)} tensors, such as {min(self._missing)}, were dropped by "
                 "sleep(level=2) or left by an update that failed: give them to update_weights()"
             )
-
-    def _check_one_host(self, method: str) -> None:
-        if self._runner.mesh.is_multi_process:
-            raise InvalidInputError(f"{method} is not supported on several hosts")
 
     def _open(self, source: Any) -> Iterable[Contents]:
         """All that can be checked without consuming an iterator is checked now."""

@@ -1,6 +1,7 @@
 """The groups and pools of a KV cache, and their sizes."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Self
 _TYPICAL_WINDOWS = 4
 # The most recurrent states that a sequence needs to start: one to resume, two to save, and its own.
 _STATES_AT_START = 5
+_SWAPPED_STATES = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class KVCacheConfig:
     # A sequence that grows past one of these has other keys, and is computed again (LongRoPE).
     recompute_lengths: tuple[int, ...] = ()
     has_states: bool = False  # Whether the last pool is of recurrent states.
+    host_pages: tuple[int, ...] = ()  # Of each pool, if the prefix cache has a host tier.
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -56,12 +59,25 @@ class KVCacheConfig:
             pages[-1] = 1 if step_tokens else _STATES_AT_START
         return pages
 
+    @functools.cached_property
+    def swap_pages(self) -> list[int]:
+        """The most of each pool that a step copies to the host, and likewise back."""
+        pages, blocks = [0] * len(self.page_bytes), self.blocks_for(self.max_num_batched_tokens)
+        for group in self.groups:
+            pages[group.pool] += blocks * group.pages_per_block
+        return [count or _SWAPPED_STATES for count in pages]
+
+    def with_host_tier(self, budget: int) -> Self:
+        """Its pools have the device's proportions."""
+        pages = (count * budget // max(self.num_bytes, 1) for count in self.num_pages)
+        return replace(self, host_pages=tuple(pages))
+
     def bytes_for(self, length: int) -> int:
-        return self._bytes_of(self.pages_for(length))
+        return self.bytes_of(self.pages_for(length))
 
     @property
     def num_bytes(self) -> int:
-        return self._bytes_of(self.num_pages)
+        return self.bytes_of(self.num_pages)
 
     @property
     def full_length_requests(self) -> Fraction:
@@ -90,7 +106,7 @@ class KVCacheConfig:
         # A pool takes no more than it has now, unless it is the last, which takes what is left.
         order = sorted(range(len(pages)), key=lambda pool: self.num_pages[pool] / typical[pool])
         for pool in order:
-            extra = (budget - self._bytes_of(pages)) * typical[pool] // self._bytes_of(typical)
+            extra = (budget - self.bytes_of(pages)) * typical[pool] // self.bytes_of(typical)
             is_last = pool == order[-1]
             pages[pool] += extra if is_last else min(extra, self.num_pages[pool] - pages[pool])
             typical[pool] = 0
@@ -107,5 +123,5 @@ class KVCacheConfig:
         length = attention.max_model_len if states >= _STATES_AT_START else 0
         return replace(self, max_model_len=length, num_pages=(*attention.num_pages, states))
 
-    def _bytes_of(self, pages: Iterable[int]) -> int:
+    def bytes_of(self, pages: Iterable[int]) -> int:
         return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))

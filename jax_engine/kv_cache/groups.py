@@ -23,7 +23,7 @@ class FullAttentionGroup:
 
     def __init__(self, config: KVCacheConfig, index: int, pools: list[PagePool]) -> None:
         self.spec = spec = config.groups[index]
-        self.pool, self.page_size = pools[spec.pool], config.page_size
+        self.pool, self.pool_number, self.page_size = pools[spec.pool], spec.pool, config.page_size
         self.max_blocks = config.max_blocks(spec)
         self.tag = bytes(index)  # Groups may share a pool, so a key is a hash and this.
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.kv_cache.groups import BlockTable, FullAttentionGroup, SlidingWindowGroup
+from jax_engine.kv_cache.offloading import HostTier
 from jax_engine.kv_cache.page_pool import PagePool
 from jax_engine.kv_cache.states import RecurrentGroup, StateTable
 
@@ -45,11 +46,15 @@ class KVCacheManager:
     def __init__(self, config: KVCacheConfig, *, prefix_caching: bool) -> None:
         self.config, self.prefix_caching = config, prefix_caching
         self._pools = [PagePool(count) for count in config.num_pages]
-        self._groups = [
-            (SlidingWindowGroup if each.window else FullAttentionGroup)(config, index, self._pools)
-            for index, each in enumerate(config.groups)
-        ]
-        self.recurrent = RecurrentGroup(config, self._pools[-1]) if config.has_states else None
+        self._groups = _attention_groups(config, self._pools)
+        self.host = host = HostTier(config, self._pools) if config.host_pages else None
+        self.recurrent = None
+        if config.has_states:
+            self.recurrent = RecurrentGroup(config, self._pools[-1], host)
+        self._host_groups: list[FullAttentionGroup | RecurrentGroup] = []
+        if host is not None:
+            self._host_groups += _attention_groups(config, host.pools)
+            self._host_groups += [RecurrentGroup(config, host.pools[-1])] * config.has_states
         self._in_progress: dict[bytes, PagedSequence] = {}  # Blocks that are being computed.
 
     @property
@@ -59,12 +64,14 @@ class KVCacheManager:
     def match(self, seq: PagedSequence, limit: int) -> int | None:
         """How many tokens, up to `limit`, every group has in the prefix cache.
 
-        None if another sequence is computing the next ones, so that this one should wait.
+        None if it should wait, for the host's blocks or for those that another is computing.
         """
         self._set_valid_length(seq)
         if not (limit and self._shares(seq)):
             return 0
         hashes, most = self._hashes(seq), limit // self.config.page_size
+        if self.host is not None and self._load(self.host, seq, most) is False:
+            return None
         hit = shared = _common_hit(self._groups, hashes, most)
         if hit < most and hashes[hit] in self._in_progress:
             return None
@@ -82,6 +89,8 @@ class KVCacheManager:
         if hashes and hashes[-1] in queued:
             return len(hashes)
         hit = _common_hit(self._groups, hashes, len(hashes))
+        if self.host is not None:
+            hit = max(hit, _common_hit(self._host_groups, hashes, len(hashes)))
         return next(
             (n for n in range(hit, len(hashes)) if hashes[n] not in self._in_progress), len(hashes)
         )
@@ -97,7 +106,8 @@ class KVCacheManager:
             return self._extend(seq, length)
         seq.num_committed = hit = start // self.config.page_size
         seq.block_tables = tuple(group.resume(seq.block_hashes, hit) for group in self._groups)
-        if not (self._extend(seq, length) and self._resume_states(seq, start)):
+        has_pages = self._extend(seq, length) and self._resume_states(seq, start)
+        if not (has_pages and (self.host is None or self.host.leaves_room())):
             self._release(seq)
             return False
         for digest in seq.block_hashes[hit:]:
@@ -112,7 +122,9 @@ class KVCacheManager:
             for index in range(seq.num_committed, full):
                 self._in_progress.pop(hashes[index], None)
                 for group, table in zip(self._groups, seq.block_tables, strict=True):
-                    group.pool.cache(table.blocks[index], hashes[index] + group.tag)
+                    group.pool.cache(table.blocks[index], key := hashes[index] + group.tag)
+                    if self.host is not None:
+                        self.host.keep(group.pool_number, key)
             seq.num_committed = full
             if self.recurrent and seq.states:
                 self.recurrent.commit(seq.states, hashes, end)
@@ -123,6 +135,12 @@ class KVCacheManager:
             for digest in seq.block_hashes:
                 if block := group.pool.cached.get(digest + group.tag):
                     group.pool.evict(block)
+                if self.host is not None:
+                    self.host.drop(group.pool_number, digest + group.tag)
+        if self.host is not None and not tainted:
+            for group, table in zip(self._groups, seq.block_tables, strict=False):
+                for digest in reversed(seq.block_hashes[table.first : seq.num_committed]):
+                    self.host.keep(group.pool_number, digest + group.tag)
         for digest in seq.block_hashes[seq.num_committed :]:
             if self._in_progress.get(digest) is seq:
                 del self._in_progress[digest]
@@ -131,6 +149,23 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self._pools:
             pool.evict_all()
+        if self.host is not None:
+            self.host.reset()
+
+    def _load(self, host: HostTier, seq: PagedSequence, most: int) -> bool | None:
+        """Brings back the host's hit, if it is the longer one. Returns as `HostTier.load` does."""
+        hashes, groups = seq.block_hashes, [*filter(None, [*self._groups, self.recurrent])]
+        if (hit := _common_hit(self._host_groups, hashes, most)) <= _common_hit(
+            groups, hashes, most
+        ):
+            return True
+        wanted = [
+            (group.pool_number, digest + group.tag)
+            for group in self._groups
+            for digest in hashes[group.first_block(hit * self.config.page_size) : hit]
+        ]
+        wanted += [(self.recurrent.pool_number, hashes[hit - 1])] if self.recurrent else []
+        return host.load(wanted, self.config.pages_for(len(seq.tokens)))
 
     def _set_valid_length(self, seq: PagedSequence) -> None:
         lengths = (each for each in self.config.recompute_lengths if each >= len(seq.tokens))
@@ -188,6 +223,13 @@ class KVCacheManager:
         """All that decides who may share a block, beside its tokens. No hash has its length."""
         facts = seq.cache_salt, seq.valid_length, None if self.prefix_caching else seq.parent_id
         return b"salt:" + hashlib.sha256(repr(facts).encode()).digest()
+
+
+def _attention_groups(config: KVCacheConfig, pools: list[PagePool]) -> list[FullAttentionGroup]:
+    return [
+        (SlidingWindowGroup if each.window else FullAttentionGroup)(config, index, pools)
+        for index, each in enumerate(config.groups)
+    ]
 
 
 def _common_hit(

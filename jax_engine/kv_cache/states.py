@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_engine.kv_cache.config import KVCacheConfig
+from jax_engine.kv_cache.offloading import HostTier
 from jax_engine.kv_cache.page_pool import Block, PagePool
 
 NO_PAGE = -1
@@ -57,8 +58,9 @@ class RecurrentGroup:
 
     tag = b""  # It has a pool to itself.
 
-    def __init__(self, config: KVCacheConfig, pool: PagePool) -> None:
+    def __init__(self, config: KVCacheConfig, pool: PagePool, host: HostTier | None = None) -> None:
         self.pool, self._page_size, self._num_pages = pool, config.page_size, config.num_pages[-1]
+        self._host, self.pool_number = host, len(config.num_pages) - 1
         self._in_progress: dict[bytes, StateTable] = {}
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
@@ -86,6 +88,8 @@ class RecurrentGroup:
             return None
         if hit is not None:
             pool.hold(hit)
+            if self._host is not None and hit.key is not None:
+                self._host.keep(self.pool_number, hit.key)
         table = StateTable(
             own=[pool.allocate(1) for _ in range(1 + may_pause)],
             saved=({start: hit} if hit else {}) | {each: pool.allocate(1) for each in certain},
@@ -121,11 +125,13 @@ class RecurrentGroup:
     def commit(self, table: StateTable, hashes: list[bytes], end: int) -> None:
         for position, block in sorted(table.saved.items()):
             if table.num_committed < position <= end:
-                self.pool.cache(block, hashes[position // self._page_size - 1])
+                self.pool.cache(block, key := hashes[position // self._page_size - 1])
+                if self._host is not None:
+                    self._host.keep(self.pool_number, key)
                 self._stop_awaiting(table, position)
                 if table.output_start is not None and position >= table.output_start:
                     if table.last_output_save is not None:
-                        self.pool.evict(table.last_output_save)
+                        self._forget(table.last_output_save)
                     table.last_output_save = block
         table.num_committed = end
         self._release_saved(table)
@@ -135,6 +141,11 @@ class RecurrentGroup:
             self._stop_awaiting(table, position)
             self._release(table, position)
         self.pool.release(table.own)
+
+    def _forget(self, block: Block) -> None:
+        if self._host is not None and block.key is not None:
+            self._host.drop(self.pool_number, block.key)
+        self.pool.evict(block)
 
     def _release_saved(self, table: StateTable) -> None:
         for position in list(table.saved):

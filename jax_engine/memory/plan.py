@@ -34,6 +34,7 @@ class MemoryPlan(Shown):
     full_length_requests: int
     recurrent_states: int = 0  # One for each running sequence. The prefix cache keeps the others.
     recurrent_state_bytes: int = 0  # Of all those. They are a part of the KV pool.
+    kv_offloaded_bytes: int = 0  # The device's share of the prefix cache's host tier.
     device_bytes: int = field(compare=False)
     held_bytes: int = field(compare=False)  # Before the engine started.
     headroom_bytes: int = field(compare=False)  # What nothing takes.
@@ -65,6 +66,8 @@ class MemoryPlan(Shown):
             ("device", self.device_bytes, ""),
             ("offloaded weights", self.offloaded_bytes, "on the host"),
         ]
+        if self.kv_offloaded_bytes:
+            rows.append(("offloaded KV", self.kv_offloaded_bytes, "on the host"))
         if self.recurrent_states:
             states = f"in the KV pool: {self.recurrent_states:,}, running and saved"
             rows.insert(2, ("recurrent states", self.recurrent_state_bytes, states))
@@ -84,11 +87,14 @@ def plan_memory(
     weights = sum(param.device_bytes for param in params if not param.on_host)
     offloaded = sum(param.device_bytes for param in params if param.on_host)
     temporaries = _temporary_bytes(model, context, programs, platform)
+    host_tier = int((options.kv_offloading_size or 0) * GIB) // context.tp_size
+    if options.kv_offloading_size:  # Pages on their way out, and on their way in.
+        temporaries += 2 * largest.bytes_of(largest.swap_pages)
     step, is_cpu = _table_bytes(programs) + temporaries, platform.is_cpu
 
     sharers = context.dp_size * context.tp_size // hardware.hosts if is_cpu else 1
     total, held = hardware.memory_bytes // sharers, hardware.held_bytes // sharers
-    fixed = weights + step + (offloaded if is_cpu else 0)
+    fixed = weights + step + (offloaded + host_tier if is_cpu else 0)
     # An unset max_model_len can be lowered to what fits; one that is set must fit.
     least = largest.bytes_for(options.max_model_len or 2)
     if options.kv_cache_memory_bytes is None:
@@ -100,6 +106,8 @@ def plan_memory(
     else:
         budget, limit, pool = total - held, "that are free", options.kv_cache_memory_bytes
     cache = largest.resized(pool, options.max_model_len or 2)
+    if options.kv_offloading_size:
+        cache = cache.with_host_tier(host_tier)
     states = cache.num_pages[-1] * cache.has_states
     plan = MemoryPlan(
         weight_bytes=weights,
@@ -111,6 +119,7 @@ def plan_memory(
         full_length_requests=int(cache.full_length_requests),
         recurrent_states=states,
         recurrent_state_bytes=states * cache.page_bytes[-1],
+        kv_offloaded_bytes=cache.bytes_of(cache.host_pages) if cache.host_pages else 0,
         device_bytes=total,
         held_bytes=held,
         headroom_bytes=total - held - fixed - cache.num_bytes,
@@ -118,15 +127,22 @@ def plan_memory(
 
     problem = None
     if fixed + plan.kv_pool_bytes > budget:
-        asked = f"the weights ({size(fixed - step)})"
+        asked = f"the weights{' and kv_offloading_size' * (is_cpu and host_tier > 0)}"
+        asked += f" ({size(fixed - step)})"
         asked += f", the KV pool ({size(plan.kv_pool_bytes)})" if plan.kv_pool_bytes else ""
         problem = f"{asked} and a step ({size(step)}) do not fit in the {size(budget)} {limit}"
     elif pool < least:
         problem = f"one sequence needs a KV pool of {size(least)}, and there is {size(pool)}"
-    elif hardware.host_bytes is not None and offloaded > hardware.host_bytes:
+    elif hardware.host_bytes is not None and offloaded + host_tier > hardware.host_bytes:
         problem = (
-            f"the offloaded weights ({size(offloaded)}) do not fit in the "
-            f"{size(hardware.host_bytes)} that the host has for each device"
+            f"the offloaded weights{' and kv_offloading_size' * (host_tier > 0)} "
+            f"({size(offloaded + host_tier)}) do not fit in the {size(hardware.host_bytes)} that "
+            "the host has for each device"
+        )
+    elif options.kv_offloading_size and host_tier < cache.num_bytes:
+        problem = (
+            f"kv_offloading_size must be more than a replica's KV pool "
+            f"({size(cache.num_bytes * context.tp_size)}), of which the host tier has a copy"
         )
     return plan, cache, problem
 
@@ -144,7 +160,8 @@ def _temporary_bytes(
 
 def _table_bytes(programs: ProgramSet) -> int:
     """Of the state beside the KV cache, and of the inputs. A TPU pads each to tiles of 8 by 128."""
-    inputs = [program.inputs(program.buckets[-1]) for program in programs.by_name.values()]
+    own = (each for each in programs.by_name.values() if not each.result_axes)  # Not the swaps.
+    inputs = [program.inputs(program.buckets[-1]) for program in own]
     tables = (each for each in jax.tree.leaves((programs.state(), inputs)) if each.ndim > 1)
     return sum(
         each.dtype.itemsize

@@ -36,8 +36,9 @@ class Program(ABC):
     returns_batch: ClassVar[bool] = False
     # The others are compiled for no size of KV cache, so a new size leaves them in the cache.
     uses_kv_cache: ClassVar[bool] = False
-    # Then `pack` gives each replica's inputs in turn, on axis 0. Otherwise all get the same.
-    splits_inputs: ClassVar[bool] = False
+    # The mesh's axes over which axis 0 of the inputs is split. With none, all get the same.
+    input_axes: ClassVar[tuple[str, ...]] = ()
+    result_axes: ClassVar[tuple[str, ...]] = ()  # Likewise. With none, every device has all of it.
     buckets: tuple[int, ...]
 
     def key(self, count: int = 1) -> ProgramKey:

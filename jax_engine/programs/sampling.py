@@ -34,7 +34,7 @@ class _AfterForward(Program):
 class Sample(_AfterForward):
     """Logits, processors and the draw, for a bucket of rows."""
 
-    name, splits_inputs = "sample", True
+    name, input_axes = "sample", (DATA_AXIS,)
     sampler: Sampler
     vocab_size: int
     replicas: int = 1

@@ -34,6 +34,9 @@ class ProgramSet(ABC):
         self.token_head = token_head  # For single tokens of prompts.
         self.by_name = {program.name: program for program in (forward, token_head, *others)}
 
+    def add(self, programs: list[Program]) -> None:
+        self.by_name |= {program.name: program for program in programs}
+
     @property
     def keys(self) -> list[ProgramKey]:
         return [each.key(size) for each in self.by_name.values() for size in each.buckets]

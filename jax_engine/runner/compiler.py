@@ -22,7 +22,7 @@ from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.pallas_kernels.settings import lowering_for, own_settings
 from jax_engine.programs.base import ProgramKey, State
 from jax_engine.runner.program_cache import compile_or_load
-from jax_engine.runner.state import abstract_state, for_each_replica, replicated
+from jax_engine.runner.state import abstract_state, for_each_replica, split_over
 
 
 @dataclass(frozen=True)
@@ -77,24 +77,20 @@ class Compiler:
             [param.abstract(mesh) for param in params],
             program.own_state(abstract_state(config, mesh)),
             for_each_replica(words, mesh),
-            *(for_each_replica if program.splits_inputs else replicated)(
-                program.inputs(key.size), mesh
-            ),
+            *split_over(program.input_axes, program.inputs(key.size), mesh),
         )
 
         def run(weights: list[jax.Array], state: State, words: jax.Array, *inputs: Any) -> Any:
             model, batch = jax.tree.unflatten(structure, weights), config.batch_format.unpack(words)
             changes, result = program(key.size, model, state, batch, *inputs)
-            if config.topology.data > 1:  # So that rank 0 can read them all.
+            if config.topology.data > 1 and not program.result_axes:  # Rank 0 reads them all.
                 result = jax.lax.all_gather(result, DATA_AXIS, tiled=True)
             return state | changes, (result, words) if program.returns_batch else result
 
         run.__name__ = f"{key.name}_{key.size}"
         specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
-        outputs = (
-            specs[1],
-            (PartitionSpec(), specs[2]) if program.returns_batch else PartitionSpec(),
-        )
+        result = PartitionSpec(program.result_axes) if program.result_axes else PartitionSpec()
+        outputs = specs[1], (result, specs[2]) if program.returns_batch else result
         sharded = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=outputs, check_vma=False)
         options = config.platform.compiler_options
         jitted = jax.jit(sharded, donate_argnums=1, keep_unused=True, compiler_options=options)

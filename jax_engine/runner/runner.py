@@ -11,6 +11,7 @@ from jax_engine.loaders.placement.store import WeightStore
 from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.programs.base import ProgramKey, State
 from jax_engine.runner.compiler import Compiler, ProgramTable
+from jax_engine.runner.host_pages import HostPages
 from jax_engine.runner.oom import OomGuard
 from jax_engine.runner.residency import host_ranges, make_resident
 from jax_engine.runner.state import compile_new_state, for_each_replica
@@ -19,6 +20,7 @@ from jax_engine.scheduler.sequence import SchedulerOutput
 
 # Hears of each call of `run`: its key, its inputs and its batch.
 Relay = Callable[[ProgramKey, tuple[Any, ...], np.ndarray | None], None]
+SWAP = ProgramKey("swap", 0)  # Stands for a call of `swap` there.
 
 
 class ModelRunner:
@@ -43,6 +45,7 @@ class ModelRunner:
         self._make_state: Callable[[], State] | None = None
         self._batch: jax.Array | None = None
         self._zeros: dict[tuple[ProgramKey, int], jax.Array] = {}
+        self._host_pages = HostPages(config, mesh)
         self._cache_addresses: list[range] = []  # Steps change the KV cache in place.
         self.attach()
 
@@ -76,6 +79,15 @@ class ModelRunner:
         """The inputs are on the host. A batch stays on the device, for the programs that follow."""
         if self._relay is not None:
             self._relay(key, inputs, batch)
+        return self._run(key, *inputs, batch=batch)
+
+    def swap(self, swaps: np.ndarray) -> None:
+        if self._relay is not None:
+            self._relay(SWAP, (swaps,), None)
+        with self.guard():
+            self._host_pages.swap(swaps, self._run)
+
+    def _run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any:
         compiled, program = self.table[key], self.config.programs.by_name[key.name]
         words: Any = batch
         if batch is None:
@@ -84,7 +96,7 @@ class ModelRunner:
             words = self._batch = self._send(batch)
         packed = enumerate(program.pack(key.size, *inputs))
         arrays = [self._zeros_for(key, place) if each is None else each for place, each in packed]
-        if program.splits_inputs and self.mesh.is_multi_process:
+        if program.input_axes and self.mesh.is_multi_process:
             arrays = [self._send(each) if isinstance(each, np.ndarray) else each for each in arrays]
         state = self.state or self._new_state()
         changed, result = compiled(self.weights[key.name], program.own_state(state), words, *arrays)
@@ -101,7 +113,7 @@ class ModelRunner:
 
     def reset(self) -> None:
         """Frees the state. The next step makes a new one."""
-        self._cache_addresses = []
+        self._cache_addresses, self._host_pages = [], HostPages(self.config, self.mesh)
         self.config.programs.reset()
         free((self.state, self._batch, [*self._zeros.values()]))
         self.state, self._batch, self._zeros = None, None, {}

@@ -1,5 +1,6 @@
 """Makes the device's state: the KV cache, and the arrays that the programs declare."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +16,20 @@ from jax_engine.programs.base import State
 from jax_engine.runner.program_cache import compile_or_load
 
 
-def replicated(shapes: Any, mesh: Mesh) -> Any:
-    return jax.tree.map(lambda a: a.update(sharding=NamedSharding(mesh, PartitionSpec())), shapes)
+def split_over(axes: tuple[str, ...], shapes: Any, mesh: Mesh) -> Any:
+    """From the shapes on one device. Those along `axes` lie one after another, on axis 0."""
+    sharding = NamedSharding(mesh, PartitionSpec(axes) if axes else PartitionSpec())
+    count = math.prod(mesh.shape[axis] for axis in axes)
+
+    def whole(own: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = (count * own.shape[0], *own.shape[1:]) if axes else own.shape
+        return own.update(shape=shape, sharding=sharding)
+
+    return jax.tree.map(whole, shapes)
 
 
 def for_each_replica(shapes: Any, mesh: Mesh) -> Any:
-    """The replicas' arrays lie one after another, on axis 0."""
-    sharding, count = NamedSharding(mesh, PartitionSpec(DATA_AXIS)), mesh.shape[DATA_AXIS]
-    return jax.tree.map(
-        lambda a: a.update(shape=(count * a.shape[0], *a.shape[1:]), sharding=sharding), shapes
-    )
+    return split_over((DATA_AXIS,), shapes, mesh)
 
 
 def abstract_state(config: EngineConfig, mesh: Mesh) -> State:

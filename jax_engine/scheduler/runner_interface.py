@@ -69,5 +69,8 @@ class Runner(Protocol):
     def start(self, output: SchedulerOutput) -> Step:
         """Dispatches the model's forward pass, without waiting for it."""
 
+    def swap(self, swaps: np.ndarray) -> None:  # [swaps, 5]: a replica, and the fields of `Swap`
+        """Starts to copy pages to and from the host. Later steps see the result."""
+
     def reset(self) -> None:
         """Drops the device's state, which a failed step may have left in any condition."""

@@ -49,6 +49,8 @@ class Scheduler:
         self.waiting.add(seq)
 
     def schedule(self) -> SchedulerOutput:
+        if (host := self.cache.host) is not None:
+            host.store()
         chunks: list[Chunk] = []
         budget, preemptions = self.config.max_num_batched_tokens, self.num_preemptions
         for seq in list(self._running):
@@ -61,6 +63,7 @@ class Scheduler:
                 chunks.append(chunk := self._cut_chunk(seq, budget))
                 budget -= chunk.end - chunk.start
         admitted = self._admit(budget) if preemptions == self.num_preemptions else []
+        swaps = () if host is None else host.take_swaps()
         if (lookup := self.config.lookup) is not None:  # Drafts take only what no real token wants.
             budget -= sum(chunk.end - chunk.start for chunk in admitted)
             for index, chunk in enumerate(chunks):
@@ -75,7 +78,7 @@ class Scheduler:
             for chunk in chunks:
                 assert chunk.seq.states is not None
                 recurrent.advance(chunk.seq.states, chunk.end)
-        return SchedulerOutput(tuple(chunks), tuple(loaded))
+        return SchedulerOutput(tuple(chunks), tuple(loaded), swaps=swaps)
 
     def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
         """The next position of each chunk of a complete step whose first draft was drawn."""

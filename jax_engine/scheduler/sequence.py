@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_engine.kv_cache.manager import PagedSequence
+from jax_engine.kv_cache.offloading import Swap
 from jax_engine.sampling_params import SamplingParams
 
 
@@ -82,6 +83,7 @@ class SchedulerOutput:
     chunks: tuple[Chunk, ...]
     admitted: tuple[Sequence, ...]  # Those whose slot's tables are loaded in this step.
     parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, the same for each in turn.
+    swaps: tuple[Swap, ...] = ()  # Of one replica.
 
     @classmethod
     def joined(cls, parts: list["SchedulerOutput"]) -> "SchedulerOutput":

@@ -23,16 +23,20 @@ _DTYPES = {
 
 
 def open_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    yield from ((name, tensor) for name, (tensor, _) in read_header(path).items())
+
+
+def read_header(path: Path) -> dict[str, tuple[Tensor, int]]:
+    """Each tensor, and where it starts in the file."""
     # The library checks the header. We do the reading, because it cannot give NumPy an FP8 array.
     with reading(path), safe_open(path, framework="numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
         # Its check also passes entries in forms that the format does not have.
-        tensors = {name: _tensor(path, file.tell(), entry) for name, entry in header.items()}
-    yield from tensors.items()
+        return {name: _tensor(path, file.tell(), entry) for name, entry in header.items()}
 
 
-def _tensor(path: Path, start: int, entry: dict[str, Any]) -> Tensor:
+def _tensor(path: Path, start: int, entry: dict[str, Any]) -> tuple[Tensor, int]:
     shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
     offset = start + entry["data_offsets"][0]
 
@@ -42,4 +46,4 @@ def _tensor(path: Path, start: int, entry: dict[str, Any]) -> Tensor:
             whole = np.asarray(np.memmap(path, dtype, "r", offset, math.prod(shape))).reshape(shape)
         return np.asarray(whole[index])
 
-    return Tensor(shape, dtype, path, read)
+    return Tensor(shape, dtype, path, read), offset

@@ -9,6 +9,7 @@ from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.orbax import METADATA, open_orbax
 from jax_engine.loaders.containers.pytorch import MapLocation, open_pytorch
 from jax_engine.loaders.containers.safetensors import open_safetensors
+from jax_engine.loaders.containers.streamed import StreamedFile
 from jax_engine.loaders.containers.tensors import Tensors
 from jax_engine.loaders.hub.json_files import check_inside, read_json
 from jax_engine.loaders.hub.model_files import ModelFiles
@@ -24,33 +25,35 @@ _NOT_WEIGHTS = re.compile(r"adapter_model|optimizer|rng_state|scaler|scheduler|t
 
 
 def open_tensors(files: ModelFiles, load_format: str, location: MapLocation) -> Tensors:
-    kind, paths = _fetch(files, [*_KINDS, "orbax"] if load_format == "auto" else [load_format])
+    kind, names = _choose(files, [*_KINDS, "orbax"] if load_format == "auto" else [load_format])
     if kind == "pt":
-        named = open_pytorch(paths, location)
+        named = open_pytorch(files.fetch(names), location)
     elif kind == "orbax":
-        named = open_orbax(paths[0])
+        named = open_orbax(files.fetch(names)[0])
+    elif (bucket := files.bucket) is not None:
+        named = itertools.chain.from_iterable(StreamedFile(bucket, n).tensors() for n in names)
     else:
-        named = itertools.chain.from_iterable(map(open_safetensors, paths))
+        named = itertools.chain.from_iterable(map(open_safetensors, files.fetch(names)))
     tensors = Tensors()
     for name, tensor in named:
         tensors.add(name, tensor)
     return tensors
 
 
-def _fetch(files: ModelFiles, kinds: list[str]) -> tuple[str, list[Path]]:
+def _choose(files: ModelFiles, kinds: list[str]) -> tuple[str, list[str]]:
     if "safetensors" in kinds and (names := _names_in_config(files)):
-        return "safetensors", files.fetch(names)
+        return "safetensors", names
 
     # Weights of the first kind that are all here need no question to the hub.
     here = files.names_here()
     names = _usual_names(kinds[0], files.folder, here)
     if names and set(names) <= set(here):
-        return kinds[0], [files.folder / name for name in names]
+        return kinds[0], names
 
     present = files.names()
     for kind in kinds:
         if names := _usual_names(kind, files.folder, present) or _other_names(kind, present):
-            return kind, files.fetch(names)
+            return kind, names
     files.refuse_other_kinds(present)
     wanted = "safetensors, PyTorch or Orbax" if len(kinds) > 1 else kinds[0]
     raise ModelError(f"{files.name} has no weights in {wanted} format: check that it is complete")

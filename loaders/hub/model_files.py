@@ -1,6 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import errno
+import fnmatch
 import functools
 import glob
 import os
@@ -18,6 +19,7 @@ from tqdm.auto import tqdm
 from jax_engine.console import logger
 from jax_engine.errors import ModelError, first_line
 from jax_engine.loaders.hub import sentence_transformers
+from jax_engine.loaders.hub.bucket import SCHEME, Bucket
 from jax_engine.loaders.hub.json_files import read_json
 from jax_engine.models_flax.config import Config
 
@@ -61,7 +63,7 @@ _SMALL_FILES = [
 
 @dataclass
 class ModelFiles:
-    """A model's folder or hub repository. Small files come first, so a bad model fails early."""
+    """A model's folder, bucket or repository. Small files come first, so a bad one fails early."""
 
     name: str
     revision: str | None = None
@@ -70,7 +72,17 @@ class ModelFiles:
     show_progress: bool = False
 
     @functools.cached_property
+    def bucket(self) -> Bucket | None:
+        return Bucket(self.name, self.cache_dir) if self.name.startswith(SCHEME) else None
+
+    @functools.cached_property
     def folder(self) -> Path:
+        if (bucket := self.bucket) is not None:
+            if self.revision is not None:
+                raise ModelError(f"revision is for the Hugging Face hub, and not for {self.name}")
+            for name in {x for each in _SMALL_FILES for x in fnmatch.filter(bucket.objects, each)}:
+                bucket.download(name)
+            return bucket.folder
         path = Path(self.name).expanduser()
         if self._is_local:
             return path
@@ -106,6 +118,8 @@ class ModelFiles:
         """All the model's files; or, if the hub cannot be reached, those that are cached."""
         if self._is_local:
             return self.names_here()
+        if self.bucket is not None:
+            return list(self.bucket.objects)
         try:
             # A snapshot's folder is named for its commit, which keeps weights and config together.
             return _retrying(
@@ -116,7 +130,10 @@ class ModelFiles:
 
     def fetch(self, names: list[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
-        if not self._is_local and not all(path.exists() for path in paths):
+        if self.bucket is not None:
+            for name in (name for name in names if not (self.folder / name).exists()):
+                self.bucket.download(name)
+        elif not self._is_local and not all(path.exists() for path in paths):
             self._download([*map(glob.escape, names)], self.folder.name)
         return paths
 

@@ -41,19 +41,22 @@ class Patch(NamedTuple):
 
 
 class WeightStore:
-    """Owns the weights. No step may run between a change and the next call of `model`."""
+    """Owns this host's weights. No step may run between a change and the next call of `model`."""
 
     def __init__(self, model: Decoder, arrays: list[jax.Array], mesh: Mesh, guard: Guard) -> None:
         self._specs, self._structure = jax.tree.flatten(model)
         self._stacks: list[jax.Array | list[Shard]] = list(arrays)
-        self._mesh, self._guard = mesh, guard
+        self._mesh, self._guard, local = mesh, guard, set(mesh.local_devices)
+        self._places = [
+            (n, device) for n, device in enumerate(mesh.devices.flat) if device in local
+        ]
 
     def model(self) -> Decoder:
         """Puts whatever waits on the host in its place."""
         for index, param in enumerate(self._specs):
             if isinstance(shards := self._stacks[index], list):
                 with self._guarded(index):
-                    for number, device in enumerate(self._mesh.devices.flat):
+                    for number, (_, device) in enumerate(self._places):
                         if isinstance(shard := shards[number], np.ndarray):
                             shards[number] = placer.put(param, shard, device)
                 self._stacks[index] = placer.join(param, self._mesh, shards)
@@ -66,8 +69,9 @@ class WeightStore:
                     continue
                 shards = self._shards(index)
                 with self._guarded(index):
-                    for number, device in enumerate(self._mesh.devices.flat):
-                        patches = _find_patches(param, contents, number, device, threads)
+                    for number, (place, device) in enumerate(self._places):
+                        shard = place % param.num_shards(self._mesh)
+                        patches = _find_patches(param, contents, shard, device, threads)
                         _apply(patches, param, shards, number, device)
 
     def lost_names(self) -> set[str]:
@@ -102,7 +106,7 @@ class WeightStore:
         if isinstance(stack := self._stacks[index], list):
             return stack
         by_device = {shard.device: shard.data for shard in stack.addressable_shards}
-        shards: list[Shard] = [by_device[device] for device in self._mesh.devices.flat]
+        shards: list[Shard] = [by_device[device] for _, device in self._places]
         self._stacks[index] = shards
         return shards
 
@@ -114,7 +118,7 @@ class WeightStore:
 def _find_patches(
     param: ParamSpec, contents: Contents, number: int, device: jax.Device, threads: Executor
 ) -> Iterator[Patch]:
-    """`number` is the place of `device` in the mesh. One tensor's shard is made at a time."""
+    """`number` is that of the shard which `device` holds. One tensor's shard is made at a time."""
     for index in range(param.stack_size):
         rows = range(0)
         for source in param.sources:

@@ -12,6 +12,7 @@ import jax
 from jax_engine.pallas_kernels.numerics import ceil_div, round_up
 
 DATA_AXIS, MODEL_AXIS = "data", "model"
+DEVICE_AXES = DATA_AXIS, MODEL_AXIS
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def test_dummy_weights_need_only_a_config_and_suit_any_mesh(tmp_path):
         ({"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "linear"}}, "has no 'factor'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' .* not supported.*gptq, awq"),
-        ({"jax_engine_format": 2}, "is in format 2.*upgrade"),
+        ({"jax_engine_format": 99}, "is in format 99.*upgrade"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
         (

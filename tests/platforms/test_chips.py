@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from jax_engine import EngineOptions
 from jax_engine.console import notice
+from jax_engine.models_flax.layers.base import HeadSize
 from jax_engine.pallas_kernels.tpu_generations import GENERATIONS
 from jax_engine.platforms import kernels, pallas
 from jax_engine.platforms.chips import GIB, GPUS, TPUS, chip_of
@@ -53,7 +54,7 @@ def test_a_chip_is_not_taken_for_one_with_a_similar_name():
 
 def kernels_of(hardware, dtype="float16", head_dim=128, **options):
     chosen, dtype = EngineOptions(**options), np.dtype(dtype)
-    attention = kernels.choose_attention(chosen, dtype, 64, head_dim, hardware)
+    attention = kernels.choose_attention(chosen, dtype, 64, HeadSize(head_dim), hardware)
     return attention.name, kernels.choose_matmul(chosen, dtype, hardware).name
 
 

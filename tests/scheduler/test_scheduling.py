@@ -20,9 +20,10 @@ from jax_engine.requests.generation.defaults import GenerationDefaults
 from jax_engine.requests.generation.factory import GenerationFactory
 from jax_engine.requests.interface import PendingMask, set_priority
 from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from tests.support import fake_runner
-from tests.support.fake_runner import EOS, POISON, FakeRunner
+from tests.support.fake_runner import EOS, POISON, FakeReplicas, FakeRunner
 
 MAX_LENGTH = 24
 FULL = (KVCacheGroup(),)
@@ -80,6 +81,8 @@ class Rig:
         groups=FULL,
         recompute_lengths=(),
         has_states=False,
+        host_times=0,
+        replicas=1,
     ):
         limits = {"max_num_batched_tokens": max(seqs, tokens)}
         cache = KVCacheConfig(
@@ -93,12 +96,15 @@ class Rig:
             recompute_lengths=recompute_lengths,
         )
         pages = tuple(least + spare_pages for least in cache.pages_for(MAX_LENGTH))
-        self.cache = dataclasses.replace(cache, num_pages=pages)
-        self.runner = FakeRunner(seqs, self.cache)
-        self.scheduler = Scheduler(
-            SchedulerConfig(**limits, max_num_seqs=seqs, lookup=lookup),
-            KVCacheManager(self.cache, prefix_caching=caching),
-        )
+        host_pages = tuple(host_times * count for count in pages if host_times and caching)
+        self.cache = dataclasses.replace(cache, num_pages=pages, host_pages=host_pages)
+        runners = [FakeRunner(seqs, self.cache) for _ in range(replicas)]
+        config = SchedulerConfig(**limits, max_num_seqs=seqs, lookup=lookup)
+        own = [
+            Scheduler(config, KVCacheManager(self.cache, prefix_caching=caching)) for _ in runners
+        ]
+        self.runner = runners[0] if replicas == 1 else FakeReplicas(runners)
+        self.scheduler = own[0] if replicas == 1 else ReplicaSchedulers(own)
         self.engine = EngineCore(lambda: self.scheduler, self.runner, num_layers=1)
         defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
         encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
@@ -131,7 +137,7 @@ class Rig:
                 break
             self.step()
         assert all(map(is_finished, self.open))
-        assert self.scheduler.cache.num_used_pages == 0
+        assert not any(cache.num_used_pages for cache in self.scheduler.caches)
 
     def step(self):
         """No sequence may hold more of a sliding group than its window and one step span."""
@@ -199,6 +205,8 @@ rigs = st.fixed_dictionaries(
         "caching": st.sampled_from([True, True, False]),
         "lookup": st.sampled_from([None, None, PromptLookup(1, 2, 2), PromptLookup(5, 1, 3)]),
         "recompute_lengths": st.sampled_from([(), (), (10,)]),
+        "host_times": st.sampled_from([0, 1, 5]),
+        "replicas": st.sampled_from([1, 1, 3]),
     }
 )
 
@@ -219,7 +227,7 @@ def test_random_schedules_give_right_outputs_and_bounded_pages_and_starve_no_req
         for _ in range(steps):
             rig.step()
         if upset == "reset":
-            rig.scheduler.cache.reset_prefix_cache()
+            rig.engine.reset_prefix_cache()
         elif upset is not None:
             victim = rig.open[upset % len(rig.open)]
             rig.abort(victim)

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(shutil.which("helm") is None, reason="needs helm
 
 CHART = Path(__file__).parents[2] / "serving/deploy/chart"
 CUSTOM = {"LeaderWorkerSet", "PodMonitoring", "HTTPRoute", "HealthCheckPolicy", "GCPBackendPolicy"}
+CUSTOM |= {"InferencePool"}
 TPU, GPU = "google.com/tpu", "nvidia.com/gpu"
 EVERYTHING = {
     "args": ["--max-model-len", 1048576, '--chat-template={{ "$(HF_TOKEN): $$" }}\n# a'],
@@ -42,6 +43,22 @@ EVERYTHING = {
     "tolerations": [{"key": "spot", "operator": "Exists"}],
     "resources": {"requests": {"memory": "100Gi"}},
     "env": [{"name": "A", "value": "b"}],
+}
+OPERATORS = {
+    "dataParallelSize": 2,
+    "expertParallel": True,
+    "serviceAccount": {"annotations": {"iam.gke.io/gcp-service-account": "a@example.com"}},
+    "imagePullSecrets": [{"name": "registry"}],
+    "podAnnotations": {"prometheus.io/scrape": "false", "note": "a: {{ b }}"},
+    "service": {"annotations": {"networking.gke.io/load-balancer-type": "Internal"}},
+    "priorityClassName": "system-cluster-critical",
+    "podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0, "runAsGroup": 1000650000},
+    "securityContext": {"readOnlyRootFilesystem": True},
+    "extraVolumes": [{"name": "templates", "configMap": {"name": "templates"}}],
+    "extraVolumeMounts": [{"name": "templates", "mountPath": "/templates"}],
+    "inferencePool": {"endpointPicker": "picker"},
+    "gateway": {"name": "front"},
+    "cache": {"bucket": "models"},
 }
 
 
@@ -96,6 +113,7 @@ def selected(selector, pods):
     [
         ("v5e-8", "tpu-v5-lite-podslice", "2x4", 1, {TPU: 8}, 8),
         ("v5e-16", "tpu-v5-lite-podslice", "4x4", 4, {TPU: 4}, 16),
+        ("v5p-32", "tpu-v5p-slice", "2x2x4", 4, {TPU: 4}, 16),
         ("v6e-1", "tpu-v6e-slice", "1x1", 1, {TPU: 1}, 1),
         ("v6e-32", "tpu-v6e-slice", "4x8", 8, {TPU: 4}, 32),
         ("v7x-8", "tpu7x", "2x2x1", 1, {TPU: 4}, 8),
@@ -168,6 +186,37 @@ def test_every_option_together(name, tmp_path):
     _, http = documents["HTTPRoute"]["spec"]["rules"]
     prefixes = tuple(match["path"]["value"] for match in http["matches"])
     assert all(path.startswith(prefixes) for path in _POSTS)
+
+
+def test_what_an_operator_sets():
+    documents, pods = render(slice="v6e-16", **OPERATORS)
+    for pod in pods:
+        spec, [container], (engine, _) = pod["spec"], pod["spec"]["containers"], parse(pod)
+        assert (engine.data_parallel_size, engine.tensor_parallel_size) == (2, 8)
+        assert engine.enable_expert_parallel
+        assert OPERATORS["podAnnotations"].items() <= pod["metadata"]["annotations"].items()
+        assert OPERATORS["podSecurityContext"].items() < spec["securityContext"].items()
+        assert OPERATORS["securityContext"].items() < container["securityContext"].items()
+        assert all(spec[key] == OPERATORS[key] for key in ("imagePullSecrets", "priorityClassName"))
+        assert OPERATORS["extraVolumes"][0] in spec["volumes"]
+        assert OPERATORS["extraVolumeMounts"][0] in container["volumeMounts"]
+        assert {"name": "tpu-metrics", "containerPort": 8431} in container["ports"]
+        mount = spec["volumes"][0]["csi"]["volumeAttributes"]["mountOptions"]
+        assert mount == "uid=0,gid=1000650000,implicit-dirs"
+        assert {"name": "HF_HOME", "value": "/downloads/huggingface"} in container["env"]
+    for kind, key in (("ServiceAccount", "serviceAccount"), ("Service", "service")):
+        assert documents[kind]["metadata"]["annotations"] == OPERATORS[key]["annotations"]
+
+    pool = documents["InferencePool"]
+    assert selected(pool["spec"]["selector"]["matchLabels"], pods) == pods[:1]
+    [backend] = documents["HTTPRoute"]["spec"]["rules"][1]["backendRefs"]
+    assert (backend["kind"], backend["name"]) == ("InferencePool", pool["metadata"]["name"])
+    assert documents["GCPBackendPolicy"]["spec"]["targetRef"] == backend
+
+    same = {"tensorParallelSize": 1, "args": ["--tensor-parallel-size", 1]}
+    documents, [pod] = render(slice="v6e-8", serviceAccount={"name": "ours"}, **same)
+    assert (pod["spec"]["serviceAccountName"], parse(pod)[0].data_parallel_size) == ("ours", 8)
+    assert "ServiceAccount" not in documents
 
 
 def test_the_hosts_get_a_random_secret():
@@ -246,6 +295,13 @@ def test_a_volume_for_the_cache():
         ({"model": ""}, "model"),
         ({"replica": 2}, "replica"),
         ({"args": ["--grpc_port=1"]}, "the chart sets --grpc-port"),
+        ({"slice": "v6e-8", "args": ["--tensor-parallel-size=4"]}, "set tensorParallelSize"),
+        ({"slice": "v6e-8", "args": ["--data_parallel_size", 2]}, "set dataParallelSize"),
+        ({"slice": "v6e-8", "dataParallelSize": 3}, "v6e-8 has 8 devices"),
+        ({"slice": "v6e-8", "tensorParallelSize": 16}, "v6e-8 has 8 devices"),
+        ({"slice": "v6e-8", "dataParallelSize": 2, "tensorParallelSize": 2}, "has 8 devices"),
+        ({"extraVolumes": [{"name": "cache"}]}, "a volume named cache"),
+        ({"inferencePool": {"endpointPicker": "a"}, "tls": {"secretName": "b"}}, "plain HTTP"),
         ({"cache": {"bucket": "a", "claimName": "b"}}, "not both"),
         ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "minReplicas"),
     ],

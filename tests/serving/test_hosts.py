@@ -30,9 +30,10 @@ ENDLESS = {"n": 64, "max_tokens": 250, "ignore_eos": True, "stream": True}
 
 @contextlib.contextmanager
 def two_hosts(folder, model, *, follower_model=None, **options):
+    options = {"tensor_parallel_size": 4, **options}
     options |= {"coordinator_address": free_address(), "num_processes": 2}
     flags = [f"--{name}={value}" for name, value in (LIMITS | options).items()]
-    flags += ["--tensor-parallel-size=4", "--port=0", "--grpc-port=0", "--probe-port=0"]
+    flags += ["--port=0", "--grpc-port=0", "--probe-port=0"]
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(
@@ -86,8 +87,9 @@ def test_generation_aborts_idleness_and_a_drain(llm, tiny_model, tmp_path):
         assert SECRET not in leader.log + follower.log
 
 
-def test_quantized_and_offloaded_until_a_follower_is_killed(tiny_model, tmp_path):
+def test_quantized_offloaded_replicas_until_a_follower_is_killed(tiny_model, tmp_path):
     options = {"quantization": "int8", "cpu_offload_gb": 1}
+    options |= {"data_parallel_size": 2, "tensor_parallel_size": 2}
     with two_hosts(tmp_path, tiny_model, **options) as (leader, follower):
         with LLM(tiny_model, quantization="int8", **LIMITS) as llm:
             expected = tokens_of(generate(llm, PROMPTS, PARAMS))
@@ -125,28 +127,43 @@ def test_ranks_with_different_weights_both_end(tiny_model, tmp_path):
 
 
 SCRIPT = """
-import json, sys, jax
-from jax_engine import LLM, InvalidInputError, SamplingParams
+import json, sys, jax, pytest
+from jax_engine import LLM, InvalidInputError, JaxEngineError, SamplingParams
+from safetensors.numpy import load_file
 
 model, options, prompts = sys.argv[1], *map(json.loads, sys.argv[2:])
 params = SamplingParams(seed=2, max_tokens=6, logprobs=1, ignore_eos=True)
-with LLM(model, **options) as llm:
-    try:
+with LLM(model, tensor_parallel_size=4, **options) as llm:
+    rank = jax.process_index()
+    with pytest.raises(InvalidInputError):
         llm.generate({"prompt_token_ids": [-1]})
-    except InvalidInputError:
-        with jax.transfer_guard("disallow"):  # The caller's own settings.
-            results = llm.generate(prompts, params, use_tqdm=False)
-    try:
-        llm.sleep()
-    except InvalidInputError as error:
-        assert "several hosts" in str(error)
-    assert not llm.is_sleeping
+    llm.sleep(level=2)
+    with pytest.raises(JaxEngineError, match="asleep"):
+        llm.generate(prompts)
+    with pytest.raises(JaxEngineError, match="were dropped"):
+        llm.wake_up()
+    with pytest.raises(JaxEngineError, match="there is no folder"):
+        llm.update_weights(model + "/absent" * rank)
+    llm.update_weights(load_file(model + "/model.safetensors"))
+    llm.wake_up()
+    with jax.transfer_guard("disallow"):  # The caller's own settings.
+        results = llm.generate(prompts, params, use_tqdm=False)
+
 options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3}
-llm = LLM(model, enable_expert_parallel=True, **options)  # It is left to close at exit.
+options |= {"data_parallel_size": 4, "enable_expert_parallel": True, "kv_offloading_size": 0.01}
+options |= {"max_num_seqs": 1, "max_model_len": 52, "block_size": 4}
+llm = LLM(model, **options)  # It is left to close at exit.
+if rank == 0:  # The other rank follows.
+    llm.sleep(level=2)
+    llm.update_weights(model)
+    llm.wake_up()
 streamed = [token for item in llm.stream(prompts[0], params) for token in item.outputs[0].token_ids]
 # Two tokens must repeat, so some drafts are right and some are wrong.
 params = SamplingParams(seed=2, max_tokens=40, allowed_token_ids=[7, 8])
-results += llm.generate(prompts[0], params, use_tqdm=False)
+others = [{"prompt_token_ids": [token] * 11} for token in range(3, 11)]
+llm.generate(others, params, use_tqdm=False)  # They fill every device's pool.
+results += llm.generate(others[:4] + prompts[:1], params, use_tqdm=False)
+assert [result.num_cached_tokens for result in results[2:6]] == [8] * 4
 print("tokens", json.dumps([*(result.outputs[0].token_ids for result in results), streamed]))
 """
 
@@ -155,7 +172,7 @@ def test_a_script_runs_on_every_host_and_each_gets_the_results():
     model, prompts = quantized.FOLDER / "awq-experts", random_prompts(11, 4, vocab_size=50)
     options = {"dtype": "float32", "skip_tokenizer_init": True, **LIMITS}
     # As on GKE, where only the port differs from its default.
-    slice_options = options | {"tensor_parallel_size": 4, "coordinator_address": free_address()}
+    slice_options = options | {"coordinator_address": free_address()}
     command = [sys.executable, "-c", ON_LOOPBACK + SCRIPT, model]
     command += map(json.dumps, (slice_options, prompts))
     variables = {**os.environ, **HOST_VARIABLES, "TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1"}
@@ -167,9 +184,8 @@ def test_a_script_runs_on_every_host_and_each_gets_the_results():
             stack.callback(processes[-1].kill)
         with LLM(model, **options) as llm:
             expected = tokens_of(generate(llm, prompts, seeded(2, 6)))
-            expected += tokens_of(
-                generate(llm, prompts[0], seeded(2, 40, allowed_token_ids=[7, 8]))
-            )
+            again = [*({"prompt_token_ids": [token] * 11} for token in range(3, 7)), prompts[0]]
+            expected += tokens_of(generate(llm, again, seeded(2, 40, allowed_token_ids=[7, 8])))
         for process in processes:
             output, _ = process.communicate(timeout=PATIENCE)
             assert process.returncode == 0

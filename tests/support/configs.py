@@ -29,6 +29,18 @@ LLAMA_70B = {
     "num_attention_heads": 64,
 }
 # The sizes and settings that Qwen publishes for Qwen2.5-32B-Instruct-AWQ.
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "torch_dtype": "bfloat16",
+}
 QWEN_32B_AWQ = {
     "architectures": ["Qwen2ForCausalLM"],
     "vocab_size": 152_064,

@@ -5,6 +5,7 @@ belongs to its own context. So a page that is shared, freed or reused at the wro
 A recurrent state is its whole context too.
 """
 
+import collections
 import copy
 import zlib
 
@@ -43,8 +44,24 @@ class FakeRunner:
 
     def reset(self):
         self.slots = {}  # By pool, page and offset. Like keys, each depends on a whole context.
+        self.on_host = {}  # By pool and page.
         self.states = {-1: []}  # By page.
         self.last_tokens = np.full(self.format.max_num_seqs, NEVER_WRITTEN)
+
+    def swap(self, swaps):
+        self.events.append("swap")
+        copies = collections.Counter()
+        for _, to_host, pool, page, host_page in sorted(swaps.tolist(), key=lambda x: -x[1]):
+            copies[to_host, pool] += 1
+            assert copies[to_host, pool] <= self.cache.swap_pages[pool]
+            assert host_page < self.cache.host_pages[pool]
+            memory, places = self.slots, [(pool, page, at) for at in range(self.cache.page_size)]
+            if self.cache.has_states and pool == len(self.cache.num_pages) - 1:
+                memory, places = self.states, [page]
+            if to_host:
+                self.on_host[pool, host_page] = [memory[place] for place in places]
+            else:
+                memory.update(zip(places, self.on_host[pool, host_page], strict=True))
 
     def start(self, output):
         self.events.append("start")
@@ -132,3 +149,43 @@ class FakeStep:
         block, offset = divmod(int(position), cache.page_size)
         pool = cache.groups[group].pool
         return [(pool, page, offset) for page in ring[block % len(ring)].tolist()]
+
+
+class FakeReplicas:
+    """One fake device for each replica."""
+
+    def __init__(self, runners):
+        self.runners = runners
+
+    def swap(self, swaps):
+        for number, runner in enumerate(self.runners):
+            runner.swap(swaps[swaps[:, 0] == number])
+
+    def start(self, output):
+        return JoinedStep(output, list(map(FakeRunner.start, self.runners, output.parts)))
+
+    def reset(self):
+        for runner in self.runners:
+            runner.reset()
+
+
+class JoinedStep:
+    def __init__(self, output, steps):
+        self.output, self.steps = output, steps
+
+    def sample(self, masks):
+        for step in self.steps:
+            step.sample({})
+
+    def follow(self, output):
+        return JoinedStep(output, list(map(FakeStep.follow, self.steps, output.parts)))
+
+    def read(self):
+        results = [step.read() for step in self.steps]
+        scores = [each.prompt_logprobs for each in results if each.prompt_logprobs is not None]
+        return StepResult(
+            [fault for each in results for fault in each.faults],
+            [token for each in results for token in each.tokens],
+            None,
+            TokenScores(*map(np.concatenate, zip(*scores, strict=True))) if scores else None,
+        )

@@ -10,7 +10,7 @@ import pytest
 import jax_engine
 from jax_engine.serving.cli import main
 from jax_engine.tools.plan.targets import find_target
-from tests.support.configs import LLAMA_8B, LLAMA_70B, QWEN_32B_AWQ
+from tests.support.configs import DEEPSEEK_V3, LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN_32B_AWQ
 from tests.support.helpers import refused, small_llm
 from tests.support.internals import kv_caches_of, runner_of, weights_of
 
@@ -39,6 +39,30 @@ def test_the_figures_of_llama_8b(folder_of):
     multiplied = PARAMETERS_8B - 128_256 * 4096  # The embedding is only looked up.
     assert limits.one_request == pytest.approx(4 * 1638e9 / (2 * multiplied), rel=1e-3)
     assert limits.any_batch == pytest.approx(4 * 918e12 / (2 * multiplied), rel=1e-3)
+
+
+def test_the_cache_and_the_speed_double_with_the_replicas(folder_of):
+    half, whole = (
+        jax_engine.plan(folder_of(QWEN3_8B), f"v6e-{n}", data_parallel_size=n) for n in (4, 8)
+    )
+    assert (whole.tensor_parallel_size, whole.memory) == (1, half.memory)
+    assert whole.splits[0].kv_pool_tokens == 2 * half.splits[0].kv_pool_tokens
+    assert whole.splits[0].kv_pool_tokens == 8 * whole.memory.kv_pool_tokens
+    assert whole.speed_limits.any_batch == 2 * half.speed_limits.any_batch
+
+
+@pytest.mark.parametrize(
+    ("config", "target", "flags"),
+    [
+        (QWEN3_8B, "v6e-8", "--data-parallel-size 4 --tensor-parallel-size 2"),
+        (LLAMA_70B, "v6e-16", "--data-parallel-size 2 --tensor-parallel-size 8"),
+        (DEEPSEEK_V3, "v7x-16", "--data-parallel-size 16 --tensor-parallel-size 1 --enable-expert"),
+    ],
+    ids=["8B", "70B", "DeepSeek"],
+)
+def test_a_split_is_recommended(folder_of, config, target, flags):
+    report = jax_engine.plan(folder_of(config), target, max_model_len=32768)
+    assert f"Recommended: {flags}" in str(report)
 
 
 def test_only_the_chosen_experts_limit_the_speed(folder_of):

@@ -1,6 +1,7 @@
 """Tells one model from another that has taken its name, by the content of their files."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -27,9 +28,21 @@ def model_digest(model: str, options: EngineOptions) -> str:
     try:
         paths = list(_all_files(model, options))
         with ThreadPoolExecutor(8, "jax-engine-digest") as threads:
-            return hashlib.sha256(b"".join(threads.map(_digest_of, paths))).hexdigest()[:16]
+            digests = [*threads.map(_digest_of, paths), *_bucket_versions(model, options)]
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _bucket_versions(model: str, options: EngineOptions) -> Iterator[bytes]:
+    """A bucket's files are not here, so their ETags stand for them."""
+    for name in filter(None, (model, options.lora, options.tokenizer)):
+        if name.startswith("gs://"):
+            from obstore.store import from_url
+
+            for each in itertools.chain.from_iterable(from_url(name).list()):
+                if _SETTINGS.fullmatch(each["path"]) or _WEIGHTS.fullmatch(each["path"]):
+                    yield f"{each['path']} {each['e_tag']}".encode()
 
 
 def _all_files(model: str, options: EngineOptions) -> Iterator[Path]:
@@ -53,6 +66,8 @@ def _all_files(model: str, options: EngineOptions) -> Iterator[Path]:
 def _folder_of(name: str, revision: str | None, cache: str | None) -> Path | None:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if name.startswith("gs://"):
+        return None
     cached = (try_to_load_from_cache(name, each, cache, revision) for each in _CONFIGS)
     return next((Path(path).parent for path in cached if isinstance(path, str)), None)
 

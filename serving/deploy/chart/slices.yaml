@@ -7,6 +7,12 @@ v5e-32: {target: tpu, label: tpu-v5-lite-podslice, topology: 4x8, hosts: 8, chip
 v5e-64: {target: tpu, label: tpu-v5-lite-podslice, topology: 8x8, hosts: 16, chips: 4, devices: 64}
 v5e-128: {target: tpu, label: tpu-v5-lite-podslice, topology: 8x16, hosts: 32, chips: 4, devices: 128}
 v5e-256: {target: tpu, label: tpu-v5-lite-podslice, topology: 16x16, hosts: 64, chips: 4, devices: 256}
+v5p-8: {target: tpu, label: tpu-v5p-slice, topology: 2x2x1, hosts: 1, chips: 4, devices: 4}
+v5p-16: {target: tpu, label: tpu-v5p-slice, topology: 2x2x2, hosts: 2, chips: 4, devices: 8}
+v5p-32: {target: tpu, label: tpu-v5p-slice, topology: 2x2x4, hosts: 4, chips: 4, devices: 16}
+v5p-64: {target: tpu, label: tpu-v5p-slice, topology: 2x4x4, hosts: 8, chips: 4, devices: 32}
+v5p-128: {target: tpu, label: tpu-v5p-slice, topology: 4x4x4, hosts: 16, chips: 4, devices: 64}
+v5p-256: {target: tpu, label: tpu-v5p-slice, topology: 4x4x8, hosts: 32, chips: 4, devices: 128}
 v6e-1: {target: tpu, label: tpu-v6e-slice, topology: 1x1, hosts: 1, chips: 1, devices: 1}
 v6e-4: {target: tpu, label: tpu-v6e-slice, topology: 2x2, hosts: 1, chips: 4, devices: 4}
 v6e-8: {target: tpu, label: tpu-v6e-slice, topology: 2x4, hosts: 1, chips: 8, devices: 8}

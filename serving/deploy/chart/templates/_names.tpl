@@ -35,3 +35,27 @@ name: {{ printf "%s-group" .Release.Name | quote }}
 key: secret
 {{- end -}}
 {{- end -}}
+
+{{- define "engine.serviceAccount" -}}
+{{- (.Values.serviceAccount).name | default .Release.Name | quote -}}
+{{- end -}}
+
+{{/* It takes a list of two dictionaries. Unlike `merge`, it lets a false or a 0 win. */}}
+{{- define "engine.overridden" -}}
+{{- $result := index . 0 -}}
+{{- range $key, $value := index . 1 -}}
+{{- $result = set $result $key $value -}}
+{{- end -}}
+{{- toJson $result -}}
+{{- end -}}
+
+{{/* The slice's split, as {data, tensor}. */}}
+{{- define "engine.split" -}}
+{{- $devices := int (include "engine.slice" . | fromYaml).devices -}}
+{{- $data := .Values.dataParallelSize | default (div $devices (.Values.tensorParallelSize | default $devices)) -}}
+{{- $tensor := .Values.tensorParallelSize | default (div $devices (max 1 $data)) -}}
+{{- if ne (int (mul $data $tensor)) $devices -}}
+{{- fail (printf "%s has %d devices, which must be dataParallelSize times tensorParallelSize" .Values.slice $devices) -}}
+{{- end -}}
+{{- dict "data" $data "tensor" $tensor | toYaml -}}
+{{- end -}}

@@ -11,27 +11,28 @@ metadata:
   labels:
     {{- include "engine.labels" . | nindent 4 }}
     app.kubernetes.io/component: {{ $role }}
-  annotations:
-    checksum/secrets: {{ list $values.hubToken $values.apiKey | toJson | sha256sum | quote }}
-    {{- if $values.cache.bucket }}
-    gke-gcsfuse/volumes: "true"
-    gke-gcsfuse/ephemeral-storage-limit: "0" # No limit: it stages whole weight files.
-    {{- end }}
-    {{- if eq $role "leader" }}
-    prometheus.io/scrape: "true"
-    prometheus.io/port: "8000"
-    prometheus.io/scheme: {{ if $values.tls.secretName }}https{{ else }}http{{ end }}
-    {{- end }}
+  {{- $notes := dict "checksum/secrets" (list $values.hubToken $values.apiKey | toJson | sha256sum) }}
+  {{- if $values.cache.bucket }}
+  {{- $notes = set $notes "gke-gcsfuse/volumes" "true" }}
+  {{- end }}
+  {{- if eq $role "leader" }}
+  {{- $scheme := ternary "http" "https" (empty $values.tls.secretName) }}
+  {{- $notes = merge $notes (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" "prometheus.io/scheme" $scheme) }}
+  {{- end }}
+  annotations: {{ include "engine.overridden" (list $notes $values.podAnnotations) }}
 spec:
-  serviceAccountName: {{ include "engine.name" . }}
+  serviceAccountName: {{ include "engine.serviceAccount" . }}
+  {{- with $values.imagePullSecrets }}
+  imagePullSecrets: {{ toJson . }}
+  {{- end }}
+  {{- with $values.priorityClassName }}
+  priorityClassName: {{ quote . }}
+  {{- end }}
   enableServiceLinks: false
   terminationGracePeriodSeconds: {{ add $lingerSeconds $values.drainSeconds 20 }}
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: 10001
-    runAsGroup: 10001
-    fsGroup: 10001
-    fsGroupChangePolicy: OnRootMismatch
+  {{- $user := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" }}
+  {{- $user = include "engine.overridden" (list $user $values.podSecurityContext) | fromJson }}
+  securityContext: {{ toJson $user }}
   nodeSelector:
     kubernetes.io/os: linux
     {{- if eq $slice.target "tpu" }}
@@ -61,7 +62,9 @@ spec:
       args:
         {{- include "engine.args" . | nindent 8 }}
       env:
-        - {name: HF_HOME, value: /cache/huggingface}
+        {{- /* File locks do not hold in a bucket, so the hosts cannot all download into it. */}}
+        - {name: HF_HOME, value: {{ ternary "/cache" "/downloads" (empty $values.cache.bucket) }}/huggingface}
+        - {name: TMPDIR, value: /downloads}
         {{- /* The engine's own cache needs a private folder, which a bucket is not. */}}
         - {name: JAX_ENGINE_CACHE_DIR, value: ""}
         - {name: JAX_COMPILATION_CACHE_DIR, value: /cache/compiled}
@@ -85,6 +88,9 @@ spec:
         {{- end }}
       ports:
         - {name: probes, containerPort: 50052}
+        {{- if eq $slice.target "tpu" }}
+        - {name: tpu-metrics, containerPort: 8431}
+        {{- end }}
         {{- if eq $role "leader" }}
         - {name: http, containerPort: 8000}
         - {name: grpc, containerPort: 50051}
@@ -115,12 +121,18 @@ spec:
         preStop:
           exec: {command: [sleep, {{ quote $lingerSeconds }}]}
       terminationMessagePolicy: FallbackToLogsOnError
-      securityContext:
-        allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL]}
+      {{- $limits := dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
+      {{- if ($values.securityContext).privileged }}
+      {{- $limits = dict }}
+      {{- end }}
+      securityContext: {{ include "engine.overridden" (list $limits $values.securityContext) }}
       volumeMounts:
         - {name: cache, mountPath: /cache}
+        - {name: downloads, mountPath: /downloads}
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- range $values.extraVolumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
         {{- if $values.tls.secretName }}
         - {name: tls, mountPath: /tls, readOnly: true}
         {{- end }}
@@ -131,14 +143,20 @@ spec:
         driver: gcsfuse.csi.storage.gke.io
         volumeAttributes:
           bucketName: {{ quote $values.cache.bucket }}
-          mountOptions: uid=10001,gid=10001,implicit-dirs,file-cache:max-size-mb:-1,file-cache:enable-parallel-downloads:true
+          {{- /* With a file cache, reading a header would download the whole file to every host. */}}
+          mountOptions: uid={{ int64 $user.runAsUser }},gid={{ int64 $user.runAsGroup }},implicit-dirs
       {{- else if $values.cache.claimName }}
       persistentVolumeClaim: {claimName: {{ quote $values.cache.claimName }}}
       {{- else }}
       emptyDir: {}
       {{- end }}
+    - name: downloads
+      emptyDir: {}
     - name: shared-memory
       emptyDir: {medium: Memory}
+    {{- range $values.extraVolumes }}
+    - {{ toJson . }}
+    {{- end }}
     {{- with $values.tls.secretName }}
     - name: tls
       secret: {secretName: {{ quote . }}}
@@ -150,7 +168,14 @@ spec:
 {{- define "engine.args" -}}
 {{- $slice := include "engine.slice" . | fromYaml -}}
 {{- $args := list "serve" .Values.model "--host=0.0.0.0" "--port=8000" "--grpc-port=50051" "--probe-port=50052" -}}
-{{- $args = append $args (printf "--tensor-parallel-size=%d" (int $slice.devices)) -}}
+{{- $split := include "engine.split" . | fromYaml -}}
+{{- $args = append $args (printf "--tensor-parallel-size=%d" (int $split.tensor)) -}}
+{{- if gt (int $split.data) 1 -}}
+{{- $args = append $args (printf "--data-parallel-size=%d" (int $split.data)) -}}
+{{- end -}}
+{{- if .Values.expertParallel -}}
+{{- $args = append $args "--enable-expert-parallel" -}}
+{{- end -}}
 {{- $args = append $args (printf "--drain-timeout=%d" (int .Values.drainSeconds)) -}}
 {{- if gt (int $slice.hosts) 1 -}}
 {{- /* Then a host that lacks those variables says so, and does not start alone. */ -}}

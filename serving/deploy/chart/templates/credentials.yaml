@@ -1,8 +1,13 @@
+{{- if not (.Values.serviceAccount).name }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ include "engine.name" . }}
   labels: {{- include "engine.labels" . | nindent 4 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end }}
 {{- if or .Values.hubToken.value .Values.apiKey.value }}
 ---
 apiVersion: v1

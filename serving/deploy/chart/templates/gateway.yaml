@@ -18,20 +18,32 @@ spec:
         - path: {type: PathPrefix, value: /{{ . }}}
         {{- end }}
       backendRefs: [{name: {{ $service }}, port: 50051}]
+    {{- if (.Values.inferencePool).endpointPicker }}
+    - matches:
+        - path: {type: Exact, value: /v1/completions}
+        - path: {type: Exact, value: /v1/chat/completions}
+      backendRefs: [{group: inference.networking.k8s.io, kind: InferencePool, name: {{ include "engine.name" . }}}]
+    {{- end }}
     # Not /metrics, which has no key.
     - matches:
         {{- range list "v1" "v2" "score" "rerank" "classify" "pooling" "tokenize" "detokenize" }}
         - path: {type: PathPrefix, value: /{{ . }}}
         {{- end }}
       backendRefs: [{name: {{ $service }}, port: 8000}]
+{{- $backends := dict .Release.Name (dict "group" "" "kind" "Service" "name" (trimAll "\"" $service)) }}
+{{- if (.Values.inferencePool).endpointPicker }}
+{{- $pool := dict "group" "inference.networking.k8s.io" "kind" "InferencePool" "name" .Release.Name }}
+{{- $backends = set $backends (printf "%s-pool" .Release.Name) $pool }}
+{{- end }}
+{{- range $name, $target := $backends }}
 ---
 apiVersion: networking.gke.io/v1
 kind: HealthCheckPolicy
 metadata:
-  name: {{ include "engine.name" . }}
-  labels: {{- include "engine.labels" . | nindent 4 }}
+  name: {{ quote $name }}
+  labels: {{- include "engine.labels" $ | nindent 4 }}
 spec:
-  targetRef: {group: "", kind: Service, name: {{ $service }}}
+  targetRef: {{ toJson $target }}
   default:
     checkIntervalSec: 5
     timeoutSec: 5
@@ -42,12 +54,13 @@ spec:
 apiVersion: networking.gke.io/v1
 kind: GCPBackendPolicy
 metadata:
-  name: {{ include "engine.name" . }}
-  labels: {{- include "engine.labels" . | nindent 4 }}
+  name: {{ quote $name }}
+  labels: {{- include "engine.labels" $ | nindent 4 }}
 spec:
-  targetRef: {group: "", kind: Service, name: {{ $service }}}
+  targetRef: {{ toJson $target }}
   default:
-    timeoutSec: {{ .Values.gateway.timeoutSeconds }}
+    timeoutSec: {{ $.Values.gateway.timeoutSeconds }}
     connectionDraining:
-      drainingTimeoutSec: {{ add .Values.drainSeconds 10 }}
+      drainingTimeoutSec: {{ add $.Values.drainSeconds 10 }}
+{{- end }}
 {{- end }}

@@ -3,6 +3,9 @@ kind: Service
 metadata:
   name: {{ include "engine.service" . }}
   labels: {{- include "engine.labels" . | nindent 4 }}
+  {{- with .Values.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "engine.leaders" . | nindent 4 }}
