@@ -1,7 +1,7 @@
 """The loop that joins the scheduler, the runner and the requests."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ from jax_engine.errors import first_line
 from jax_engine.requests.interface import MASK_SECONDS, Request, SequenceOutput
 from jax_engine.scheduler import runner_interface as device
 from jax_engine.scheduler.replicas import ReplicaSchedulers
-from jax_engine.scheduler.runner_interface import Runner, Step, TokenMask
+from jax_engine.scheduler.runner_interface import Runner, Step, StepResult, TokenMask
 from jax_engine.scheduler.scheduler import Scheduler
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput, Sequence
 
-# Hears of each completion that has gained a token or has ended.
+# Hears of each completion that has gained tokens or has ended.
 Listener = Callable[[Request[Any], SequenceOutput], None]
 
 
@@ -112,7 +112,8 @@ class EngineCore:
         rows = {
             row: constraints
             for row, chunk in enumerate(output.sampling)
-            if (owner := self._owners.get(chunk.seq))
+            if chunk.seq.may_pause
+            and (owner := self._owners.get(chunk.seq))
             and (constraints := owner.completion.constraints)
         }
         pending = {row: late for row, each in rows.items() if (late := each.pending_mask())}
@@ -139,9 +140,10 @@ class EngineCore:
     def _deliver(self, step: Step) -> None:
         undrawn, self._undrawn = self._undrawn, {}
         result = step.read()
-        row, scored = -1, range(0)
-        for chunk, fault in zip(step.output.chunks, result.faults, strict=True):
-            row += chunk.samples
+        chunks, without_row, scored = step.output.chunks, 0, range(0)
+        for place in self._deliver_decodes(step.output, result):
+            chunk, fault, row = chunks[place], result.faults[place], place - without_row
+            without_row += not chunk.samples
             if scored or chunk.scored:
                 scored = range(scored.stop, scored.stop + len(chunk.scored))
             if (owner := self._owners.get(chunk.seq)) is None:
@@ -157,6 +159,16 @@ class EngineCore:
             request.receive(completion, result, row if chunk.samples else None, scored)
             if chunk.samples:
                 self._report(owner)
+
+    def _deliver_decodes(self, output: SchedulerOutput, result: StepResult) -> Iterable[int]:
+        """Returns the places of the chunks that their requests must hear of."""
+        chunks, tokens = output.chunks, result.tokens
+        if not tokens or result.faults.count(device.NO_FAULT) < len(chunks):
+            return range(len(chunks))
+        if len(tokens) < len(chunks):
+            drawn = iter(tokens)
+            tokens = [next(drawn) if chunk.samples else -1 for chunk in chunks]
+        return self.scheduler.complete_decodes(chunks, tokens)
 
     def _fail(self, owner: _Owner, fault: int, token: int | None) -> None:
         tainted = fault != device.NO_FAULT or token == device.NON_FINITE_LOGITS

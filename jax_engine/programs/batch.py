@@ -7,6 +7,7 @@ forward pass and the heads are compiled apart and their counts add.
 import functools
 import itertools
 import math
+from array import array
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -76,9 +77,11 @@ class BatchFormat:
         batch, count = self.unpack(words), len(output.chunks)
         if not count:  # An idle replica.
             return words, batch
-        seqs, slots, starts, ends, samples, _, drafts = zip(*output.chunks, strict=True)
-        num_drafts = np.fromiter(map(len, drafts), np.int32, count)
-        kv_lens = num_drafts + ends
+        seqs, *columns, _, drafts = zip(*output.chunks, strict=True)
+        numbers = array("i", itertools.chain.from_iterable(columns))
+        slots, starts, ends, samples = np.frombuffer(numbers, np.int32).reshape(4, count)
+        num_drafts = np.fromiter(map(len, drafts), np.int32, count) if any(drafts) else 0
+        kv_lens = ends + num_drafts
         lengths = kv_lens - starts
         stops = lengths.cumsum()
         total = stops[-1]
@@ -88,6 +91,7 @@ class BatchFormat:
         batch.slots[:count] = slots
         batch.token_seqs[:total] = np.arange(count).repeat(lengths)
         batch.positions[:total] = np.arange(total) + (kv_lens - stops).repeat(lengths)
+        batch.tokens[:total] = UNREAD_TOKEN
         _fill_tokens(batch, output)
         for group, table in enumerate(batch.block_tables):
             flat = table.ravel().data  # It takes a short slice several times faster than NumPy.
@@ -99,7 +103,8 @@ class BatchFormat:
             for chunk, start, stop in zip(output.chunks, edges, edges[1:], strict=False):
                 values[start:stop] = field.fill(chunk)
         batch.num_rows[...] = len(output.sampling)
-        fill_rows(batch.rows, output.sampling, (stops - 1 - num_drafts).compress(samples))
+        places = np.stack([stops - 1 - num_drafts, slots, ends]).compress(samples, axis=1)
+        fill_rows(batch.rows, itertools.compress(seqs, columns[-1]), places)
         return words, batch
 
     def pack_drafts(self, earlier: np.ndarray, output: SchedulerOutput) -> np.ndarray:
@@ -108,10 +113,10 @@ class BatchFormat:
         batch = self.unpack(words)
         slots = batch.slots[: batch.num_seqs].tolist()
         ends = dict(zip(slots, batch.query_starts[1:], strict=False))
-        last_tokens = [ends[chunk.slot] - 1 - len(chunk.drafts) for chunk in output.chunks]
-        batch.rows[...], batch.num_rows[...] = 0, len(output.sampling)
-        if last_tokens:
-            fill_rows(batch.rows, output.sampling, np.array(last_tokens))
+        places = [(ends[x.slot] - 1 - len(x.drafts), x.slot, x.end) for x in output.chunks]
+        batch.rows[...], batch.num_rows[...] = 0, len(places)
+        if places:
+            fill_rows(batch.rows, (chunk.seq for chunk in output.chunks), np.array(places).T)
         return words
 
     @functools.cached_property
@@ -153,18 +158,20 @@ def model_inputs(batch: Batch[jax.Array], tokens: int) -> ModelInputs:
 
 
 def _fill_tokens(batch: Batch[np.ndarray], output: SchedulerOutput) -> None:
-    tokens: list[int] = []
+    """Those that the host has. Most chunks are one token that is still on the device."""
     scored: list[int] = []
     targets: list[int] = []
-    for seq, _, start, end, _, own, drafts in output.chunks:
+    chunks = enumerate(output.chunks)
+    for place, chunk in [x for x in chunks if x[1].start < len(x[1].seq.tokens) or x[1].drafts]:
+        (seq, _, start, end, _, own, drafts), first = chunk, int(batch.query_starts[place])
         if own:
-            scored += (len(tokens) + position - start for position in own)
+            scored += (first + position - start for position in own)
             # A pooling model also scores the last position, which has no next token.
             following = seq.tokens[own.start + 1 : own.stop + 1]
             targets += [*following, *[0] * (len(own) - len(following))]
-        tokens += seq.tokens[start:end] or (UNREAD_TOKEN,)
-        tokens += drafts
-    batch.tokens[: len(tokens)] = tokens
+        tokens = seq.tokens[start:end] or array("i", [UNREAD_TOKEN])
+        tokens.extend(drafts)
+        batch.tokens.data[first : first + len(tokens)] = tokens
     if scored:
         batch.num_scored[...] = len(scored)
         batch.scored_tokens[: len(scored)] = scored

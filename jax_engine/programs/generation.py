@@ -62,7 +62,7 @@ class GenerationStep(DeviceStep):
                     places = used_rows(np.arange(len(counts) * key.size), counts).tolist()
                     masks = {places[row]: mask for row, mask in masks.items()}
                 tokens, scores = self._runner.run(key, masks, batch=self._new_batch)
-            wants_scores = any(chunk.seq.params.logprobs is not None for chunk in sampling)
+            wants_scores = [x for x in sampling if x.seq.params.logprobs is not None]
             self._finish((tokens, scores if wants_scores else None))
 
     def follow(self, output: SchedulerOutput) -> Self:

@@ -89,5 +89,7 @@ class DeviceStep:
 
 def used_rows(array: np.ndarray, counts: list[int]) -> np.ndarray:
     """A result has equally many rows from each replica in turn. The first `counts` are used."""
+    if len(counts) == 1:
+        return array[: counts[0]]
     size = len(array) // len(counts)
     return np.concatenate([array[n * size :][:count] for n, count in enumerate(counts)])

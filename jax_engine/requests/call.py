@@ -19,9 +19,13 @@ class Call:
     def __init__(self, requests: Iterable[Request[Any]], *, stream: bool) -> None:
         # Each has the number of its unfinished samples.
         self.open_requests = {request: len(request.completions) for request in requests}
+        self._lengths: dict[SequenceOutput, int] = {}  # When each was last recorded.
         completions = (each for request in self.open_requests for each in request.completions)
         for place, completion in enumerate(completions):
             completion.seq.place_in_call = place
+            self._lengths[completion] = len(completion.seq.tokens)
+            if stream:
+                completion.seq.ending_ids = None
         self._stream = stream
         self._changed: dict[Request[Any], dict[SequenceOutput, None]] = {}
         self._new_tokens = 0
@@ -31,7 +35,12 @@ class Call:
         return self._new_tokens > 0
 
     def record(self, request: Request[Any], completion: SequenceOutput) -> None:
-        self._new_tokens += 1
+        if completion.seq.ending_ids is None:
+            self._new_tokens += 1
+        else:
+            length = len(completion.seq.tokens)
+            self._new_tokens += length - self._lengths[completion] or 1
+            self._lengths[completion] = length
         if completion.finish_reason is not None:
             self.open_requests[request] -= 1
         if self._stream or not self.open_requests[request]:

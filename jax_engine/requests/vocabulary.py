@@ -27,14 +27,12 @@ class Vocabulary:
         self.added = {index: token.content for index, token in added.items()}
         self.special = {index for index, token in added.items() if token.special}
         self.special.update(tokenizer.all_special_ids)
-        self._pieces: dict[tuple[int, bool], bytes] = {}
+        self.inner_piece = functools.cache(lambda token: self._find_piece(self._anchor, token))
+        self._first_piece = functools.cache(functools.partial(self._find_piece, []))
 
     def piece(self, token: int, *, starts_text: bool = False) -> bytes:
         """At the start of a text, SentencePiece-style tokenizers drop a word's leading space."""
-        if (piece := self._pieces.get((token, starts_text))) is None:
-            before = [] if starts_text else self._anchor
-            piece = self._pieces[token, starts_text] = self._find_piece(before, token)
-        return piece
+        return self._first_piece(token) if starts_text else self.inner_piece(token)
 
     def text_of(self, token: int, *, starts_text: bool = False) -> str:
         return self.piece(token, starts_text=starts_text).decode(errors="replace")

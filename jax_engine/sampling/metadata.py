@@ -1,13 +1,14 @@
 """The sampler's part of the batch."""
 
 from array import array
+from collections.abc import Iterable
 from typing import Generic, NamedTuple
 
 import numpy as np
 
 from jax_engine.sampling_params import SamplingParams
 from jax_engine.scheduler.runner_interface import Array
-from jax_engine.scheduler.sequence import Chunk, Sequence
+from jax_engine.scheduler.sequence import Sequence
 
 
 class SamplingMetadata(NamedTuple, Generic[Array]):
@@ -48,11 +49,11 @@ def row_views(table: Array) -> SamplingMetadata[Array]:
     )
 
 
-def fill_rows(table: np.ndarray, chunks: list[Chunk], last_tokens: np.ndarray) -> None:
-    """`table` is [fields of SamplingMetadata, max_num_seqs]."""
-    rows = table[:, : len(chunks)]
-    rows[:_FIRST_SETTING] = last_tokens, [c.slot for c in chunks], [c.end for c in chunks]
-    packed = [chunk.seq.packed_settings or _pack_settings(chunk.seq) for chunk in chunks]
+def fill_rows(table: np.ndarray, seqs: Iterable[Sequence], places: np.ndarray) -> None:
+    """`table` is [fields, max_num_seqs], and `places` has its first three fields, [3, rows]."""
+    rows = table[:, : places.shape[1]]
+    rows[:_FIRST_SETTING] = places
+    packed = [seq.packed_settings or _pack_settings(seq) for seq in seqs]
     settings = rows[_FIRST_SETTING:].T
     settings[:] = np.frombuffer(b"".join(packed), np.int32).reshape(settings.shape)
 

@@ -1,11 +1,15 @@
 """Continuous batching."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jax_engine.kv_cache.manager import KVCacheManager
 from jax_engine.scheduler.prompt_lookup import PromptLookup
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput, Sequence
 from jax_engine.scheduler.waiting import WaitingQueue
+
+_new_tuple, _NONE = tuple.__new__, range(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,14 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self.config.max_num_batched_tokens, self.num_preemptions
         for seq in list(self._running):
+            if (start := seq.num_computed) < seq.decodes_until and budget:
+                # This is `_cut_chunk` for the usual case, in which the calls would cost the most.
+                seq.num_computed = end = start + 1
+                seq.unread_steps += 1
+                seq.unread_tokens += 1
+                chunks.append(_new_tuple(Chunk, (seq, seq.slot, start, end, True, _NONE, ())))
+                budget -= 1
+                continue
             length = seq.length
             if seq.slot is None or not seq.num_computed < length < seq.max_length:
                 continue
@@ -120,6 +132,20 @@ class Scheduler:
             # What will be computed again cannot be shared yet.
             self.cache.commit(seq, min(chunk.end, seq.num_computed))
 
+    def complete_decodes(self, chunks: Iterable[Chunk], tokens: Iterable[int]) -> list[int]:
+        """Records the chunks that only add a token, and returns the places of the others."""
+        others, page_size = [], self._page_size
+        for place, (seq, _, start, end, _, _, _), token in zip(itertools.count(), chunks, tokens):
+            ending_ids = seq.ending_ids
+            is_usual = end < seq.decodes_until and end - start == 1 and end % page_size
+            if is_usual and ending_ids is not None and token >= 0 and token not in ending_ids:
+                seq.unread_steps -= 1
+                seq.unread_tokens -= 1
+                seq.tokens.append(token)
+            else:
+                others.append(place)
+        return others
+
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
         """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""
         self.waiting.discard(seq)
@@ -127,7 +153,7 @@ class Scheduler:
         if seq.slot is not None:
             del self._running[seq]
             self._free_slots.append(seq.slot)
-            seq.slot = None
+            seq.slot, seq.decodes_until = None, 0
 
     def _cut_chunk(self, seq: Sequence, budget: int) -> Chunk:
         assert seq.slot is not None
@@ -140,6 +166,7 @@ class Scheduler:
         seq.num_computed = end
         seq.unread_steps += 1
         seq.unread_tokens += samples
+        seq.decodes_until = min(seq.capacity, seq.max_length - 1, seq.valid_length) * samples
         return Chunk(seq, seq.slot, start, end, samples, scored)
 
     def _draft(self, lookup: PromptLookup, chunk: Chunk, budget: int) -> tuple[int, ...]:

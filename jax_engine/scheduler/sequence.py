@@ -25,9 +25,13 @@ class Sequence(PagedSequence):
     place_in_call: int = 0
     pools_all_tokens: bool = False  # Then none can come from the prefix cache.
     second_text: int | None = None  # Where the second text of a pair begins.
+    # Its request need only hear of these tokens at once, and reads the others from `tokens` later.
+    # None if it must hear of every token, as for streaming, logprobs, stop strings and grammars.
+    ending_ids: frozenset[int] | None = None
 
     # Only the scheduler writes these.
     num_computed: int = 0  # Counts the steps in flight too.
+    decodes_until: int = 0  # Before this position, a step of one token needs no other check.
     rank: tuple[int, int, int] = (0, 0, 0)  # In the queue: its priority, round and arrival.
     is_paused: bool = False  # While its mask is late.
     needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
@@ -52,6 +56,7 @@ class Sequence(PagedSequence):
 
     def rewind(self, position: int) -> None:
         """Goes on from `position`, or from the last one before it that has a recurrent state."""
+        self.decodes_until = 0
         self.num_computed = position if self.states is None else self.states.rewind(position)
 
 

@@ -41,6 +41,8 @@ class Completion:
             self.fail(matcher.problem)
             return
         seq, params = self.seq, self.seq.params
+        if seq.ending_ids is not None:
+            self._catch_up(len(seq.tokens) - 1)
         self.tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
@@ -90,7 +92,16 @@ class Completion:
         self._text, self._logprobs, self._tokens_taken = [], [], len(self.tokens)
         return output
 
+    def _catch_up(self, end: int) -> None:
+        """Takes the tokens up to `end` that it has not heard of. None of them ends it."""
+        if skipped := self.seq.tokens[self.seq.num_prompt_tokens + len(self.tokens) : end].tolist():
+            self.tokens += skipped
+            if self.detokenizer is not None:
+                self._text.append(self.detokenizer.push_many(skipped))
+
     def _end(self, reason: str) -> None:
+        if self.seq.ending_ids is not None:
+            self._catch_up(len(self.seq.tokens))
         self.finish_reason = reason
         self._drop_matcher()
         if self.detokenizer is not None:

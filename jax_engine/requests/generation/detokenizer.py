@@ -41,6 +41,21 @@ class Detokenizer:
         self._partial = data[used:]
         return text
 
+    def push_many(self, tokens: list[int]) -> str:
+        vocabulary = self._vocabulary
+        has_marks = not (
+            vocabulary.special.isdisjoint(tokens) and vocabulary.added.keys().isdisjoint(tokens)
+        )
+        if has_marks or self._previous is None:
+            return "".join(map(self.push, tokens))
+        data, self._previous = (
+            self._partial + b"".join(map(vocabulary.inner_piece, tokens)),
+            tokens[-1],
+        )
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
     def flush(self) -> str:
         """U+FFFD, if the text ends inside a character."""
         partial, self._partial = self._partial, b""

@@ -106,6 +106,8 @@ class GenerationFactory:
         # A grammar has decided on any space that its text begins with.
         starts_text, tokens = prompt.opens_reply and grammar is None, array("i", ids)
 
+        checks_each_token = constraints or params.stop or params.logprobs is not None
+
         def completion(index: int) -> Completion:
             scores_prompt = index == 0 and params.prompt_logprobs is not None
             seq = Sequence(
@@ -117,6 +119,7 @@ class GenerationFactory:
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
                 parent_id=request_id if params.n > 1 else None,
                 cache_salt=prompt.cache_salt,
+                ending_ids=None if checks_each_token else eos_ids | stop_ids,
             )
             detokenizer = None
             if vocabulary is not None:

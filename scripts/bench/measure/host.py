@@ -3,9 +3,12 @@
 All is real but the calls of the compiled programs: scheduling, packing, detokenizing and outputs.
 """
 
+import collections
+import functools
 import statistics
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,11 +17,11 @@ from jax_engine.runner.compiler import ProgramTable
 from jax_engine.scheduler.runner_interface import NO_FAULT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLICAS = 8
+jax.config.update("jax_num_cpu_devices", REPLICAS)
 rng = np.random.default_rng(0)
-FAULTS, TOKENS = (
-    jnp.full(256, NO_FAULT),
-    [jnp.asarray(rng.integers(99, 9999, 256)) for _ in range(64)],
-)
+FAULTS = jnp.full(REPLICAS * 256, NO_FAULT)
+TOKENS = [jnp.asarray(rng.integers(99, 9999, REPLICAS * 256)) for _ in range(64)]
 
 
 def fake_program(table, program):
@@ -30,28 +33,33 @@ def fake_program(table, program):
     return run
 
 
-def engine(seqs: int) -> LLM:
+def engine(seqs: int, replicas: int = 1) -> LLM:
     # A TPU's defaults, with one layer so that the pool is small.
     sizes = {"max_num_seqs": seqs, "max_num_batched_tokens": 2048, "block_size": 128}
+    sizes |= {"data_parallel_size": replicas, "kv_cache_memory_bytes": 2**28}
     return LLM(MODEL, load_format="dummy", hf_overrides={"num_hidden_layers": 1}, **sizes)
 
 
-def seconds(llm: LLM, requests: int, tokens: int) -> float:
+def seconds(llm: LLM, requests: int, tokens: int, *, stream: bool = False) -> float:
     prompts = [
         {"prompt_token_ids": ids} for ids in rng.integers(99, 9999, (requests, 128)).tolist()
     ]
     params = SamplingParams(max_tokens=tokens, ignore_eos=True, top_p=0.9)
     start = time.perf_counter()
-    llm.generate(prompts, params, use_tqdm=False)
+    if stream:
+        collections.deque(llm.stream(prompts, params), maxlen=0)
+    else:
+        llm.generate(prompts, params, use_tqdm=False)
     return time.perf_counter() - start
 
 
 ProgramTable.__getitem__ = fake_program
-for running in (64, 256):
-    with engine(running) as llm:
+for replicas, running, stream in [(1, 64, False), (1, 256, False), (8, 256, False), (1, 256, True)]:
+    with engine(running, replicas) as llm:
+        timed = functools.partial(seconds, llm, replicas * running, stream=stream)
         # The difference leaves the requests' arrival out.
-        steps = [(seconds(llm, running, 544) - seconds(llm, running, 32)) / 512 for _ in range(5)]
-        print(f"{running} running: {1000 * statistics.median(steps):.2f} ms a step")
+        step = statistics.median((timed(544) - timed(32)) / 512 for _ in range(5))
+        print(f"{replicas} x {running} running{', streamed' * stream}: {1000 * step:.2f} ms a step")
 with engine(64) as llm:
     # A mean of ten, because Python's full collection falls on only some of the short calls.
     turns = [
