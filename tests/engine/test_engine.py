@@ -57,6 +57,20 @@ def test_options_do_not_change_the_output(llm, tiny_model, options):
         assert_same_outputs(generate(other, PROMPTS, PARAMS), generate(llm, PROMPTS, PARAMS))
 
 
+@pytest.mark.parametrize("marks", [True, False])
+def test_text_that_is_made_a_block_at_a_time_is_the_streamed_text(llm, marks):
+    """Random bytes split characters across blocks, and an unforced end falls inside one."""
+    fields = {"skip_special_tokens": marks, "spaces_between_special_tokens": marks}
+    fields |= {"logit_bias": dict.fromkeys(llm.get_tokenizer().all_special_ids, 2)}
+    for seed, prompt in enumerate(PROMPTS):
+        params = seeded(seed, 70, ignore_eos=seed > 1, stop_token_ids=[50 + seed], **fields)
+        whole = generate(llm, prompt, params)[0].outputs[0]
+        pieces = [each.outputs[0] for each in llm.stream(prompt, params)]
+        assert whole.text == "".join(each.text for each in pieces)
+        assert whole.token_ids == [token for each in pieces for token in each.token_ids]
+        assert whole.finish_reason == pieces[-1].finish_reason
+
+
 @pytest.mark.newest_only
 @pytest.mark.parametrize(("devices", "tokens"), [(1, 32), (2, 3)])
 def test_the_interpreted_tpu_kernel_generates_the_same_tokens(llm, tiny_model, devices, tokens):

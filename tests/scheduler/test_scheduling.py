@@ -111,7 +111,7 @@ class Rig:
         self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
         self.open = []
 
-    def add(self, ids, *, priority=0, cache_salt=None, lateness=0, **fields):
+    def add(self, ids, *, priority=0, cache_salt=None, lateness=0, stream=False, **fields):
         prompt = self.factory.encoder.encode({"prompt_token_ids": ids, "cache_salt": cache_salt})
         params = SamplingParams(**{"ignore_eos": True, **fields})
         settings, most = self.factory.settings(params), self.factory.max_tokens(prompt, params)
@@ -122,7 +122,7 @@ class Rig:
             completion.constraints = Constraints(
                 min_tokens=0, ending_ids=[], bad_words={}, matcher=late
             )
-        self.engine.add(generation, Call([generation], stream=True).record)
+        self.engine.add(generation, Call([generation], stream=stream or bool(lateness)).record)
         self.open.append(generation)
         return generation
 
@@ -190,6 +190,7 @@ fields = st.fixed_dictionaries(
         "priority": st.sampled_from([0, 0, -1, 1]),
         "cache_salt": st.sampled_from([None, None, "a"]),
         "lateness": st.sampled_from([0, 0, 1, 3]),
+        "stream": st.sampled_from([False, False, True]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
     }
 )
