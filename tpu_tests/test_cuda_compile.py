@@ -195,11 +195,13 @@ def test_replicas_step_in_place(config, replicas, devices, expected):
     options = {"data_parallel_size": replicas, "tensor_parallel_size": devices, **OPTIONS}
     options["enable_expert_parallel"] = config is DEEPSEEK_V3
     compiled, plan = compile_step(H100, config, "forward", 16, **options)
-    print(f"\n{config['model_type']}: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries")
+    print(f"\n{replicas} replicas: {compiled.temporary_bytes / MIB:.0f} MiB of temporaries")
     assert_built_for(H100, compiled)
     assert compiled.temporary_bytes < 128 * MIB
     assert compiled.aliased_bytes >= plan.kv_pool_bytes
-    assert {*re.findall(r" (all-\w+|reduce-scatter)(?:-start)?\(", compiled.text)} == expected
+    opcodes = (x.opcode.removesuffix("-start") for layer in compiled.layer_loops for x in layer)
+    assert compiled.layer_loops
+    assert {*re.findall(r"all-\w+|reduce-scatter|collective", " ".join(opcodes))} == expected
 
 
 @pytest.mark.parametrize("program", ["swap_out_0", "swap_in_0"])

@@ -86,12 +86,8 @@ def test_other_mixers_build_with_two_all_reduces_a_layer(tpu, config, topology, 
         assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes
 
 
-def groups_of(lowered_text):
-    """The kind of each collective, and the devices of its first group."""
-    found = re.findall(
-        r'stablehlo\.(\w+)"[^\n]*?replica_groups = dense<\[\[([\d, ]+)', lowered_text
-    )
-    return {(kind, tuple(map(int, devices.split(",")))) for kind, devices in found}
+def collectives_over(axis, lowered_text):
+    return re.findall(rf'stablehlo\.(\w+)".*replica_groups = .*name = "{axis}"', lowered_text)
 
 
 @pytest.mark.parametrize(
@@ -114,13 +110,13 @@ def test_only_spread_experts_send_anything_between_replicas(tpu, config, topolog
     )
     chips.was_compiled = False
     text, compiled = chips.build(resolved, "forward", TOKENS)
-    size = resolved.topology.model
-    across = {kind for kind, devices in groups_of(text) if max(devices) >= size}
-    assert across == ({"all_gather", "reduce_scatter"} if spreads else set())
-    assert size == 1 or ("all_reduce", tuple(range(size))) in groups_of(text)
+    *in_layers, of_the_result = collectives_over("data", text)
+    assert set(in_layers) == ({"all_gather", "reduce_scatter"} if spreads else set())
+    assert of_the_result == "all_gather"
+    assert re.search(rf"all_gather.*-> tensor<{replicas * 256}xi32>", text)  # The faults.
     if compiled:
         memory = compiled.memory_analysis()
         assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
         assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes
     for name in ("swap_out_0", "swap_in_0"):
-        assert not groups_of(chips.build(resolved, name, 8).lowered_text)
+        assert "replica_groups" not in chips.build(resolved, name, 8).lowered_text

@@ -1,7 +1,7 @@
 """The loop that joins the scheduler, the runner and the requests."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class EngineCore:
                 output = self.scheduler.schedule()
                 if swaps := [(n, *x) for n, own in enumerate(output.by_replica) for x in own.swaps]:
                     self.runner.swap(np.array(swaps, np.int32))
-                step = self.runner.start(output) if output.chunks else None
+                step = self.runner.start(output) if any(output.chunk_counts) else None
                 if self._unread is not None:
                     self._deliver(self._unread)
                 elif step is None:
@@ -111,9 +111,8 @@ class EngineCore:
     def _masks(self, output: SchedulerOutput) -> dict[int, TokenMask]:
         rows = {
             row: constraints
-            for row, chunk in enumerate(output.sampling)
-            if chunk.seq.may_pause
-            and (owner := self._owners.get(chunk.seq))
+            for row, chunk in output.other_rows.items()
+            if (owner := self._owners.get(chunk.seq))
             and (constraints := owner.completion.constraints)
         }
         pending = {row: late for row, each in rows.items() if (late := each.pending_mask())}
@@ -121,9 +120,9 @@ class EngineCore:
             futures.wait([mask.done for mask in pending.values() if not mask.is_slow], MASK_SECONDS)
         for row, (done, _) in pending.items():
             if not done.done():
-                self._pause(output.sampling[row], done)
+                self._pause(output.other_rows[row], done)
                 del rows[row]
-        chunks = output.sampling
+        chunks = output.other_rows
         return {row: mask for row, each in rows.items() if (mask := each.mask(chunks[row].seq))}
 
     def _pause(self, chunk: Chunk, mask: futures.Future[None]) -> None:
@@ -140,12 +139,7 @@ class EngineCore:
     def _deliver(self, step: Step) -> None:
         undrawn, self._undrawn = self._undrawn, {}
         result = step.read()
-        chunks, without_row, scored = step.output.chunks, 0, range(0)
-        for place in self._deliver_decodes(step.output, result):
-            chunk, fault, row = chunks[place], result.faults[place], place - without_row
-            without_row += not chunk.samples
-            if scored or chunk.scored:
-                scored = range(scored.stop, scored.stop + len(chunk.scored))
+        for chunk, fault, row, scored in self._news(step.output, result):
             if (owner := self._owners.get(chunk.seq)) is None:
                 continue  # It ended while this step was in flight.
             request, completion, _ = owner
@@ -160,15 +154,24 @@ class EngineCore:
             if chunk.samples:
                 self._report(owner)
 
-    def _deliver_decodes(self, output: SchedulerOutput, result: StepResult) -> Iterable[int]:
-        """Returns the places of the chunks that their requests must hear of."""
-        chunks, tokens = output.chunks, result.tokens
-        if not tokens or result.faults.count(device.NO_FAULT) < len(chunks):
-            return range(len(chunks))
-        if len(tokens) < len(chunks):
-            drawn = iter(tokens)
-            tokens = [next(drawn) if chunk.samples else -1 for chunk in chunks]
-        return self.scheduler.complete_decodes(chunks, tokens)
+    def _news(
+        self, output: SchedulerOutput, result: StepResult
+    ) -> Iterator[tuple[Chunk, int, int, range]]:
+        """The chunks that their requests must hear of, each with its fault, row and scored rows."""
+        faults, tokens = result.faults, result.tokens
+        is_sound = faults.count(device.NO_FAULT) == len(faults) and min(tokens, default=0) >= 0
+        place, row, scored = 0, 0, range(0)
+        for part in output.by_replica:
+            left: Iterable[int] = range(count := len(part.decodes.seqs))
+            if is_sound:
+                left = self.scheduler.complete_decodes(part.decodes, tokens[row : row + count])
+            for index in left:
+                yield part.decodes.chunk(index), faults[place + index], row + index, range(0)
+            place, row = place + count, row + count
+            for chunk in part.others:
+                scored = range(scored.stop, scored.stop + len(chunk.scored))
+                yield chunk, faults[place], row, scored
+                place, row = place + 1, row + chunk.samples
 
     def _fail(self, owner: _Owner, fault: int, token: int | None) -> None:
         tainted = fault != device.NO_FAULT or token == device.NON_FINITE_LOGITS

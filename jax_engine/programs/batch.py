@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -21,7 +22,7 @@ from jax_engine.models_flax.context import ModelInputs
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from jax_engine.sampling.metadata import SamplingMetadata, fill_rows
 from jax_engine.scheduler.runner_interface import Array
-from jax_engine.scheduler.sequence import SchedulerOutput
+from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
 
 # Stands for a token that the host has not read yet. The device has it in the sequence's slot.
 UNREAD_TOKEN = -1
@@ -74,13 +75,16 @@ class BatchFormat:
     def pack(self, output: SchedulerOutput) -> tuple[np.ndarray, Batch[np.ndarray]]:
         """The buffer, and its views."""
         words = np.zeros(self.num_words, np.int32)
-        batch, count = self.unpack(words), len(output.chunks)
+        batch, [count] = self.unpack(words), output.chunk_counts
         if not count:  # An idle replica.
             return words, batch
-        seqs, *columns, _, drafts = zip(*output.chunks, strict=True)
-        numbers = array("i", itertools.chain.from_iterable(columns))
-        slots, starts, ends, samples = np.frombuffer(numbers, np.int32).reshape(4, count)
-        num_drafts = np.fromiter(map(len, drafts), np.int32, count) if any(drafts) else 0
+        decodes, others = output.decodes, output.others
+        seqs, first = decodes.seqs + [chunk.seq for chunk in others], len(decodes.seqs)
+        slots, starts, ends, samples, num_drafts = columns = np.zeros((5, count), np.int32)
+        slots[:first], starts[:first] = array("i", decodes.slots), array("i", decodes.starts)
+        ends[:first], samples[:first] = starts[:first] + 1, True
+        if others:
+            columns.T[first:] = [(*chunk[1:5], len(chunk.drafts)) for chunk in others]
         kv_lens = ends + num_drafts
         lengths = kv_lens - starts
         stops = lengths.cumsum()
@@ -92,19 +96,17 @@ class BatchFormat:
         batch.token_seqs[:total] = np.arange(count).repeat(lengths)
         batch.positions[:total] = np.arange(total) + (kv_lens - stops).repeat(lengths)
         batch.tokens[:total] = UNREAD_TOKEN
-        _fill_tokens(batch, output)
+        _fill_tokens(batch, enumerate(others, first))
         for group, table in enumerate(batch.block_tables):
-            flat = table.ravel().data  # It takes a short slice several times faster than NumPy.
-            for start, seq in zip(itertools.count(0, table[0].size), seqs):
-                pages = seq.block_tables[group].pages
-                flat[start : start + len(pages)] = pages
+            _fill_pages(table, [seq.block_tables[group].pages for seq in seqs])
+        chunks = output.chunks if batch.fields else []
         for field, values in batch.fields.items():
             edges = batch.query_starts.tolist() if field.per == "token" else range(count + 1)
-            for chunk, start, stop in zip(output.chunks, edges, edges[1:], strict=False):
+            for chunk, start, stop in zip(chunks, edges, edges[1:], strict=False):
                 values[start:stop] = field.fill(chunk)
-        batch.num_rows[...] = len(output.sampling)
-        places = np.stack([stops - 1 - num_drafts, slots, ends]).compress(samples, axis=1)
-        fill_rows(batch.rows, itertools.compress(seqs, columns[-1]), places)
+        [batch.num_rows[...]] = output.row_counts
+        places = np.array([stops - 1 - num_drafts, slots, ends]).compress(samples, axis=1)
+        fill_rows(batch.rows, itertools.compress(seqs, samples.tolist()), places)
         return words, batch
 
     def pack_drafts(self, earlier: np.ndarray, output: SchedulerOutput) -> np.ndarray:
@@ -157,13 +159,19 @@ def model_inputs(batch: Batch[jax.Array], tokens: int) -> ModelInputs:
     return ModelInputs(batch.tokens[:tokens], fields, metadata, tables)
 
 
-def _fill_tokens(batch: Batch[np.ndarray], output: SchedulerOutput) -> None:
-    """Those that the host has. Most chunks are one token that is still on the device."""
+def _fill_pages(table: np.ndarray, pages: list["array[int]"]) -> None:
+    """`table` is [seqs, max_blocks, pages_per_block]."""
+    counts = np.fromiter(map(len, pages), np.int32, len(pages))
+    rows = table.reshape(len(table), -1)[: len(pages), : counts.max()]
+    rows[np.arange(rows.shape[1]) < counts[:, None]] = np.frombuffer(b"".join(pages), np.int32)
+
+
+def _fill_tokens(batch: Batch[np.ndarray], chunks: Iterable[tuple[int, Chunk]]) -> None:
+    """Takes each with its place in the batch."""
     scored: list[int] = []
     targets: list[int] = []
-    chunks = enumerate(output.chunks)
-    for place, chunk in [x for x in chunks if x[1].start < len(x[1].seq.tokens) or x[1].drafts]:
-        (seq, _, start, end, _, own, drafts), first = chunk, int(batch.query_starts[place])
+    for place, (seq, _, start, end, _, own, drafts) in chunks:
+        first = int(batch.query_starts[place])
         if own:
             scored += (first + position - start for position in own)
             # A pooling model also scores the last position, which has no next token.

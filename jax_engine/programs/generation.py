@@ -55,14 +55,14 @@ class GenerationStep(DeviceStep):
     def sample(self, masks: dict[int, TokenMask]) -> None:
         tokens = scores = None
         with self._runner.guard():
-            if sampling := self.output.sampling:
-                counts = [len(part.sampling) for part in self.output.by_replica]
+            if any(counts := self.output.row_counts):
                 key = self._sample.key(max(counts))
                 if masks:
                     places = used_rows(np.arange(len(counts) * key.size), counts).tolist()
                     masks = {places[row]: mask for row, mask in masks.items()}
                 tokens, scores = self._runner.run(key, masks, batch=self._new_batch)
-            wants_scores = [x for x in sampling if x.seq.params.logprobs is not None]
+            others = self.output.other_rows.values()
+            wants_scores = any(chunk.seq.params.logprobs is not None for chunk in others)
             self._finish((tokens, scores if wants_scores else None))
 
     def follow(self, output: SchedulerOutput) -> Self:
@@ -76,6 +76,6 @@ class GenerationStep(DeviceStep):
         faults, prompt_scores, (tokens, scores) = self._fetch()
         if tokens is None:
             return StepResult(faults, [], None, prompt_scores)
-        counts = [len(part.sampling) for part in self.output.by_replica]
+        counts = self.output.row_counts
         scores = scores and scores._make(used_rows(each, counts) for each in scores)
         return StepResult(faults, used_rows(tokens, counts).tolist(), scores, prompt_scores)

@@ -96,7 +96,7 @@ class PoolingStep(DeviceStep):
 
     def read(self) -> StepResult:
         faults, token_vectors, vectors = self._fetch()
-        vectors = used_rows(vectors, [len(part.chunks) for part in self.output.by_replica])
+        vectors = used_rows(vectors, self.output.chunk_counts)
         ended = [index for index, chunk in enumerate(self.output.chunks) if chunk.samples]
         return StepResult(faults, [], None, None, vectors[ended], token_vectors)
 

@@ -82,7 +82,7 @@ class DeviceStep:
             whole = np.concatenate([piece for own in by_replica for piece in own])
             return used_rows(whole, self._num_scored)
 
-        counts = [len(part.chunks) for part in self.output.by_replica]
+        counts = self.output.chunk_counts
         faults = [NO_FAULT] * sum(counts) if faults is None else used_rows(faults, counts).tolist()
         return faults, jax.tree.map(join, *pieces) if pieces else None, results
 

@@ -1,15 +1,13 @@
 """Continuous batching."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from jax_engine.kv_cache.manager import KVCacheManager
 from jax_engine.scheduler.prompt_lookup import PromptLookup
-from jax_engine.scheduler.sequence import Chunk, SchedulerOutput, Sequence
+from jax_engine.scheduler.sequence import Chunk, Decodes, SchedulerOutput, Sequence
 from jax_engine.scheduler.waiting import WaitingQueue
-
-_new_tuple, _NONE = tuple.__new__, range(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,14 +54,16 @@ class Scheduler:
         if (host := self.cache.host) is not None:
             host.store()
         chunks: list[Chunk] = []
+        decoding: list[Sequence] = []
+        starts: list[int] = []
         budget, preemptions = self.config.max_num_batched_tokens, self.num_preemptions
         for seq in list(self._running):
             if (start := seq.num_computed) < seq.decodes_until and budget:
-                # This is `_cut_chunk` for the usual case, in which the calls would cost the most.
-                seq.num_computed = end = start + 1
+                seq.num_computed = start + 1
                 seq.unread_steps += 1
                 seq.unread_tokens += 1
-                chunks.append(_new_tuple(Chunk, (seq, seq.slot, start, end, True, _NONE, ())))
+                decoding.append(seq)
+                starts.append(start)
                 budget -= 1
                 continue
             length = seq.length
@@ -90,7 +90,13 @@ class Scheduler:
             for chunk in chunks:
                 assert chunk.seq.states is not None
                 recurrent.advance(chunk.seq.states, chunk.end)
-        return SchedulerOutput(tuple(chunks), tuple(loaded), swaps=swaps)
+            for seq in decoding:
+                assert seq.states is not None
+                recurrent.advance(seq.states, seq.num_computed)
+        slots = cast(list[int], [seq.slot for seq in decoding])
+        return SchedulerOutput(
+            tuple(chunks), tuple(loaded), Decodes(decoding, slots, starts), swaps
+        )
 
     def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
         """The next position of each chunk of a complete step whose first draft was drawn."""
@@ -132,18 +138,24 @@ class Scheduler:
             # What will be computed again cannot be shared yet.
             self.cache.commit(seq, min(chunk.end, seq.num_computed))
 
-    def complete_decodes(self, chunks: Iterable[Chunk], tokens: Iterable[int]) -> list[int]:
-        """Records the chunks that only add a token, and returns the places of the others."""
-        others, page_size = [], self._page_size
-        for place, (seq, _, start, end, _, _, _), token in zip(itertools.count(), chunks, tokens):
+    def complete_decodes(self, decodes: Decodes, tokens: list[int]) -> list[int]:
+        """Records those that only add a token, and returns the indexes of the others."""
+        others, last = [], self._page_size - 1
+        for index, seq, start, token in zip(
+            itertools.count(), decodes.seqs, decodes.starts, tokens
+        ):
             ending_ids = seq.ending_ids
-            is_usual = end < seq.decodes_until and end - start == 1 and end % page_size
-            if is_usual and ending_ids is not None and token >= 0 and token not in ending_ids:
+            if (
+                ending_ids is None
+                or token in ending_ids
+                or start + 1 >= seq.decodes_until
+                or start % self._page_size == last
+            ):
+                others.append(index)
+            else:
                 seq.unread_steps -= 1
                 seq.unread_tokens -= 1
                 seq.tokens.append(token)
-            else:
-                others.append(place)
         return others
 
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
@@ -166,7 +178,8 @@ class Scheduler:
         seq.num_computed = end
         seq.unread_steps += 1
         seq.unread_tokens += samples
-        seq.decodes_until = min(seq.capacity, seq.max_length - 1, seq.valid_length) * samples
+        if samples and not (self.config.lookup or seq.may_pause or seq.params.logprobs is not None):
+            seq.decodes_until = min(seq.capacity, seq.max_length - 1, seq.valid_length)
         return Chunk(seq, seq.slot, start, end, samples, scored)
 
     def _draft(self, lookup: PromptLookup, chunk: Chunk, budget: int) -> tuple[int, ...]:

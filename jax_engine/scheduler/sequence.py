@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_engine.kv_cache.manager import PagedSequence
@@ -31,7 +31,7 @@ class Sequence(PagedSequence):
 
     # Only the scheduler writes these.
     num_computed: int = 0  # Counts the steps in flight too.
-    decodes_until: int = 0  # Before this position, a step of one token needs no other check.
+    decodes_until: int = 0  # Before this position, it goes into `Decodes` with no other check.
     rank: tuple[int, int, int] = (0, 0, 0)  # In the queue: its priority, round and arrival.
     is_paused: bool = False  # While its mask is late.
     needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
@@ -81,29 +81,62 @@ class Chunk(NamedTuple):
         return max(self.end, len(self.seq.tokens))
 
 
+class Decodes(NamedTuple):
+    """Chunks of one token, with no mask or logprobs. As lists, they need no object each."""
+
+    seqs: list[Sequence]
+    slots: list[int]
+    starts: list[int]
+
+    def chunk(self, index: int) -> Chunk:
+        start = self.starts[index]
+        return Chunk(self.seqs[index], self.slots[index], start, start + 1, True, range(0))
+
+
 @dataclass(frozen=True)
 class SchedulerOutput:
-    """The work of one step."""
+    """The work of one step: its `decodes`, and then its other chunks."""
 
-    chunks: tuple[Chunk, ...]
+    others: tuple[Chunk, ...]
     admitted: tuple[Sequence, ...]  # Those whose slot's tables are loaded in this step.
-    parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, the same for each in turn.
-    swaps: tuple[Swap, ...] = ()  # Of one replica.
+    decodes: Decodes = field(default_factory=lambda: Decodes([], [], []))
+    swaps: tuple[Swap, ...] = ()
+    parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, these have the work.
 
     @classmethod
     def joined(cls, parts: list["SchedulerOutput"]) -> "SchedulerOutput":
-        chunks = itertools.chain.from_iterable(part.chunks for part in parts)
-        admitted = itertools.chain.from_iterable(part.admitted for part in parts)
-        return cls(tuple(chunks), tuple(admitted), tuple(parts))
+        return cls((), tuple(seq for part in parts for seq in part.admitted), parts=tuple(parts))
 
     @property
     def by_replica(self) -> tuple["SchedulerOutput", ...]:
         return self.parts or (self,)
 
     @property
-    def has_drafts(self) -> bool:
-        return any(chunk.drafts for chunk in self.chunks)
+    def chunks(self) -> list[Chunk]:
+        """All of them, in the batch's order."""
+        chunks: list[Chunk] = []
+        for part in self.by_replica:
+            chunks += (*map(part.decodes.chunk, range(len(part.decodes.seqs))), *part.others)
+        return chunks
+
+    @property
+    def chunk_counts(self) -> list[int]:
+        return [len(part.decodes.seqs) + len(part.others) for part in self.by_replica]
 
     @functools.cached_property
-    def sampling(self) -> list[Chunk]:
-        return [chunk for chunk in self.chunks if chunk.samples]
+    def row_counts(self) -> list[int]:
+        """Each chunk that samples has a row of the sampler."""
+        return [len(x.decodes.seqs) + sum(c.samples for c in x.others) for x in self.by_replica]
+
+    @functools.cached_property
+    def other_rows(self) -> dict[int, Chunk]:
+        """The rows that are not those of `decodes`, counted through all the replicas."""
+        rows: dict[int, Chunk] = {}
+        for part, end in zip(self.by_replica, itertools.accumulate(self.row_counts), strict=True):
+            sampling = [chunk for chunk in part.others if chunk.samples]
+            rows.update(enumerate(sampling, end - len(sampling)))
+        return rows
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(chunk.drafts for part in self.by_replica for chunk in part.others)

@@ -148,8 +148,10 @@ class Moe(nnx.Module):
         run = self._run_experts if self.replicas == 1 else self._run_for_all_replicas
         out = run(*routed, context.layer_index)
         if self.shared is not None:  # Its shards join the experts' one all-reduce.
+            # XLA would merge its product with the router's, and so copy both matrices in each step.
+            inner = self.shared.inner(jax.lax.optimization_barrier(x))
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
-            out += gate * self.shared.down.partial_sum(self.shared.inner(x))
+            out += gate * self.shared.down.partial_sum(inner)
         return all_reduce(out, self.reduce_dtype)
 
     def _run_experts(

@@ -108,8 +108,8 @@ def test_the_cuda_attention_kernel_passes(case):
 
 
 def test_the_check_meets_a_split_context(monkeypatch):
-    def only_the_first(results, log_totals, schedule, merge=gpu_tiles.merge_splits):
-        return merge(results, log_totals, schedule._replace(places=schedule.places[..., :1]))
+    def only_the_first(results, log_totals, schedule, sinks, merge=gpu_tiles.merge_splits):
+        return merge(results, log_totals, schedule._replace(places=schedule.places[..., :1]), sinks)
 
     monkeypatch.setattr(gpu_tiles, "merge_splits", only_the_first)
     kernel = gpu_interpreter.attention(Gpu(HOPPER, 8), **CASES["bfloat16"].kernel_arguments())
