@@ -54,7 +54,7 @@ def seconds(llm: LLM, requests: int, tokens: int, *, stream: bool = False) -> fl
 
 
 ProgramTable.__getitem__ = fake_program
-for replicas, running, stream in [(1, 64, False), (1, 256, False), (8, 256, False), (1, 256, True)]:
+for replicas, running, stream in [(1, 256, False), (8, 256, False), (1, 256, True)]:
     with engine(running, replicas) as llm:
         timed = functools.partial(seconds, llm, replicas * running, stream=stream)
         # The difference leaves the requests' arrival out.

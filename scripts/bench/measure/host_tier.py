@@ -16,7 +16,8 @@ def run(**options: float) -> tuple[float, float, list[object]]:
     rng = np.random.default_rng(0)
     chats = rng.integers(99, 9999, (CHATS, FIRST)).tolist()
     hits, reusable, logprobs = 0, 0, []
-    with LLM(MODEL, max_model_len=2048, max_num_seqs=2, block_size=BLOCK, **options) as llm:
+    # One at a time, because the others in a batch change the last bits.
+    with LLM(MODEL, max_model_len=2048, max_num_seqs=1, block_size=BLOCK, **options) as llm:
         llm.warmup()
         start = time.perf_counter()
         for turn in range(TURNS):
