@@ -155,9 +155,8 @@ class KVCacheManager:
     def _load(self, host: HostTier, seq: PagedSequence, most: int) -> bool | None:
         """Brings back the host's hit, if it is the longer one. Returns as `HostTier.load` does."""
         hashes, groups = seq.block_hashes, [*filter(None, [*self._groups, self.recurrent])]
-        if (hit := _common_hit(self._host_groups, hashes, most)) <= _common_hit(
-            groups, hashes, most
-        ):
+        hit = _common_hit(self._host_groups, hashes, most)
+        if hit <= _common_hit(groups, hashes, most):
             return True
         wanted = [
             (group.pool_number, digest + group.tag)
