@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from jax_engine.errors import InvalidInputError
-from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS
+from jax_engine.models_flax.params.sharding import DEVICE_AXES
 from jax_engine.options import EngineOptions
 
 
@@ -39,7 +39,7 @@ class Topology:
         ordered = np.array(devices[:size])
         if size == len(devices) and not in_order:
             shape = (size,) if self.data == 1 else (self.data, self.model)
-            names, types = (DATA_AXIS, MODEL_AXIS)[-len(shape) :], (AxisType.Auto,) * len(shape)
+            names, types = DEVICE_AXES[-len(shape) :], (AxisType.Auto,) * len(shape)
             ordered = jax.make_mesh(shape, names, types, devices=devices).devices
         grid = ordered.reshape(self.data, self.model)
-        return Mesh(grid, (DATA_AXIS, MODEL_AXIS), axis_types=(AxisType.Auto,) * 2)
+        return Mesh(grid, DEVICE_AXES, axis_types=(AxisType.Auto,) * 2)

@@ -1,7 +1,7 @@
 """Programs that take pages out of the KV cache and put them back, for its host tier."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +23,13 @@ class _Swap(Program):
     """Copies a bucket of one pool's pages. Each is an array of its own, and stays on its device."""
 
     uses_kv_cache, input_axes, result_axes = True, DEVICE_AXES, DEVICE_AXES
+    direction: ClassVar[str]
     arrays: tuple[CacheArray, ...]
     pool: int
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return f"{self.direction}_{self.pool}"
-
-    @property
-    def direction(self) -> str:
-        raise NotImplementedError
 
     @property
     def page(self) -> list[ShapeDtypeStruct]:

@@ -11,7 +11,7 @@ from jax_engine.models_flax.context import LayerContext, Scope
 from jax_engine.models_flax.layers.base import BlockSpec, StepSize
 from jax_engine.models_flax.layers.basic import Linear
 from jax_engine.models_flax.layers.mlp import Mlp, MlpSpec
-from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS, Axis, all_reduce
+from jax_engine.models_flax.params.sharding import DATA_AXIS, DEVICE_AXES, Axis, all_reduce
 from jax_engine.models_flax.params.weights import Vector, bind
 from jax_engine.pallas_kernels.numerics import ceil_div
 
@@ -160,7 +160,7 @@ class Moe(nnx.Module):
         """What this device adds to each token's output. Padding has chosen expert -1."""
         is_live, local_experts = chosen >= 0, self.spec.num_experts // self.ep_size
         if self.ep_size > 1:  # Other devices' rows are padding here.
-            is_live &= chosen % self.ep_size == jax.lax.axis_index((DATA_AXIS, MODEL_AXIS))
+            is_live &= chosen % self.ep_size == jax.lax.axis_index(DEVICE_AXES)
         chosen = jnp.where(is_live, chosen // self.ep_size, local_experts).ravel()
         counts = (chosen[:, None] == jnp.arange(local_experts)[None]).sum(0, dtype=jnp.int32)
         order = jnp.argsort(chosen)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_engine.models_flax.params.sharding import DATA_AXIS, MODEL_AXIS, Axis
+from jax_engine.models_flax.params.sharding import DEVICE_AXES, MODEL_AXIS, Axis
 from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
 
 # A checkpoint may hold a matrix as [inputs, outputs], and a token table with spare rows.
@@ -75,7 +75,7 @@ class ParamSpec:
     def abstract(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         (first, *rest), shards = self.block.shape, self.num_shards(mesh)
         shape = (self.stack_size, first * shards, *rest)
-        axes = (DATA_AXIS, MODEL_AXIS) if shards > mesh.shape[MODEL_AXIS] else MODEL_AXIS
+        axes = DEVICE_AXES if shards > mesh.shape[MODEL_AXIS] else MODEL_AXIS
         partition = PartitionSpec(None, axes) if self.is_sharded else PartitionSpec()
         memory_kind = "pinned_host" if self.on_host else None
         sharding = NamedSharding(mesh, partition, memory_kind=memory_kind)
