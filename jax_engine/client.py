@@ -15,6 +15,7 @@ from jax_engine.serving.v1.inference_pb2 import Chunk, Model, PoolingResponse
 __all__ = ["Chunk", "Client", "Model", "PoolingResponse", "messages"]
 
 Prompt = str | Sequence[int]
+Conversation = Iterable[Mapping[str, Any] | messages.Message]
 
 
 class Client:
@@ -60,31 +61,40 @@ class Client:
 
     def chat(
         self,
-        conversation: Iterable[Mapping[str, Any] | messages.Message],
+        conversation: Conversation,
         sampling_params: SamplingParams | None = None,
         *,
         tools: Iterable[messages.Tool] = (),
         tool_choice: str | None = None,
         tool_name: str | None = None,
+        allowed_tools: Iterable[str] = (),
         parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         cache_salt: str | None = None,
         priority: int = 0,
     ) -> Generator[Chunk, None, None]:
-        request = messages.ChatRequest(
-            messages=list(conversation),
+        request = _chat_request(
+            conversation,
             sampling_params=_sampling(sampling_params),
-            tools=list(tools),
+            tools=tools,
             tool_choice=tool_choice,
             tool_name=tool_name,
+            allowed_tools=allowed_tools,
             parallel_tool_calls=parallel_tool_calls,
             continue_final_message=continue_final_message,
-            chat_template_kwargs=json.dumps(dict(chat_template_kwargs or {})),
+            chat_template_kwargs=chat_template_kwargs,
+            reasoning_effort=reasoning_effort,
             cache_salt=cache_salt,
             priority=priority,
         )
         return self._stream("Chat", request)
+
+    def tokenize_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+        """The prompt that `chat` would use with the same keywords."""
+        reply = self._call("TokenizeChat", _chat_request(conversation, **options))
+        return list(messages.TokenIds.FromString(reply).ids)
 
     def embed(
         self, inputs: str | Iterable[Prompt], pooling_params: PoolingParams | None = None
@@ -157,6 +167,13 @@ def _prompt(prompt: Prompt) -> messages.Prompt:
     return messages.Prompt(tokens=messages.TokenIds(ids=prompt))
 
 
+def _chat_request(
+    conversation: Conversation, chat_template_kwargs: Mapping[str, Any] | None = None, **fields: Any
+) -> messages.ChatRequest:
+    variables = json.dumps(dict(chat_template_kwargs or {}))
+    return messages.ChatRequest(messages=conversation, chat_template_kwargs=variables, **fields)
+
+
 def _fields(params: PoolingParams | SamplingParams | None) -> dict[str, Any]:
     # Replacing checks it again, in case it was changed.
     return {} if params is None else dataclasses.asdict(dataclasses.replace(params))
@@ -167,4 +184,7 @@ def _sampling(params: SamplingParams | None) -> messages.SamplingParams:
     structure = fields.get("structured_outputs") or {}
     if isinstance(structure.get("json"), dict):
         structure["json"] = json.dumps(structure["json"])
+    for name in ("thinking_start", "thinking_end"):  # The server knows its model's own.
+        if fields.get(name) == getattr(SamplingParams, name):
+            del fields[name]
     return messages.SamplingParams(**fields)

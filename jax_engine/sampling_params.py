@@ -14,6 +14,8 @@ _MAX_SAMPLES = 16_384
 _MIN_TEMPERATURE = 0.01
 _MIN_TOP_P = 1e-30  # It keeps only the likeliest token, and a float32 holds it.
 _MAX_BIAS = 100.0
+_LONGEST_TAG = 128
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 def _stop_strings(name: str, value: Any) -> list[str]:
@@ -39,13 +41,19 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
     return biases
 
 
+def _tag(name: str, value: Any) -> str:
+    if not checks.text(name, value).strip() or len(value) > _LONGEST_TAG:
+        checks.refuse(name, f"a tag of at most {_LONGEST_TAG} characters", value)
+    return value
+
+
 def _schema(name: str, value: Any) -> str | dict[str, Any]:
     return checks.text(name, value) if isinstance(value, str) else checks.mapping(name, value)
 
 
 @dataclass
 class StructuredOutputsParams:
-    """Constrains the output by one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
+    """Constrains the output by a JSON schema, a regex, choices, a grammar or a structural tag."""
 
     json: str | dict[str, Any] | None = checked(None, _schema)
     regex: str | None = checked(None, checks.text)
@@ -58,14 +66,12 @@ class StructuredOutputsParams:
     # reasoning, give only thinking_end.
     thinking_start: str | None = checked(None, checks.nonempty_text)
     thinking_end: str | None = checked(None, checks.nonempty_text)
+    structural_tag: str | None = checked(None, checks.nonempty_text)  # JSON, as XGrammar has it.
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
-        kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
-        if sum(kind is not None for kind in kinds) != 1:
-            raise InvalidInputError(
-                "structured_outputs needs exactly one of json, regex, choice, grammar, json_object"
-            )
+        if sum(getattr(self, name) not in (None, False) for name in _KINDS) != 1:
+            raise InvalidInputError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
         if self.thinking_start is not None and self.thinking_end is None:
             raise InvalidInputError("thinking_start needs thinking_end")
         if self.choice == []:
@@ -112,6 +118,10 @@ class SamplingParams:
     detokenize: bool = checked(True, checks.flag)
     skip_special_tokens: bool = checked(True, checks.flag)
     spaces_between_special_tokens: bool = checked(True, checks.flag)
+    # After this many tokens between the two tags, the second is forced.
+    thinking_token_budget: int | None = checked(None, integer(0))
+    thinking_start: str = checked("<think>", _tag)
+    thinking_end: str = checked("</think>", _tag)
     # Programs written for vLLM pass these along, even when they are empty.
     logits_processors: InitVar[None] = None
     extra_args: InitVar[None] = None

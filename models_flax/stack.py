@@ -74,9 +74,10 @@ class LayerStack(nnx.Module):
         if self.on_host:
             layer, context = self._fetch(index), context._replace(layer_index=jnp.int32(0))
         layer = bind(layer, context.layer_index, context.metadata.num_tokens)
-        if array is None:
-            return layer(x, (), context)[0], kv_caches
-        x, kv_cache = layer(x, kv_caches[array], context)
+        with jax.named_scope(f"layers_{self.numbers[0]}_to_{self.numbers[-1]}"):
+            if array is None:
+                return layer(x, (), context)[0], kv_caches
+            x, kv_cache = layer(x, kv_caches[array], context)
         return x, (*kv_caches[:array], kv_cache, *kv_caches[array + 1 :])
 
     def _context(self, index: jax.Array, inputs: StackInputs) -> LayerContext:

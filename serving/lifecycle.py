@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jinja2
 
 from jax_engine import EngineDeadError, InvalidInputError
+from jax_engine.serving.core import logs
 from jax_engine.serving.core.failures import logger
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.core.service import Service
@@ -68,7 +69,7 @@ class Server(BaseServer):
         service, health = self._service, self._health
         async with self._listening(http=rest.listen(service), grpc=rpc.listen(service, health)):
             try:
-                await _first_of(self._serve(), self._drain(), _trim_heap())
+                await _first_of(self._serve(), self._drain(), _free_memory(service))
             except Exception as error:
                 service.why_not_ready = str(error)
                 await health.set(is_ready=False, is_alive=False)
@@ -79,16 +80,17 @@ class Server(BaseServer):
 
     async def _serve(self) -> None:
         llm = await _in_background(self._load)
+        logs.log_engine(llm)
         await self._check_template(llm)
         self._service.why_not_ready = "the model is warming up"
         await llm.warmup()
         gc.freeze()  # Or a large request's objects would make the collector walk all of JAX's.
         self._service.open(llm)
         await self._health.set(is_ready=True, is_alive=True)
+        if "generate" in llm.supported_tasks:
+            logger.info("jax-engine: %s", self._service.parsers)
         logger.info("jax-engine: ready")
-        while True:
-            await asyncio.sleep(_HEALTH_SECONDS)
-            await llm.check_health()
+        await _first_of(_watch_health(llm), logs.watch_load(self._service))
 
     async def _drain(self) -> None:
         service = self._service
@@ -146,11 +148,18 @@ class FollowerServer(BaseServer):
             raise EngineDeadError("this rank was told to stop, and rank 0 did not")
 
 
-async def _trim_heap() -> None:
+async def _watch_health(llm: "AsyncLLM") -> None:
+    while True:
+        await asyncio.sleep(_HEALTH_SECONDS)
+        await llm.check_health()
+
+
+async def _free_memory(service: Service) -> None:
     """glibc keeps what a thread has freed, which after a large request is hundreds of MiB."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while True:
         await asyncio.sleep(_TRIM_SECONDS)
+        service.responses.expire()
         if trim is not None:
             await asyncio.to_thread(trim, 0)
 

@@ -1,6 +1,6 @@
 """What an engine tells of itself and of its model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,3 +43,8 @@ class EngineStats:
     used_pages: int  # Those that only the prefix cache keeps count as free.
     total_pages: int
     preemptions: int
+    waiting_tokens: int = 0  # Of the waiting prompts, without what was cached when they came.
+    # Of the sequences that have ended: their total wait for a first step, and how many waited up
+    # to each number of seconds and longer than the one before.
+    queue_seconds: float = 0
+    queue_time_counts: dict[float, int] = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """Runs the engine on a thread of its own, for callers on event loops."""
 
+import bisect
 import contextlib
 import functools
+import math
 import queue
 import threading
 import time
@@ -9,7 +11,7 @@ from asyncio import AbstractEventLoop
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jax_engine.config.info import EngineStats
@@ -18,8 +20,10 @@ from jax_engine.engine.core import EngineCore
 from jax_engine.errors import EngineDeadError, JaxEngineError, first_line
 from jax_engine.requests.call import Call
 from jax_engine.requests.interface import Request, SequenceOutput
+from jax_engine.scheduler.sequence import Sequence
 
 News = list[Any] | JaxEngineError
+_QUEUE_SECONDS = [*(x * 10**power / 1000 for power in range(7) for x in (1, 2.5, 5)), math.inf]
 
 
 @dataclass(eq=False)
@@ -29,6 +33,7 @@ class Subscription:
     call: Call
     loop: AbstractEventLoop
     deliver: Callable[[News], None]  # It is called on `loop`.
+    arrived_at: float = field(default_factory=time.monotonic)
 
 
 class _Held(NamedTuple):
@@ -48,13 +53,14 @@ class EngineThread:
         self._lock = threading.Lock()
         self._open: set[Subscription] = set()
         self._tasks: set[Future[None]] = set()
-        self._unscheduled = 0  # The sequences in `_orders`.
+        self._unscheduled: dict[Subscription, list[Sequence]] = {}  # Those in `_orders`.
         self._cause_of_death: str | None = None
         self._ended = threading.Event()
         # Only the thread itself writes these.
         self._changed: dict[Subscription, None] = {}
         self._held: deque[_Held] = deque()  # A task, and the orders that came after it.
         self._step_began: float | None = None
+        self._queue_seconds, self._queue_time_counts = 0.0, [0] * len(_QUEUE_SECONDS)
 
         self._thread = threading.Thread(target=self._run, name="jax-engine", daemon=True)
         self._thread.start()
@@ -62,12 +68,15 @@ class EngineThread:
             threading.Thread(target=self._watch, args=[step_timeout], daemon=True).start()
 
     def start(self, subscription: Subscription) -> None:
-        sequences = sum(subscription.call.open_requests.values())
+        seqs = [x.seq for each in subscription.call.open_requests for x in each.completions]
+        for request in subscription.call.open_requests:  # Its other samples share the prompt.
+            first = next(iter(request.completions)).seq
+            first.num_uncached = len(first.tokens)
         with self._lock:
             self.check_health()
             self._open.add(subscription)
-            self._unscheduled += sequences
-        add = functools.partial(self._add, subscription, sequences)
+            self._unscheduled[subscription] = seqs
+        add = functools.partial(self._add, subscription)
         self._orders.put(lambda: self._held.append(_Held(add, needs_idle=False)))
 
     def abort(self, subscription: Subscription) -> None:
@@ -97,12 +106,17 @@ class EngineThread:
 
     def stats(self) -> EngineStats:
         scheduler = self._engine.scheduler
+        with self._lock:
+            waiting = set[Sequence]().union(*scheduler.queues, *self._unscheduled.values())
         return EngineStats(
             running=scheduler.num_running,
-            waiting=scheduler.num_waiting + self._unscheduled,
+            waiting=len(waiting),
             used_pages=sum(cache.num_used_pages for cache in scheduler.caches),
             total_pages=sum(sum(cache.config.num_pages) for cache in scheduler.caches),
             preemptions=scheduler.num_preemptions,
+            waiting_tokens=sum(seq.num_uncached for seq in waiting),
+            queue_seconds=self._queue_seconds,
+            queue_time_counts=dict(zip(_QUEUE_SECONDS, self._queue_time_counts, strict=True)),
         )
 
     def end(self, cause: str) -> None:
@@ -151,10 +165,15 @@ class EngineThread:
                 self.end(cause)
                 self.on_stuck(cause)
 
-    def _add(self, subscription: Subscription, sequences: int) -> None:
+    def _add(self, subscription: Subscription) -> None:
         def listener(request: Request[Any], completion: SequenceOutput) -> None:
             subscription.call.record(request, completion)
             self._changed[subscription] = None
+            if completion.finish_reason is not None and completion.seq.admitted_at is not None:
+                self._queue_seconds += (
+                    wait := completion.seq.admitted_at - subscription.arrived_at
+                )
+                self._queue_time_counts[bisect.bisect_left(_QUEUE_SECONDS, wait)] += 1
 
         try:
             self._engine.check_ready()
@@ -165,8 +184,11 @@ class EngineThread:
         else:
             for request in subscription.call.open_requests:
                 self._engine.add(request, listener)
+                seq, caches = next(iter(request.completions)).seq, self._engine.scheduler.caches
+                cached = max(each.count_shared(seq, set()) for each in caches)
+                seq.num_uncached = len(seq.tokens) - cached * caches[0].config.page_size
         with self._lock:
-            self._unscheduled -= sequences
+            del self._unscheduled[subscription]
 
     def _do(self, task: Callable[[EngineCore], None], done: Future[None]) -> None:
         with contextlib.suppress(InvalidStateError):  # It was cancelled, or the engine has ended.

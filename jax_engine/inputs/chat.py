@@ -4,8 +4,7 @@ A template skips what it does not know. So each conversation is also rendered wi
 every text, which shows what is left out. That is then put in a form that the template does know.
 """
 
-import hashlib
-import json
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError, first_line
+from jax_engine.inputs import rewrites
 from jax_engine.inputs.messages import Message, read_messages
 from jax_engine.inputs.prompt_types import ChatPrompt
+from jax_engine.inputs.rewrites import as_json, function_of
 from jax_engine.inputs.special_tokens import MARK, Escaper
 from jax_engine.utils import checks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_TAG = re.compile(r"tag[0-9]+(?:text|call)")
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_TAG = re.compile(r"tag[0-9]+(?:text|call|more)")
+_KIMI_MARKER = "<|tool_call_argument_begin|>"
 
 
 def template_options(
@@ -58,13 +59,10 @@ def render_chat(
         options = escaper.escape(options) | {"chat_template": options.get("chat_template")}
     if "developer" not in str(source):
         messages = [_as_system(each) if each["role"] == "developer" else each for each in messages]
+    if _KIMI_MARKER in str(source):
+        messages = rewrites.with_kimi_ids(messages)
     template = _Template(tokenizer, options)
-    try:
-        text = template.render(messages)
-    except InvalidInputError:
-        if (renamed := _with_short_ids(messages)) == messages:
-            raise
-        text = template.render(messages := renamed)
+    messages, text = template.accepted_form(messages)
     if (whole := template.with_nothing_left_out(messages)) != messages:
         text = template.render(whole)
     if template.ignores_tools(whole, text):
@@ -95,9 +93,25 @@ class _Template:
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidInputError(f"the chat template failed: {first_line(error)}") from error
 
+    def accepted_form(self, messages: list[Message]) -> tuple[list[Message], str]:
+        """The messages, or a form of them that it does not refuse, and their text."""
+        try:
+            return messages, self.render(messages)
+        except InvalidInputError:
+            forms = [messages]
+            for rewrite in rewrites.REWRITES:
+                for form in [new for old in forms if (new := rewrite(old)) != old]:
+                    if (text := self._try(form)) is not None:
+                        return form, text
+                    forms.append(form)
+            raise
+
     def with_nothing_left_out(self, messages: list[Message]) -> list[Message]:
         if (shown := self._shown(messages)) is None:
             return messages
+        several = (n for n, each in enumerate(messages) if len(each.get("tool_calls", ())) > 1)
+        if any(f"tag{n}call" in shown and f"tag{n}more" not in shown for n in several):
+            return self.with_nothing_left_out(rewrites.with_single_calls(messages))
         whole = [_made_visible(index, message, shown) for index, message in enumerate(messages)]
         if whole != messages:
             return self.with_nothing_left_out(whole)
@@ -143,19 +157,22 @@ class _Template:
 
 def _tagged(index: int, message: Message) -> Message:
     tagged = {**message, "content": f"tag{index}text" if message["content"].strip() else ""}
-    if "tool_calls" in message:
-        name = {"name": f"tag{index}call"}
-        tagged["tool_calls"] = _each_call(
-            message, lambda call: call | name | {"function": {**_function_of(call), **name}}
-        )
-    return tagged
+    names = itertools.chain([f"tag{index}call"], itertools.repeat(f"tag{index}more"))
+
+    def renamed(call: dict[str, Any]) -> dict[str, Any]:
+        name = {"name": next(names)}
+        # Kimi's templates show a call's id, and not its name.
+        own_id = {"id": name["name"]} if str(call.get("id")).startswith("functions.") else {}
+        return call | name | own_id | {"function": {**function_of(call), **name}}
+
+    return rewrites.with_each_call(tagged, renamed)
 
 
 def _made_visible(index: int, message: Message, shown: set[str]) -> Message:
     content = message["content"]
     if "tool_calls" in message and f"tag{index}call" not in shown:
         notice("the chat template ignores tool calls, so they are written into their messages")
-        calls = _each_call(message, lambda call: _as_json(_function_of(call)))
+        calls = [as_json(function_of(call)) for call in message["tool_calls"]]
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         return others | {"content": "\n".join([content, *calls]).strip()}
     is_lost = content.strip() and f"tag{index}text" not in shown
@@ -166,38 +183,10 @@ def _with_tools(messages: list[Message], tools: list[Any]) -> list[Message]:
     from transformers.utils.chat_template_utils import get_json_schema
 
     schemas = (get_json_schema(tool) if callable(tool) else tool for tool in tools)
-    listing = "\n".join(["You can call these tools:", *map(_as_json, schemas)])
+    listing = "\n".join(["You can call these tools:", *map(as_json, schemas)])
     first, *others = messages
     return [{**first, "content": f"{listing}\n\n{first['content']}"}, *others]
 
 
-def _with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates demand that a call's id is 9 letters or digits."""
-
-    def shortened(item: dict[str, Any], key: str) -> dict[str, Any]:
-        if not isinstance(given := item.get(key), str) or _SHORT_ID.fullmatch(given):
-            return item
-        return {**item, key: hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]}
-
-    def renamed(message: Message) -> Message:
-        calls = _each_call(message, lambda call: shortened(call, "id"))
-        return shortened(message, "tool_call_id") | ({"tool_calls": calls} if calls else {})
-
-    return list(map(renamed, messages))
-
-
 def _as_system(message: Message) -> Message:
     return {**message, "role": "system"}
-
-
-def _each_call(message: Message, change: Callable[[dict[str, Any]], Any]) -> list[Any]:
-    return list(map(change, message.get("tool_calls", ())))
-
-
-def _function_of(call: dict[str, Any]) -> Mapping[str, Any]:
-    function = call.get("function")
-    return function if isinstance(function, Mapping) else call
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -35,6 +35,8 @@ def _message(name: str, value: object) -> Message:
         calls = [{"type": "function", "function": message.pop("function_call")}]
     if calls := checks.list_of(_call)(f"{name}['tool_calls']", calls):
         message["tool_calls"] = calls
+    if thought and not (calls and message["content"]):  # gpt-oss's template refuses all three.
+        message.setdefault("thinking", thought)
     return message
 
 

@@ -83,7 +83,7 @@ class KVCacheManager:
         return hit * self.config.page_size
 
     def count_shared(self, seq: PagedSequence, queued: set[bytes]) -> int:
-        """About how many of its blocks are here or on their way, for choosing a replica."""
+        """About how many of its blocks are here or on their way, for routing."""
         self._set_valid_length(seq)
         hashes = self._hashes(seq) if self._shares(seq) else []
         if hashes and hashes[-1] in queued:

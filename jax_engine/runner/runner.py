@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -47,6 +48,7 @@ class ModelRunner:
         self._zeros: dict[tuple[ProgramKey, int], jax.Array] = {}
         self._host_pages = HostPages(config, mesh)
         self._cache_addresses: list[range] = []  # Steps change the KV cache in place.
+        self._steps = itertools.count()
         self.attach()
 
     def attach(self) -> None:
@@ -72,7 +74,7 @@ class ModelRunner:
         return self._oom.step()
 
     def start(self, output: SchedulerOutput) -> Step:
-        with self.guard():
+        with self.guard(), jax.profiler.StepTraceAnnotation("step", step_num=next(self._steps)):
             return self.config.programs.start(self, output)
 
     def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any:

@@ -26,8 +26,8 @@ class ReplicaSchedulers:
         return sum(each.num_running for each in self.replicas)
 
     @property
-    def num_waiting(self) -> int:
-        return len(self._unrouted) + sum(each.num_waiting for each in self.replicas)
+    def queues(self) -> list[WaitingQueue]:
+        return [self._unrouted, *(each.waiting for each in self.replicas)]
 
     @property
     def num_preemptions(self) -> int:
@@ -71,7 +71,7 @@ class ReplicaSchedulers:
     def _route(self) -> None:
         """To the replica with the longest prefix, of those that are not much busier than any."""
         slots = self.config.max_num_seqs
-        loads = [each.num_running + each.num_waiting for each in self.replicas]
+        loads = [each.num_running + len(each.waiting) for each in self.replicas]
         if min(loads) >= slots:
             return
         imbalance = max(_IMBALANCE * slots, _LEAST_IMBALANCE)

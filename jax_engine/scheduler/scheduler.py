@@ -1,6 +1,7 @@
 """Continuous batching."""
 
 import itertools
+import time
 from dataclasses import dataclass
 from typing import cast
 
@@ -40,8 +41,8 @@ class Scheduler:
         return len(self._running)
 
     @property
-    def num_waiting(self) -> int:
-        return len(self.waiting)
+    def queues(self) -> list[WaitingQueue]:
+        return [self.waiting]
 
     @property
     def caches(self) -> list[KVCacheManager]:
@@ -234,4 +235,4 @@ class Scheduler:
             self._running = dict.fromkeys(sorted(self._running, key=lambda each: each.priority))
         seq.slot, seq.num_computed = self._free_slots.pop(), num_cached
         if seq.num_cached_tokens is None:
-            seq.num_cached_tokens = num_cached
+            seq.num_cached_tokens, seq.admitted_at = num_cached, time.monotonic()

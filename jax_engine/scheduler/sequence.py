@@ -23,6 +23,7 @@ class Sequence(PagedSequence):
     unscored: range = range(0)
     priority: int = 0  # The lowest goes first.
     place_in_call: int = 0
+    num_uncached: int = 0  # An estimate of its prompt's work, for routers.
     pools_all_tokens: bool = False  # Then none can come from the prefix cache.
     second_text: int | None = None  # Where the second text of a pair begins.
     # Its request need only hear of these tokens at once, and reads the others from `tokens` later.
@@ -36,6 +37,7 @@ class Sequence(PagedSequence):
     is_paused: bool = False  # While its mask is late.
     needs_loading: bool = False  # Its slot's tables have counted a token that was thrown away.
     num_cached_tokens: int | None = None  # At its first admission.
+    admitted_at: float | None = None  # Likewise, by the monotonic clock.
     replica: int | None = None  # With several, once it is routed.
     slot: int | None = None  # Its row of the device's state, while it runs.
     unread_steps: int = 0

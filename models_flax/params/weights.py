@@ -43,7 +43,7 @@ class Weight(nnx.Module):
     """A stack of matrices [outputs, inputs], dense or quantized, in their kernel's layout."""
 
     def __init__(self, sources: tuple[Source, ...], kernel: MatmulKernel) -> None:
-        self.kernel = kernel
+        self.kernel, self.name = kernel, "_".join(x.names[0].rpartition(".")[2] for x in sources)
         self.inputs = given = sources[0].axes[1]
         group_size = kernel.quantization and kernel.quantization.group_size
         is_sorted = kernel.quantization and kernel.quantization.sorted_inputs
@@ -68,7 +68,8 @@ class Weight(nnx.Module):
             sizes = jnp.array([*map(len, self.inputs.shards)])
             x = jnp.where(np.arange(x.shape[1])[None] < sizes[jax.lax.axis_index(MODEL_AXIS)], x, 0)
         bound = self.stack.get_value()
-        return self.kernel.matmul(x, bound.stack, bound.first, bound.counts, self.outputs)
+        with jax.named_scope(f"{self.name}_matmul"):
+            return self.kernel.matmul(x, bound.stack, bound.first, bound.counts, self.outputs)
 
     def take_rows(self, ids: jax.Array) -> jax.Array:
         """Rows `ids` [n] of a stack of one."""

@@ -37,6 +37,12 @@ def completion(statuses: tuple[int, ...], fields: Callable[[int], dict[str, Any]
     return Heavy(COMPLETE, lambda size: {"prompt": "a", "max_tokens": 2, **fields(size)}, statuses)
 
 
+def results(count: int) -> dict[str, Any]:
+    blocks = [{"type": "tool_result", "tool_use_id": "a"}] * count
+    return {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
+
+
+NESTED = '{"format": ' + '{"type": "star", "content": ' * 5000 + '{"type": "any_text"}' + "}" * 5001
 RULES = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(10_000)) + 'r10000: "a"'
 OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(5000)}}
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -57,6 +63,12 @@ HEAVY = {
     "4 million prompts": completion((413,), lambda _: {"prompt": [""] * 4_000_000}),
     "a million prompts": completion((413,), lambda _: {"prompt": [""] * 1_000_000}),
     "100,000 tools": Heavy(CHAT, lambda _: {"messages": HELLO, "tools": [TOOL] * 100_000}, (413,)),
+    "100,000 input items": Heavy("/v1/responses", lambda _: {"input": HELLO * 100_000}, (413,)),
+    "100,000 tool results": Heavy("/v1/messages", lambda _: results(100_000), (413,)),
+    "10 MB to count": Heavy(
+        "/v1/messages/count_tokens", lambda _: {"messages": HELLO, "system": 10 * MEGABYTE}, (413,)
+    ),
+    "a nested structural tag": grammar((200, 400), structural_tag=NESTED),
     "5 million ids to detokenize": Heavy(
         "/detokenize", lambda _: {"tokens": [5] * 5_000_000}, (413,)
     ),

@@ -8,8 +8,8 @@ from jax_engine.serving.core.failures import too_large
 MOST_VALUES = 2**21  # In a whole request.
 _MOST_ENTRIES = {
     # The engine goes through these for each token.
-    **dict.fromkeys(("stop", "stop_token_ids", "bad_words"), 1024),
-    "tools": 1024,
+    **dict.fromkeys(("stop", "stop_sequences", "stop_token_ids", "bad_words"), 1024),
+    **dict.fromkeys(("tools", "allowed_tools"), 1024),
     "messages": 2**14,
     **dict.fromkeys(("allowed_token_ids", "logit_bias", "returned_token_ids"), 2**19),
 }

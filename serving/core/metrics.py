@@ -1,12 +1,19 @@
 """Prometheus metrics. The names are vLLM's, which GKE's gateway and autoscaler read."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from jax_engine import PoolingRequestOutput, RequestOutput
 
@@ -22,6 +29,7 @@ class Metrics(Collector):
 
     def __init__(self, model_name: str) -> None:
         self.llm: AsyncLLM | None = None
+        self.output_rate = self.hit_rate = 0.0  # Over the latest --log-stats-interval.
         self.labels = labels = {"model_name": model_name, "engine": "0"}
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -46,6 +54,9 @@ class Metrics(Collector):
         self.cache_hits = count("prefix_cache_hits", "Tokens found in the prefix cache")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a first token")
         self.between_tokens = histogram("inter_token_latency_seconds", "From a token to the next")
+        self.per_output_token = histogram(
+            "request_time_per_output_token_seconds", "A sample's mean time for a later token"
+        )
         self.whole_request = histogram("e2e_request_latency_seconds", "From arrival to the end")
         self.prompt_length = histogram("request_prompt_tokens", "Tokens in a prompt")
         self.output_length = histogram("request_generation_tokens", "Tokens in a sample")
@@ -78,6 +89,12 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", meaning, labels=list(own))
             family.add_metric(list(own.values()), value)
             yield family
+        edges, counts = zip(*stats.queue_time_counts.items(), strict=True)
+        buckets = [*zip(map(floatToGoString, edges), itertools.accumulate(counts), strict=True)]
+        name, meaning = "vllm:request_queue_time_seconds", "From arrival to a first step"
+        waits = HistogramMetricFamily(name, meaning, labels=list(labels))
+        waits.add_metric(list(labels.values()), buckets, stats.queue_seconds)
+        yield waits
 
 
 class Recorder:
@@ -86,13 +103,14 @@ class Recorder:
     def __init__(self, metrics: Metrics, arrival: float) -> None:
         self._metrics, self._arrival = metrics, arrival
         self._begun: set[str] = set()
-        self._samples: dict[tuple[str, int], tuple[int, float]] = {}  # Tokens, and the last's time.
+        # Each one's tokens, and the times of its first and its latest.
+        self._samples: dict[tuple[str, int], tuple[int, float, float]] = {}
 
     def generated(self, output: RequestOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
         for sample in output.outputs:
             key = output.request_id, sample.index
-            tokens, latest = self._samples.get(key, (0, self._arrival))
+            tokens, first, latest = self._samples.get(key, (0, now, self._arrival))
             if sample.token_ids:
                 if output.request_id not in self._begun:
                     self._begun.add(output.request_id)
@@ -100,10 +118,12 @@ class Recorder:
                 (metrics.between_tokens if tokens else metrics.first_token).observe(now - latest)
                 metrics.output_tokens.inc(len(sample.token_ids))
                 tokens += len(sample.token_ids)
-                self._samples[key] = tokens, now
+                self._samples[key] = tokens, first, now
             if sample.finish_reason is not None:
                 metrics.count_finish(sample.finish_reason)
                 metrics.output_length.observe(tokens)
+                if tokens > 1:
+                    metrics.per_output_token.observe((now - first) / (tokens - 1))
         if output.finished:
             metrics.whole_request.observe(now - self._arrival)
 

@@ -1,5 +1,6 @@
 """The server's options: one definition, from which the flags are derived."""
 
+import json
 import math
 import os
 import ssl
@@ -8,10 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from jax_engine import InvalidInputError
+from jax_engine.serving.chat.call_formats import TOOL_CALL_PARSERS
+from jax_engine.serving.chat.parser import AUTO
 from jax_engine.serving.chat.reasoning import REASONING_PARSERS
-from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS
 
 KEY_VARIABLES = ("JAX_ENGINE_API_KEY", "VLLM_API_KEY")
+# transformers takes these itself. A client must not reach them, least of all the template.
+NOT_TEMPLATE_VARIABLES = {
+    *("chat_template", "conversation", "messages", "tools", "tokenize", "tokenizer_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+_PARSERS = {
+    "tool_call_parser": [AUTO, *sorted(TOOL_CALL_PARSERS)],
+    "reasoning_parser": [AUTO, *sorted(REASONING_PARSERS)],
+}
 
 
 def _option(default: Any, help: str, *, low: float = 0, high: float = math.inf) -> Any:
@@ -35,11 +47,24 @@ class ServerOptions:
 
     served_model_name: list[str] | None = _option(None, "The names that requests may use")
     chat_template: str | None = _option(None, "A Jinja file, or the template itself")
-    enable_auto_tool_choice: bool = _option(False, "Let the model decide whether to call a tool")
-    tool_call_parser: str | None = _option(None, " or ".join(TOOL_CALL_PARSERS))
-    reasoning_parser: str | None = _option(None, " or ".join(REASONING_PARSERS))
+    default_chat_template_kwargs: dict[str, Any] | None = _option(
+        None, "Variables for the chat template, which a request can override"
+    )
+    enable_auto_tool_choice: bool | None = _option(
+        None, "Let the model decide whether to call a tool; by default if its format is known"
+    )
+    tool_call_parser: str | None = _option(None, ", ".join(_PARSERS["tool_call_parser"]))
+    reasoning_parser: str | None = _option(None, ", ".join(_PARSERS["reasoning_parser"]))
     split_special_tokens: bool = _option(False, "Read special tokens in messages as plain text")
     enable_log_requests: bool = _option(False, "Log each request's prompt")
+    disable_log_stats: bool = _option(False, "Log no line of throughput and load")
+    log_stats_interval: float = _option(10, "Seconds between those lines", low=0.001)
+    allowed_origins: list[str] | None = _option(None, "The origins that CORS allows, or *")
+    profiler_dir: str | None = _option(None, "Allows /start_profile, which writes its traces here")
+    response_store_bytes: int = _option(
+        256 * 2**20, "For the responses of /v1/responses; 0 is none"
+    )
+    response_store_ttl: float = _option(3600, "Seconds for which those are kept", low=0.001)
 
     max_body_bytes: int = _option(16 * 2**20, "The largest request", low=1, high=2**31 - 1)
     max_schema_bytes: int = _option(256 * 2**10, "The largest schema or grammar", low=1)
@@ -54,14 +79,16 @@ class ServerOptions:
             value, (low, high) = getattr(self, option.name), option.metadata["range"]
             if type(value) in (int, float) and not low <= value <= high:
                 raise _refusal(option.name, f"must be from {low} to {high}, not {value}")
-        for name, known in (
-            ("tool_call_parser", TOOL_CALL_PARSERS),
-            ("reasoning_parser", REASONING_PARSERS),
-        ):
-            if getattr(self, name) not in (None, *known):
-                raise _refusal(name, f"must be {' or '.join(known)}, not {getattr(self, name)!r}")
-        if self.enable_auto_tool_choice and self.tool_call_parser is None:
-            raise _refusal("enable_auto_tool_choice", "needs --tool-call-parser")
+        for name, known in _PARSERS.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise _refusal(name, f"must be one of {', '.join(known)}, not {value!r}")
+        variables = self.default_chat_template_kwargs or {}
+        if not isinstance(variables, dict):
+            raise _refusal("default_chat_template_kwargs", "must be a JSON object")
+        if reserved := variables.keys() & NOT_TEMPLATE_VARIABLES:
+            raise _refusal("default_chat_template_kwargs", f"cannot set {min(reserved)!r}")
+        if self.allowed_origins is not None:
+            object.__setattr__(self, "allowed_origins", _read_origins(self.allowed_origins))
         if not self.host:
             raise _refusal("host", "is empty; 0.0.0.0 listens on every address")
         self._check_certificate()
@@ -91,6 +118,14 @@ def read_keys(given: list[str] | None) -> list[str] | None:
     if not all(key and key.isascii() and key.isprintable() for key in keys):
         raise InvalidInputError("an API key must be printable ASCII, and not empty")
     return keys or None
+
+
+def _read_origins(given: list[str]) -> list[str]:
+    """vLLM takes them as one JSON list."""
+    try:
+        return [x for each in given for x in (json.loads(each) if each[:1] == "[" else [each])]
+    except ValueError as error:
+        raise _refusal("allowed_origins", f"is not JSON: {error}") from None
 
 
 def _read_template(given: str) -> str:

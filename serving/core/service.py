@@ -22,10 +22,13 @@ from jax_engine import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from jax_engine.serving.chat.parser import AUTO, Parsers
 from jax_engine.serving.core import failures, limits
 from jax_engine.serving.core.failures import RequestError, invalid, logger, too_large, unavailable
 from jax_engine.serving.core.metrics import Metrics, Recorder
 from jax_engine.serving.core.options import ServerOptions
+from jax_engine.serving.core.profiler import Profiler
+from jax_engine.serving.core.response_store import ResponseStore
 
 if TYPE_CHECKING:
     from jax_engine import AsyncLLM
@@ -49,6 +52,7 @@ class Service:
         self.tokenizer_name = tokenizer or model
         self.names = options.served_model_name or [model]
         self.metrics = Metrics(self.names[0])
+        self.responses, self.profiler = ResponseStore(options), Profiler(options.profiler_dir)
         self.started_at = self.last_request_at = time.time()
         self.why_not_ready: str | None = "the model is loading"
         self.handles: set[RequestHandle] = set()
@@ -57,6 +61,7 @@ class Service:
         # Large requests take turns at their slow work, so that small ones never wait for it.
         self.large_work = ThreadPoolExecutor(1, "jax-engine-large")
         self._llm: AsyncLLM | None = None
+        self._has_special_tokens: dict[str, bool] = {}
         self.open_sequences = self.open_bytes = self.capacity = 0
 
     @property
@@ -79,18 +84,39 @@ class Service:
         added = self.llm.get_tokenizer().added_tokens_decoder if self.has_tokenizer else {}
         return {index: token.content for index, token in added.items() if token.special}
 
+    @functools.cached_property
+    def template(self) -> str:
+        own = self.llm.get_tokenizer().chat_template if self.has_tokenizer else None
+        return str(self.options.chat_template or own or "")
+
+    @functools.cached_property
+    def parsers(self) -> Parsers:
+        options = self.options
+        parsers = Parsers.choose(self.template, options.tool_call_parser, options.reasoning_parser)
+        is_wanted = options.enable_auto_tool_choice or options.tool_call_parser == AUTO
+        if parsers.tool_calls is None and is_wanted:  # Earlier calls reach such a model as JSON.
+            return Parsers.choose(self.template, "llama3_json", options.reasoning_parser)
+        return parsers
+
+    def has_special_tokens(self, text: str) -> bool:
+        if text not in self._has_special_tokens:
+            self._has_special_tokens[text] = any(x in text for x in self.special_tokens.values())
+        return self._has_special_tokens[text]
+
     def open(self, llm: "AsyncLLM") -> None:
         self._llm = self.metrics.llm = llm
         self.capacity = llm.info.max_running_seqs + self.options.max_queue_depth
         self.why_not_ready = None
 
-    def authenticate(self, authorization: bytes) -> int:
+    def authenticate(self, headers: Mapping[str, Any]) -> int:
         """Returns the tenant: the index of the API key that matches."""
-        scheme, _, token = authorization.partition(b" ")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
         matches = [
-            hmac.compare_digest(token.strip(), key.encode()) for key in self.options.api_key or ()
+            any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in given)
+            for key in self.options.api_key or ()
         ]
-        if matches and not (scheme.lower() == b"bearer" and any(matches)):
+        if matches and not any(matches):
             message = "the API key is missing or wrong: send `Authorization: Bearer KEY`"
             raise RequestError(HTTPStatus.UNAUTHORIZED, "invalid_api_key", message)
         return matches.index(True) if matches else 0
@@ -141,6 +167,7 @@ class RequestHandle:
     def __init__(self, service: Service, tenant: int) -> None:
         self.service, self.llm, self.options = service, service.llm, service.options
         self.id = uuid.uuid4().hex
+        self.log_id = self.id  # Or the client's X-Request-Id.
         self.tenant = tenant
         self.client_id: str | None = None  # The id by which its tenant can abort it.
         self.cache_salt: str | None = None
@@ -281,7 +308,7 @@ class RequestHandle:
             raise invalid("the request has no input")
         self.claim(sequences)
         if self.options.enable_log_requests:
-            logger.info("jax-engine: request %s: %r", self.id, inputs)
+            logger.info("jax-engine: request %s: %r", self.log_id, inputs)
 
     def _checked(self, defaults: SamplingParams, sampling: Sampling) -> SamplingParams:
         fields = dict(sampling)

@@ -7,16 +7,17 @@ from typing import Any
 
 from jax_engine import (
     Logprob,
-    OutputStream,
     PoolingParams,
     PoolingRequestOutput,
-    RequestOutput,
 )
+from jax_engine.serving.chat.parser import ReplyParser
+from jax_engine.serving.chat.parts import Part
 from jax_engine.serving.core import limits
-from jax_engine.serving.core.chat import ChatRequest, ReplyParser, start_chat
+from jax_engine.serving.core.chat import Chat, ChatRequest, start_chat, tokenize_chat
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
 from jax_engine.serving.core.service import PoolingMethod, RequestHandle, Service
+from jax_engine.serving.core.tool_choice import CallPlan
 from jax_engine.serving.grpc.methods import set_fields
 from jax_engine.serving.v1 import inference_pb2 as pb
 
@@ -37,8 +38,8 @@ class Inference:
             lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
         )
         stream = await handle.generate([prompt], {"max_tokens": None, **sampling})
-        parsers = [ReplyParser()] * handle.sequences
-        async for chunk in _chunks(handle, stream, request.sampling_params, parsers):
+        raw_text = Chat(handle, stream, [ReplyParser()] * handle.sequences, CallPlan(None))
+        async for chunk in _chunks(raw_text, request.sampling_params):
             yield chunk
 
     async def Chat(self, request: pb.ChatRequest, handle: RequestHandle) -> AsyncIterator[pb.Chunk]:
@@ -46,9 +47,14 @@ class Inference:
         chat, sampling = await handle.prepare(
             lambda: (_chat_request(request), set_fields(request.sampling_params))
         )
-        stream, parsers = await start_chat(handle, chat, sampling)
-        async for chunk in _chunks(handle, stream, request.sampling_params, parsers):
+        async for chunk in _chunks(
+            await start_chat(handle, chat, sampling), request.sampling_params
+        ):
             yield chunk
+
+    async def TokenizeChat(self, request: pb.ChatRequest, handle: RequestHandle) -> pb.TokenIds:
+        chat = await handle.prepare(lambda: _chat_request(request))
+        return pb.TokenIds(ids=await tokenize_chat(handle, chat))
 
     async def Embed(self, request: pb.PoolingRequest, handle: RequestHandle) -> pb.PoolingResponse:
         return await _pool(request, handle, handle.llm.embed)
@@ -103,11 +109,17 @@ def _chat_request(request: pb.ChatRequest) -> ChatRequest:
         schema = _json_object("a tool's parameters", given.parameters)
         return {"type": "function", "function": {**set_fields(given), "parameters": schema}}
 
-    named = {"function": {"name": request.tool_name}} if request.HasField("tool_name") else None
+    choice: Any = request.tool_choice or None
+    if request.HasField("tool_name"):
+        choice = {"function": {"name": request.tool_name}}
+    if request.allowed_tools:
+        allowed = [{"function": {"name": name}} for name in request.allowed_tools]
+        choice = {"allowed_tools": {"mode": choice or "auto", "tools": allowed}}
     return ChatRequest.model_construct(
         messages=list(map(message, request.messages)),
         tools=list(map(tool, request.tools)),
-        tool_choice=named or request.tool_choice or None,
+        tool_choice=choice,
+        reasoning_effort=request.reasoning_effort,
         parallel_tool_calls=request.parallel_tool_calls
         or not request.HasField("parallel_tool_calls"),
         continue_final_message=request.continue_final_message,
@@ -125,22 +137,16 @@ def _json_object(name: str, text: str) -> dict[str, Any]:
     raise invalid(f"{name} must be a JSON object")
 
 
-async def _chunks(
-    handle: RequestHandle,
-    stream: OutputStream[RequestOutput],
-    params: pb.SamplingParams,
-    parsers: list[ReplyParser],
-) -> AsyncIterator[pb.Chunk]:
+async def _chunks(chat: Chat, params: pb.SamplingParams) -> AsyncIterator[pb.Chunk]:
     is_first = True
-    async for output in stream:
+    async for output in chat.stream:
         for sample in output.outputs:
-            handle.check(sample)
-            reply, stop = parsers[sample.index].push(sample), sample.stop_reason
+            reply, stop = chat.reply(sample), sample.stop_reason
             chunk = pb.Chunk(
                 index=sample.index,
-                text=reply.content,
-                reasoning=reply.reasoning,
-                tool_calls=[pb.ToolCall(**vars(piece)) for piece in reply.calls],
+                text=reply.text("content"),
+                reasoning=reply.text("reasoning"),
+                tool_calls=[_call(part) for part in reply.parts if part.kind == "call"],
                 token_ids=sample.token_ids,
                 logprobs=_logprobs(sample.token_ids, sample.logprobs, params.logprobs),
                 finish_reason=reply.finish_reason,
@@ -156,6 +162,12 @@ async def _chunks(
                 )
             is_first = False
             yield chunk
+
+
+def _call(part: Part) -> pb.ToolCall:
+    assert part.call is not None
+    known = vars(part.call) if part.is_first else {"index": part.call.index}
+    return pb.ToolCall(**known, arguments=part.text)
 
 
 def _logprobs(tokens: list[int], entries: Any, count: int) -> list[pb.TokenLogprobs]:

@@ -23,6 +23,7 @@ _VALUES_IN_A_MESSAGE = 15  # An empty message takes the memory of this many valu
 _CODES = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
+    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     HTTPStatus.REQUEST_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.CONFLICT: grpc.StatusCode.ABORTED,
     HTTPStatus.PRECONDITION_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
@@ -125,7 +126,7 @@ def _handler(service: Service, descriptor: MethodDescriptor, method: Callable[..
 
 
 def _tenant(service: Service, metadata: Iterable[Any] | None) -> int:
-    return service.authenticate(dict(metadata or ()).get("authorization", "").encode())
+    return service.authenticate(dict(metadata or ()))
 
 
 def _parse(kind: type[Message], data: bytes) -> Message:

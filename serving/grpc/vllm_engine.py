@@ -64,6 +64,16 @@ class VllmEngine:
             return common_pb2.FlushCacheResponse(success=False, message=cause)
         return common_pb2.FlushCacheResponse(success=await service.llm.reset_prefix_cache())
 
+    async def StartProfile(self, request: common_pb2.StartProfileRequest) -> Any:
+        for field, _ in request.ListFields():
+            raise RequestError(HTTPStatus.NOT_IMPLEMENTED, None, f"{field.name} is not supported")
+        await self._service.profiler.set_running(True)
+        return common_pb2.ProfileResponse(success=True)
+
+    async def StopProfile(self, _: common_pb2.StopProfileRequest) -> Any:
+        await self._service.profiler.set_running(False)
+        return common_pb2.ProfileResponse(success=True)
+
     async def GetModelInfo(self, _: pb.GetModelInfoRequest) -> pb.GetModelInfoResponse:
         service, llm = self._service, self._service.llm
         model, generates = llm.model_info, "generate" in llm.supported_tasks
@@ -90,7 +100,7 @@ class VllmEngine:
 
     async def GetServerInfo(self, _: pb.GetServerInfoRequest) -> pb.GetServerInfoResponse:
         service, info = self._service, self._service.llm.info
-        parser = service.options.reasoning_parser
+        parser = service.parsers.reasoning
         return pb.GetServerInfoResponse(
             active_requests=len(service.handles),
             last_receive_timestamp=service.last_request_at,
@@ -117,6 +127,9 @@ class VllmEngine:
             token_usage=usage,
             utilization=usage,
             max_running_requests=info.max_running_seqs,
+            num_waiting_uncached_tokens=stats.waiting_tokens,
+            gen_throughput=self._service.metrics.output_rate,
+            cache_hit_rate=self._service.metrics.hit_rate,
         )
         return pb.GetLoadsResponse(
             timestamp=datetime.datetime.now(datetime.UTC).isoformat(),

@@ -9,14 +9,13 @@ from typing import Any
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from jax_engine import CompletionOutput, RequestOutput
-from jax_engine.serving.chat.reasoning import REASONING_PARSERS
-from jax_engine.serving.core.failures import RequestError, invalid
+from jax_engine.serving.core.failures import RequestError
 from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.grpc.methods import set_fields
 
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
-_CONSTRAINTS = {"json_schema": "json"} | {key: key for key in ("regex", "grammar", "json_object")}
+_CONSTRAINTS = {"json_schema": "json"}  # The others have the same names.
 # Where the zero of a field that was not sent differs from SamplingParams' default.
 _ZEROS = {"max_tokens": None, "skip_special_tokens": False, "spaces_between_special_tokens": False}
 _TAIL_TOKENS = 16
@@ -72,20 +71,18 @@ def _sampling(request: pb.GenerateRequest, handle: RequestHandle) -> dict[str, A
     starts_at_once = fields.pop("grammar_from_first_token", False)
     kind = request.sampling_params.WhichOneof("constraint")
     value = fields.pop(kind, None)
-    if kind == "structural_tag":
-        raise invalid("structural_tag is not supported: send json_schema or grammar")
     if kind is None or value is False:
         return fields
     structure = {
         _CONSTRAINTS.get(kind, kind): value.get("choices", []) if kind == "choice" else value
     }
-    markers = REASONING_PARSERS.get(handle.options.reasoning_parser or "")
+    markers = handle.service.parsers.tags
     if markers is not None and not starts_at_once:
         ids = [
             i for i in request.tokenized.input_ids[-_TAIL_TOKENS:] if i < handle.llm.info.vocab_size
         ]
         tail = request.text or str(handle.llm.get_tokenizer().decode(ids))
-        structure |= markers.grammar_fields(markers.after(tail))
+        structure = markers.delay(structure, markers.after(tail))
     return {**fields, "structured_outputs": structure}
 
 

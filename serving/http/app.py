@@ -9,20 +9,24 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import jax_engine
 from jax_engine.serving.core.failures import RequestError, unavailable
 from jax_engine.serving.core.service import RequestHandle, Service
-from jax_engine.serving.http import bodies, generation, pooling, tokens
+from jax_engine.serving.http import bodies, generation, messages, pooling, responses, tokens
+from jax_engine.serving.http.encoding import Json, error_response
 from jax_engine.serving.http.gate import AdmissionMiddleware
-from jax_engine.serving.http.responses import Json, error_response
 
 Route = Callable[[RequestHandle, Any], Awaitable[Response]]
 
 _POSTS: dict[str, Route] = {
     "/v1/chat/completions": generation.chat,
     "/v1/completions": generation.complete,
+    "/v1/responses": responses.create,
+    "/v1/messages": messages.create,
+    "/v1/messages/count_tokens": messages.count_tokens,
     "/v1/embeddings": pooling.embed,
     "/pooling": pooling.encode,
     "/classify": pooling.classify,
@@ -54,10 +58,31 @@ def make_app(service: Service) -> ASGIApp:
         service.check_model(name)
         return _model_card(service, name)
 
+    @app.get("/v1/responses/{name}")
+    async def response(name: str, request: Request) -> Response:
+        return responses.retrieve(service, request.scope["tenant"], name, request.query_params)
+
+    @app.delete("/v1/responses/{name}")
+    async def delete_response(name: str, request: Request) -> Json:
+        service.responses.delete(request.scope["tenant"], name)
+        return {"id": name, "object": "response", "deleted": True}
+
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         cause = service.why_not_ready
-        return Response() if cause is None else error_response(unavailable(cause))
+        return Response() if cause is None else error_response(unavailable(cause), "/health")
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": jax_engine.__version__}
+
+    @app.post("/start_profile")
+    @app.post("/stop_profile")
+    async def profile(request: Request) -> Response:
+        await service.profiler.set_running(request.scope["path"] == "/start_profile")
+        return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -65,11 +90,13 @@ def make_app(service: Service) -> ASGIApp:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def handle(request: Request, error: Exception) -> Response:
-        return error_response(service.report(_reworded(request, error)))
+        return error_response(service.report(_reworded(request, error)), request.scope["path"])
 
     for kind in (RequestError, jax_engine.JaxEngineError, HTTPException):
         app.add_exception_handler(kind, handle)
     app.add_middleware(AdmissionMiddleware, service=service)
+    if origins := service.options.allowed_origins:  # Outermost, since a preflight has no key.
+        app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
     return app
 
 

@@ -15,10 +15,11 @@ from jax_engine.serving.core.service import RequestHandle
 # Fields that do not affect generation.
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
 )
 # Accepted only at vLLM's default; any other value is an error.
 _NEUTRAL: dict[str, Any] = {
+    "background": False,
     "best_of": 1,
     "echo": False,
     "length_penalty": 1,
@@ -28,7 +29,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 # vLLM's older names for the fields of structured_outputs.
 _GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}
-_SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
 # The JSON parser holds the GIL except while it calls Python code, which these make it do.
 _PYTHON_HOOKS: dict[str, Any] = {
     "parse_int": lambda text: int(text),
@@ -43,6 +44,7 @@ class Body(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="allow")
     passed_on: ClassVar[set[str]] = set()
+    ignored: ClassVar[set[str]] = set()  # Further fields that do not affect generation.
 
     model: str | None = None
     cache_salt: str | None = None
@@ -60,7 +62,7 @@ class Body(pydantic.BaseModel):
         others = self.model_extra or {}
         for name, value in others.items():
             is_neutral = name in _NEUTRAL and value == _NEUTRAL[name]
-            if not (is_neutral or name in self.passed_on or name in _IGNORED):
+            if not (is_neutral or name in self.passed_on or name in {*_IGNORED, *self.ignored}):
                 only = f"; only {_NEUTRAL[name]!r} is" if name in _NEUTRAL else ""
                 raise invalid(f"{name[:100]!r} is not supported{only}", name[:100])
         return {name: _whole(value) for name, value in others.items() if name in self.passed_on}
@@ -73,44 +75,41 @@ class StreamOptions(pydantic.BaseModel):
     continuous_usage_stats: bool | None = False
 
 
-class GenerationBody(Body):
-    """The fields that completions and chat completions share."""
-
-    passed_on = {*_SAMPLING, *_GUIDED}
+class SamplingBody(Body):
+    """The fields of every request that generates."""
 
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
-    truncate_prompt_tokens: int | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
 
     def sampling(self) -> dict[str, Any]:
         fields = self.other_fields()
         if fields.get("stop") == "":
             del fields["stop"]
         given = [{_GUIDED[name]: fields.pop(name)} for name in _GUIDED if name in fields]
-        given += [self._format(), self.structured_outputs or {}]
+        given += [self.output_format(), self.structured_outputs or {}]
         given = [{key: v for key, v in each.items() if v is not None} for each in given if each]
         if len(given) > 1:
             raise invalid("give one of response_format, structured_outputs and the guided fields")
         return {**fields, "structured_outputs": given[0] if given else None}
 
-    def _format(self) -> dict[str, Any]:
-        match self.response_format:
-            case None | {"type": "text"}:
-                return {}
-            case {"type": "json_object"}:
-                return {"json_object": True}
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
-                return {"json": {"x-guidance": {"lenient": True}, **schema}}
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-                return {"json": schema}
-        raise invalid(
-            "response_format must be of type text, json_object, or json_schema with a schema",
-            "response_format",
-        )
+    def output_format(self) -> dict[str, Any]:
+        """The protocol's own way to ask for structured_outputs."""
+        raise NotImplementedError
+
+
+class GenerationBody(SamplingBody):
+    """The fields that completions and chat completions share."""
+
+    passed_on = {*SAMPLING, *_GUIDED}
+
+    stream_options: StreamOptions = StreamOptions()
+    response_format: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def output_format(self) -> dict[str, Any]:
+        return read_format("response_format", self.response_format)
 
 
 class CompletionBody(GenerationBody):
@@ -225,6 +224,25 @@ def parse(kind: type[Body], data: bytes) -> Body:
         place = [str(part) for part in first["loc"]]
         cause = f"{'.'.join(place) or 'the body'}: {first['msg']}"
         raise invalid(cause, next(iter(place), None)) from None
+
+
+def read_format(name: str, given: dict[str, Any] | None) -> dict[str, Any]:
+    """The fields of structured_outputs. Only chat completions nest a schema in `json_schema`."""
+    if given is None:
+        return {}
+    match given.get("json_schema", given), given.get("type"):
+        case _, "text":
+            return {}
+        case _, "json_object":
+            return {"json_object": True}
+        case {"schema": dict(schema), "strict": False}, "json_schema":
+            return {"json": {"x-guidance": {"lenient": True}, **schema}}
+        case {"schema": dict(schema)}, "json_schema":
+            return {"json": schema}
+        case _, "structural_tag":
+            return {"structural_tag": json.dumps(given)}
+    kinds = "text, json_object, structural_tag, or json_schema with a schema"
+    raise invalid(f"{name} must be of type {kinds}", name)
 
 
 def prompts_of(handle: RequestHandle, name: str, given: Any) -> list[Any]:

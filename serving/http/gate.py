@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import uuid
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -9,10 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jax_engine.serving.core.failures import RequestError, too_large
 from jax_engine.serving.core.service import RequestHandle, Service
-from jax_engine.serving.http.responses import error_response
+from jax_engine.serving.http.encoding import error_response
 
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/ping", "/metrics")
+_REQUEST_ID = re.compile(r"[!-~]{1,256}")
 _PIECE_BYTES = 2**16
+_JSON = "application/json"
 
 
 class _ClientGoneError(Exception):
@@ -27,40 +31,48 @@ class AdmissionMiddleware:
         self._timeout = service.options.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_answered = False
+        has_answered, headers = False, Headers(scope=scope)
+        request_id = headers.get("x-request-id", "")
+        request_id = request_id if _REQUEST_ID.fullmatch(request_id) else uuid.uuid4().hex
 
-        async def send_in_time(message: Message) -> None:
+        async def answer(message: Message) -> None:
             nonlocal has_answered
-            has_answered = True
+            if not has_answered:  # The second name is Anthropic's.
+                ids = [(name, request_id.encode()) for name in (b"x-request-id", b"request-id")]
+                has_answered, message = True, {**message, "headers": [*message["headers"], *ids]}
             await self._send(send, message)
 
         try:
             if scope["path"] in OPEN_PATHS:
-                await self._app(scope, receive, send)  # It reads no body.
+                await self._app(scope, receive, answer)  # It reads no body.
                 return
-            authorization = Headers(scope=scope).get("authorization", "")
-            tenant = self._service.authenticate(authorization.encode("latin-1"))
+            tenant = self._service.authenticate(headers)
             if scope["method"] == "POST":
-                await self._post(scope, receive, send_in_time, tenant)
+                await self._post(scope, receive, answer, tenant, request_id)
             else:
-                await self._app(scope, receive, send)
+                await self._app({**scope, "tenant": tenant}, receive, answer)
         except _ClientGoneError:
             pass
         except Exception as error:
             failure = self._service.report(error)
             if not has_answered:
-                await error_response(failure)(scope, receive, send)
+                with contextlib.suppress(_ClientGoneError):
+                    await error_response(failure, scope["path"])(scope, receive, answer)
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send, tenant: int) -> None:
+    async def _post(
+        self, scope: Scope, receive: Receive, send: Send, tenant: int, request_id: str
+    ) -> None:
         """Runs the route until it is done or the client has left, whichever is first."""
         headers = Headers(scope=scope)
         self._check_size(int(headers.get("content-length", 0)))
         with self._service.admit(tenant) as handle:
+            handle.log_id = request_id
             inbox: asyncio.Queue[Message] = asyncio.Queue()
             body = await self._read_body(receive, handle)
             inbox.put_nowait({"type": "http.request", "body": body})
             # A web page can post any other type to this machine without the browser's check.
-            if headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+            is_json = headers.get("content-type", "").split(";")[0].strip().lower() == _JSON
+            if not is_json and (body or "origin" in headers):
                 status = HTTPStatus.UNSUPPORTED_MEDIA_TYPE
                 raise RequestError(status, None, "send `Content-Type: application/json`")
             route = asyncio.ensure_future(self._app({**scope, "handle": handle}, inbox.get, send))

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from starlette.responses import Response
 
 from jax_engine import CompletionOutput, OutputStream, RequestOutput
-from jax_engine.serving.chat.tool_calls import CallDelta
+from jax_engine.serving.chat.parts import Part
 from jax_engine.serving.core.chat import Reply, start_chat
 from jax_engine.serving.core.logprobs import PositionLogprobs
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import ChatBody, CompletionBody, GenerationBody, prompts_of
+from jax_engine.serving.http.encoding import Json, chunk_stream, json_response
 from jax_engine.serving.http.logprobs import LogprobWriter, for_prompt
 from jax_engine.serving.http.offsets import TextOffsets
-from jax_engine.serving.http.responses import Json, event_response, json_response
 
 _COMPLETION_TOKENS = 16
 
@@ -66,7 +66,7 @@ async def complete(handle: RequestHandle, body: CompletionBody) -> Response:
 
 
 async def chat(handle: RequestHandle, body: ChatBody) -> Response:
-    stream, parsers = await start_chat(
+    started = await start_chat(
         handle,
         body,
         body.sampling(),
@@ -76,9 +76,9 @@ async def chat(handle: RequestHandle, body: ChatBody) -> Response:
     writer = LogprobWriter(handle.service, body.return_tokens_as_token_ids)
 
     def choice(output: RequestOutput, sample: CompletionOutput, index: int, is_first: bool) -> Json:
-        reply = parsers[index].push(sample)
+        reply = started.reply(sample)
         if not body.include_reasoning:
-            reply.reasoning = ""
+            reply.parts = [part for part in reply.parts if part.kind != "reasoning"]
         message = _message(reply, is_delta=body.stream, is_first=is_first)
         logprobs = None
         if sample.logprobs is not None:
@@ -94,25 +94,30 @@ async def chat(handle: RequestHandle, body: ChatBody) -> Response:
             fields["prompt_logprobs"] = for_prompt(output.prompt_logprobs)
         return fields
 
-    builder = _ResponseBuilder(handle, body, stream, choice, about_prompt)
+    builder = _ResponseBuilder(handle, body, started.stream, choice, about_prompt)
     return await builder.respond("chatcmpl", "chat.completion" + ".chunk" * body.stream)
 
 
 def _message(reply: Reply, *, is_delta: bool, is_first: bool) -> Json:
-    def call(piece: CallDelta) -> Json:
-        item: Json = {"index": piece.index} if is_delta else {}
-        if piece.name is None:
-            return {**item, "function": {"arguments": piece.arguments}}
-        function = {"name": piece.name, "arguments": piece.arguments}
-        return {**item, "id": piece.id, "type": "function", "function": function}
+    def call(part: Part) -> Json:
+        assert part.call is not None
+        item: Json = {"index": part.call.index} if is_delta else {}
+        if not part.is_first:
+            return {**item, "function": {"arguments": part.text}}
+        function = {"name": part.call.name, "arguments": part.text}
+        return {**item, "id": part.call.id, "type": "function", "function": function}
 
-    has_only_content = not (reply.calls or reply.reasoning)
     message: Json = {}
-    if is_first:
-        message = {"role": "assistant", "content": "" if has_only_content else None}
-    calls = list(map(call, reply.calls))
-    parts = {"content": reply.content, "reasoning": reply.reasoning, "tool_calls": calls}
-    return message | {name: part for name, part in parts.items() if part}
+    for part in reply.parts:
+        if part.kind == "call":
+            message.setdefault("tool_calls", []).append(call(part))
+        else:
+            message[part.kind] = message.get(part.kind, "") + part.text
+    return (
+        {"role": "assistant", "content": None if message else "", **message}
+        if is_first
+        else message
+    )
 
 
 @dataclass
@@ -146,7 +151,7 @@ class _ResponseBuilder:
             "model": self.handle.service.names[0],
         }
         if self.body.stream:
-            return event_response(self.handle.service, self._events(envelope))
+            return chunk_stream(self.handle.service, self._events(envelope))
         outputs = await self.stream.finish()
 
         def whole() -> Json:

@@ -7,7 +7,7 @@ from typing import Any
 from jax_engine import Logprob
 from jax_engine.serving.core.logprobs import PositionLogprobs, for_json, likeliest
 from jax_engine.serving.core.service import Service
-from jax_engine.serving.http.responses import Json
+from jax_engine.serving.http.encoding import Json
 
 
 @dataclass(frozen=True)

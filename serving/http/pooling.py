@@ -10,7 +10,7 @@ from starlette.responses import Response
 from jax_engine import PoolingOutput, PoolingRequestOutput
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http import bodies
-from jax_engine.serving.http.responses import Json, json_response
+from jax_engine.serving.http.encoding import Json, json_response
 
 
 async def embed(handle: RequestHandle, body: bodies.EmbeddingBody) -> Response:

@@ -7,7 +7,7 @@ from jax_engine.serving.core.chat import render
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.service import RequestHandle
 from jax_engine.serving.http.bodies import DetokenizeBody, TokenizeBody
-from jax_engine.serving.http.responses import Json, json_response
+from jax_engine.serving.http.encoding import Json, json_response
 
 
 async def tokenize(handle: RequestHandle, body: TokenizeBody) -> Response:

@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 
+import anthropic
 import grpc
 import openai
 import pytest
@@ -35,7 +36,7 @@ class Endpoints:
     """The real clients, for a server's ports."""
 
     def __init__(self, ports, key=None):
-        self.ports = ports
+        self.ports, self.key = ports, key
         self.url = f"http://127.0.0.1:{ports.get('http', 0)}"
         self.address = f"127.0.0.1:{ports.get('grpc', 0)}"
         self.openai = openai.OpenAI(
@@ -45,28 +46,36 @@ class Endpoints:
         self.vllm = vllm_engine_pb2_grpc.VllmEngineStub(self.channel)
         self.client = Client(self.address, api_key=key, timeout=PATIENCE)
 
+    @functools.cached_property
+    def anthropic(self):
+        settings = {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
+        return anthropic.Anthropic(base_url=self.url, **settings)
+
     def fetch(self, path, body=None, **headers):
         """The status and the text."""
-        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        headers = {"content-type": "application/json", **headers}
-        try:
-            response = _NO_PROXY.open(
-                urllib.request.Request(self.url + path, data, headers), timeout=PATIENCE
-            )
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
+        with self.open(path, body, **headers) as response:
             return response.status, response.read().decode()
 
+    def open(self, path, body=None, method=None, **headers):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"content-type": "application/json", **headers}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            return _NO_PROXY.open(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as error:
+            return error
+
     def post(self, path, **body):
-        status, text = self.fetch(path, body)
+        status, text = self.fetch(path, body, **({"x-api-key": self.key} if self.key else {}))
         assert status == 200, text
         return json.loads(text)
 
     def refusal(self, path, body, **headers):
         status, text = self.fetch(path, body, **headers)
         error = json.loads(text)["error"]
-        assert error.keys() == {"message", "type", "param", "code"}
+        assert error.keys() == {"message", "type"} | (
+            {"param", "code"} if "/messages" not in path else set()
+        )
         return status, error["message"]
 
     def metric(self, name, **labels):

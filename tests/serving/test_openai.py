@@ -185,7 +185,7 @@ BAD_COMPLETIONS = [
     ({"prompt": "a", "suffix": "b"}, "'suffix' is not supported"),
     ({"prompt": "a", "use_beams": "b", "stream": True}, "'use_beams' is not supported"),
     ({"prompt": "a", "guided_regex": "("}, "structured_outputs is invalid"),
-    ({"prompt": "a", "structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
+    ({"prompt": "a", "structured_outputs": {"structural_tag": "{}"}}, "structural_tag needs"),
     ({"prompt": "a", "response_format": {"type": "xml"}}, "response_format must be"),
     ({"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}, "give one of"),
 ]

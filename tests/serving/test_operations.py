@@ -26,6 +26,7 @@ from jax_engine.serving import lifecycle
 from jax_engine.serving.cli import main
 from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.grpc import inference, vllm_engine
+from jax_engine.serving.http.gate import OPEN_PATHS
 from tests.serving.harness import failing, generate_request, paced, serving
 from tests.support.helpers import SMALL_LIMITS, greedy, refused
 from tests.support.internals import runner_of
@@ -170,8 +171,8 @@ def test_metrics_and_logs(engine, caplog):
 def test_the_key_guards_all_but_health_and_metrics(engine):
     with serving(engine, api_key=["one", "two\n"]) as served:
         schema = json.loads(served.fetch("/openapi.json", authorization="bearer two")[1])
-        assert len(schema["paths"]) > 15
-        for path in {*schema["paths"], "/openapi.json", "/health/", "/x"} - {"/health", "/metrics"}:
+        assert (len(schema["paths"]) > 15, OPEN_PATHS) == (True, ("/health", "/ping", "/metrics"))
+        for path in {*schema["paths"], "/openapi.json", "/health/", "/x"} - set(OPEN_PATHS):
             for body, header in (
                 (None, ""),
                 ({}, "Bearer on"),
@@ -284,8 +285,9 @@ def test_wrong_options_are_refused(engine, monkeypatch):
     for options, cause in [
         ({"port": 70_000}, "--port must be from 0 to 65535"),
         ({"step_timeout": float("nan")}, "--step-timeout must be"),
-        ({"tool_call_parser": "mistral"}, "must be hermes or llama3_json"),
-        ({"enable_auto_tool_choice": True}, "needs --tool-call-parser"),
+        ({"tool_call_parser": "xlam"}, "must be one of auto, deepseek_v3"),
+        ({"default_chat_template_kwargs": {"tools": []}}, "cannot set 'tools'"),
+        ({"allowed_origins": ["[a]"]}, "--allowed-origins is not JSON"),
         ({"ssl_keyfile": "key.pem"}, "needs --ssl-certfile"),
         ({"ssl_certfile": __file__}, "must be a PEM certificate"),
         ({"chat_template": "no.jinja"}, "no.jinja cannot be read"),

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from jax_engine.client import messages
-from jax_engine.serving.chat.reasoning import REASONING_PARSERS, ReasoningParser, Thinking
-from jax_engine.serving.chat.tool_calls import TOOL_CALL_PARSERS, ToolParser
+from jax_engine.serving.chat.call_formats import TOOL_CALL_PARSERS
+from jax_engine.serving.chat.parser import ReplyParser
+from jax_engine.serving.chat.reasoning import REASONING_PARSERS, Thinking
 from tests.serving.harness import generate_request, serving
+from tests.serving.replies import every_cut, read
 from tests.support.fuzzing import fuzz
 from tests.support.helpers import seeded
 
@@ -27,24 +29,14 @@ def tagged(text):
 
 
 def read_calls(parser, pieces, parallel=True):
-    reader = ToolParser(TOOL_CALL_PARSERS[parser], {"f", "g"}, parallel=parallel)
-    content, calls = "", []
-    for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
-        text, found = reader.push(piece, final=final)
-        content += text
-        for part in found:
-            assert (part.index == len(calls)) == (part.name is not None) == (part.id is not None)
-            if part.name is None:
-                calls[-1] = calls[-1][0], calls[-1][1] + part.arguments
-            else:
-                calls.append((part.name, part.arguments))
-    return content, calls
+    tags = REASONING_PARSERS["openai_gptoss"] if parser == "openai" else None
+    tools = {"f": {}, "g": {"properties": {"a": {"type": "string"}}}}
+    reader = ReplyParser(tags, formats=TOOL_CALL_PARSERS[parser], tools=tools, parallel=parallel)
+    return read(reader, pieces)[1:]
 
 
 def read_thought(thinking, pieces):
-    reader = ReasoningParser(THINK, thinking)
-    parts = [*(reader.push(piece, final=False) for piece in pieces), reader.push("", final=True)]
-    return tuple(map("".join, zip(*parts, strict=True)))
+    return read(ReplyParser(THINK, thinking), pieces)[:2]
 
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "parameters": {}}'
@@ -67,21 +59,80 @@ CALLS = [
     ("llama3_json", '{"name": "Ada", "parameters": {}}', SAME, []),
     ("llama3_json", '{"name": "f", "age": 3}', SAME, []),
     ("llama3_json", f"[1, 2]; see {F} ", SAME, []),
+    ("llama3_json", f"{F} [1] ", " [1] ", BOTH[:1]),
+    ("qwen3_xml", "<function=f>\n<parameter=a>\n1\n</parameter>\n</function>", "", BOTH[:1]),
+    ("qwen3_xml", "<tool_call>\n<function=g>\n<parameter=a>\n1", "", [("g", '{"a": "1')]),
+    ("qwen3_xml", "<tool_call>\n<function=f> is how a call starts", SAME, []),
+    ("qwen3_xml", tagged(F), SAME, []),
+    ("glm45", "<tool_call>not a call</tool_call>", SAME, []),
+    (
+        "glm45",
+        "<tool_call>f<arg_key>a</arg_key><arg_value>NaN</arg_value></tool_call>",
+        "",
+        [("f", '{"a": "NaN"}')],
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:f{"a": "b", c: None}<tool_call|>',
+        "",
+        [("f", '{"a": "b", "c": null}')],
+    ),
+    ("gemma4", "<|tool_call>call:{}<tool_call|>", SAME, []),
+    ("mistral", f'[TOOL_CALLS][{F[:-1]}, "id": "abcdefghi"}}, {G}]', "", BOTH),
+    ("mistral", '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}[TOOL_CALLS]g{}', "", BOTH),
+    ("mistral", "[TOOL_CALLS] [1] [TOOL_CALLS]f[ARGS]", SAME, []),
+    ("granite", f"<|tool_call|>[{F}, {G}]", "", BOTH),
+    (
+        "kimi_k2",
+        "So.<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0"
+        '<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|> <|tool_call_begin|>functions.g:1'
+        "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+        "So.",
+        BOTH,
+    ),
+    (
+        "olmo3",
+        "<function_calls>f(a='(', b=True)</function_calls>",
+        "",
+        [("f", '{"a": "(", "b": true}')],
+    ),
+    ("olmo3", "<function_calls>f(1) f(a=open('x'))</function_calls>", SAME, []),
+    (
+        "openai",
+        "<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>commentary "
+        'to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>',
+        "So.",
+        BOTH[:1],
+    ),
+    ("openai", '<|channel|>analysis to=functions.f<|channel|>x<|message|>{"a": 1}', "", BOTH[:1]),
+    ("openai", "<|channel|>commentary to=functions.f<|message|>no JSON", "no JSON", []),
+    ("openai", "<|channel|>final It has no message tag.", SAME, []),
+    ("openai", "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", "", []),
 ]
 
 
 @pytest.mark.parametrize(("parser", "text", "content", "calls"), CALLS, ids=range(len(CALLS)))
 def test_calls_are_found_wherever_the_text_is_cut(parser, text, content, calls):
     expected = text if content is SAME else content, calls
-    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+    for pieces in every_cut(text):
         assert read_calls(parser, pieces) == expected
 
 
-def test_arguments_come_before_the_call_ends():
-    reader = ToolParser(TOOL_CALL_PARSERS["hermes"], (), parallel=True)
-    _, [first] = reader.push('<tool_call>{"name": "f", "arguments": {"text": "lo', final=False)
-    _, [more] = reader.push("ng", final=False)
-    assert (first.name, first.arguments, more.arguments) == ("f", '{"text": "lo', "ng")
+TEXT_TOOL = {"f": {"properties": {"text": {"type": "string"}}}}
+
+
+@pytest.mark.parametrize(
+    ("parser", "start"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"text": "lo'),
+        ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nlo"),
+        ("gemma4", '<|tool_call>call:f{text:<|"|>lo'),
+    ],
+)
+def test_arguments_come_before_the_call_ends(parser, start):
+    reader = ReplyParser(formats=TOOL_CALL_PARSERS[parser], tools=TEXT_TOOL)
+    [first], [more] = (reader.push(piece, final=False) for piece in (start, "ng"))
+    assert (first.call.name, first.text, more.text) == ("f", '{"text": "lo', "ng")
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
@@ -89,6 +140,13 @@ def test_without_parallel_calls_only_the_first_is_kept():
 
 
 MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"]
+MARKERS += ["<function=f>", "<parameter=a>", "</parameter>", "<arg_key>", '<|"|>', "f(", ")"]
+MARKERS += [
+    text.format(name="g", id=0)
+    for formats in TOOL_CALL_PARSERS.values()
+    for each in formats
+    for text in (each.start + each.head, each.tail + each.end)
+]
 STRINGS = st.sampled_from(["f", "g", "", "\ud800", "</tool_call>"]) | st.text(max_size=3)
 VALUES = st.recursive(
     STRINGS | st.none() | st.floats(),
@@ -113,7 +171,7 @@ REPLIES = st.lists(
 def test_any_reply_gives_calls_or_its_own_text(parser, text, parallel):
     content, calls = whole = read_calls(parser, [text], parallel)
     assert read_calls(parser, list(text), parallel) == whole
-    assert calls or content == text
+    assert calls or content == text or parser == "openai"  # Whose headers are no content.
     for name, arguments in calls:  # A protobuf takes only valid Unicode.
         assert messages.ToolCall(name=name, arguments=arguments).name
 
@@ -140,7 +198,7 @@ def test_any_reply_is_parted_with_no_loss(thinking, text):
     ],
 )
 def test_thinking_is_parted_wherever_the_text_is_cut(thinking, text, expected):
-    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+    for pieces in every_cut(text):
         assert read_thought(thinking, pieces) == expected
 
 
@@ -236,7 +294,7 @@ def test_auto_reads_what_the_model_writes(agent):
     assert (F in content, calls, reason) == (True, [], "stop")
 
 
-@pytest.mark.parametrize("parser", TOOL_CALL_PARSERS)
+@pytest.mark.parametrize("parser", ["hermes", "llama3_json"])
 def test_auto_holds_strict_tools_to_their_schemas(engine, parser):
     brace = {str(engine.get_tokenizer().get_vocab()["{"]): 9}
     request = {"tools": TOOLS, "n": 6, "logit_bias": bias(engine, call=6, eos=6) | brace}
@@ -304,3 +362,78 @@ def test_our_grpc_service_has_thoughts_and_calls_too(engine, agent):
     assert_valid([(pieces[0].name, "".join(piece.arguments for piece in pieces))])
     assert "".join(chunk.reasoning for chunk in chunks)
     assert not "".join(chunk.text for chunk in chunks)
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_the_only_ones_called(engine, agent, mode):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+    request = {"tools": TOOLS, "n": 6, "logit_bias": bias(engine, call=9, eos=6)}
+    replies = ask(agent, tool_choice=choice, parallel_tool_calls=False, **request)
+    assert {name for _, _, calls, _ in replies for name, _ in calls} == {"g"}
+
+    tools = [messages.Tool(name=name, parameters=json.dumps(SCHEMAS[name])) for name in "fg"]
+    params = seeded(1, 60, n=6, ignore_eos=False, logit_bias=request["logit_bias"])
+    options = {"chat_template_kwargs": {"ending": "</think>"}, "tool_choice": mode}
+    chunks = agent.client.chat(ASK, params, tools=tools, allowed_tools=["g"], **options)
+    assert {call.name for chunk in chunks for call in chunk.tool_calls} == {"g", ""}
+
+
+def test_a_forced_call_is_in_the_models_own_format(engine):
+    template = "{{ messages[0].content }}{# <function= #}"
+    with serving(engine, chat_template=template) as served:
+        body = {"messages": ASK, "tools": TOOLS[:1], "tool_choice": TOOLS[0], "seed": 0}
+        [choice] = served.post("/v1/chat/completions", **body, return_token_ids=True)["choices"]
+    value = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["x"]
+    assert engine.get_tokenizer().decode(choice["token_ids"]) == (
+        f"<tool_call>\n<function=f>\n<parameter=x>\n{value}\n</parameter>\n</function>\n"
+        "</tool_call></s>"
+    )
+
+
+@pytest.mark.parametrize("ending", ["<think>\n", ""])
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_budget_ends_the_thought(engine, agent, ending, budget):
+    start, end = engine.get_tokenizer().convert_tokens_to_ids(["<think>", "</think>"])
+    request = {"messages": ASK, "chat_template_kwargs": {"ending": ending}, "seed": 0, "n": 2}
+    request |= {"logit_bias": bias(engine, think=30, end=-100, eos=-100), "guided_choice": ["yes"]}
+    request |= {"thinking_token_budget": budget, "return_token_ids": True}
+    for choice in agent.post("/v1/chat/completions", **request)["choices"]:
+        thought = choice["token_ids"][not ending : choice["token_ids"].index(end)]
+        assert budget <= len(thought) <= budget + 3  # The grammar has a character finished.
+        assert (choice["token_ids"][0] == start, choice["message"]["content"]) == (
+            not ending,
+            "yes",
+        )
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "on None 7"),
+        ({"reasoning_effort": "none"}, "off None 7"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"x": 8}}, "on low 8"),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            "off low 7",
+        ),
+    ],
+)
+def test_effort_and_defaults_reach_the_template(engine, fields, expected):
+    template = "{{ 'on' if enable_thinking else 'off' }} {{ reasoning_effort or None }} {{ x }}"
+    defaults = {"enable_thinking": True, "x": 7}
+    with serving(engine, chat_template=template, default_chat_template_kwargs=defaults) as served:
+        ids = served.post("/tokenize", messages=ASK, **fields)["tokens"]
+    assert engine.get_tokenizer().decode(ids) == expected
+
+
+def test_a_structural_tag_holds_on_both_protocols(engine, served):
+    tag = {"begin": "<tool_call>f", "schema": SCHEMAS["f"], "end": "</tool_call>"}
+    structure = {"type": "structural_tag", "structures": [tag], "triggers": ["<tool_call>"]}
+    biases = bias(engine, call=30)
+    fields = {"prompt": "a", "seed": 0, "max_tokens": 40, "logit_bias": biases}
+    text = served.post("/v1/completions", **fields, response_format=structure)["choices"][0]["text"]
+    assert_valid([("f", re.match(r"(?s)<tool_call>f(.*?)</tool_call>", text)[1])])
+    fields |= {"logit_bias": {int(token): amount for token, amount in biases.items()}}
+    request = generate_request(**fields, temperature=1, structural_tag=json.dumps(structure))
+    ids = list(next(served.vllm.Generate(request)).complete.output_ids)
+    assert engine.get_tokenizer().decode(ids) == text

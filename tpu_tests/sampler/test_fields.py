@@ -22,6 +22,7 @@ from tests.support.tiny_models import BOS, EOS, SPECIAL_TOKENS, TOOL, write_toke
 [PROMPT] = random_prompts(12)
 A, B = 67, 68  # "a" and "b"
 TWO_TOKENS = {"allowed_token_ids": [A, B]}
+TWO_TOKENS_OR_END = {"logit_bias": {A: 50, B: 50}, "thinking_end": "c"}
 # For each field: a value, and the other fields under which it must make a difference.
 EFFECTS = {
     "n": (2, {}),
@@ -47,6 +48,12 @@ EFFECTS = {
     "structured_outputs": (StructuredOutputsParams(choice=["yes"]), {}),
     "detokenize": (False, {}),
     "skip_special_tokens": (False, {"allowed_token_ids": [TOOL]}),
+    "thinking_token_budget": (2, {**TWO_TOKENS_OR_END, "thinking_start": "a"}),
+    "thinking_start": ("a", {**TWO_TOKENS_OR_END, "thinking_token_budget": 2}),
+    "thinking_end": (
+        "c",
+        {"thinking_start": "a", "thinking_token_budget": 0, "logit_bias": {A: 50}},
+    ),
 }
 
 
@@ -62,6 +69,12 @@ def test_a_field_changes_the_result(llm, name):
     results = generate(llm, [PROMPT] * 3, [base, base, dataclasses.replace(base, **{name: value})])
     first, again, changed = ((result.outputs, result.prompt_logprobs) for result in results)
     assert first == again != changed
+
+
+def test_a_thinking_budget_forces_a_tag_of_several_tokens_each_time_it_is_opened(llm):
+    fields = {"thinking_start": "aa", "thinking_end": "</b>", "logit_bias": {A: 100}}
+    output = first_output(llm, "b", greedy(18, thinking_token_budget=3, **fields))
+    assert output.text == "aa" + "aaa</b>" + "aa</b>" + "aa<"
 
 
 def test_spaces_between_special_tokens(tiny_model, tmp_path):

@@ -66,8 +66,8 @@ class Completion:
             self._stop_reason = None if token in self.eos_ids else token
         elif seq.num_prompt_tokens + len(self.tokens) >= seq.max_length:
             self._end("length")
-        elif matcher is not None:
-            matcher.advance(token)
+        elif self.constraints is not None:
+            self.constraints.advance(token)
 
     def fail(self, cause: str) -> None:
         self._end("error")

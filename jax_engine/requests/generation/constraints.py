@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jax_engine.errors import InvalidInputError
+from jax_engine.requests.generation.thinking import ThinkingBudget
 from jax_engine.requests.grammar.matcher import GrammarMatcher
 from jax_engine.requests.interface import PendingMask
 from jax_engine.scheduler.runner_interface import TokenMask
@@ -17,14 +18,22 @@ if TYPE_CHECKING:
 BadWords = dict[int, dict[tuple[int, ...], list[int]]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Constraints:
-    """One sample's token mask: `min_tokens`, `bad_words` and its grammar."""
+    """One sample's token mask: `min_tokens`, `bad_words`, its grammar and its thinking budget."""
 
     min_tokens: int
     ending_ids: list[int]
     bad_words: BadWords
+    vocab_size: int
     matcher: GrammarMatcher | None = None
+    thinking: ThinkingBudget | None = None
+
+    def advance(self, token: int) -> None:
+        if self.matcher is not None:
+            self.matcher.advance(token)
+        if self.thinking is not None:
+            self.thinking = self.thinking.after(token)
 
     def pending_mask(self) -> PendingMask | None:
         return None if self.matcher is None else self.matcher.pending_mask
@@ -36,6 +45,10 @@ class Constraints:
             if length <= count:
                 banned += endings.get(tuple(seq.tokens[end - length :]), ())
         allowed = None if self.matcher is None else self.matcher.mask()
+        forced = None if self.thinking is None else self.thinking.forced
+        # A grammar may first need the rest of a character.
+        if forced is not None and (allowed is None or allowed[forced // 8] >> forced % 8 & 1):
+            allowed = (1 << forced).to_bytes(4 * -(-self.vocab_size // 32), "little")
         return TokenMask(allowed, banned) if banned or allowed else None
 
 

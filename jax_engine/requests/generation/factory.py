@@ -17,6 +17,7 @@ from jax_engine.requests.generation.defaults import GenerationDefaults
 from jax_engine.requests.generation.detokenizer import Detokenizer
 from jax_engine.requests.generation.request import GenerationRequest
 from jax_engine.requests.generation.stop_strings import StopStrings
+from jax_engine.requests.generation.thinking import ThinkingBudget
 from jax_engine.requests.grammar.compiler import Grammar, GrammarCompiler
 from jax_engine.requests.grammar.matcher import GrammarMatcher
 from jax_engine.requests.vocabulary import Vocabulary
@@ -129,9 +130,11 @@ class GenerationFactory:
                     skip_special=params.skip_special_tokens,
                     space_special=params.spaces_between_special_tokens,
                 )
-            own = constraints
-            if own is not None and grammar is not None:
-                own = dataclasses.replace(own, matcher=GrammarMatcher(grammar, self.mask_threads))
+            own = constraints and dataclasses.replace(
+                constraints,
+                matcher=GrammarMatcher(grammar, self.mask_threads) if grammar else None,
+                thinking=constraints.thinking and constraints.thinking.after_prompt(ids),
+            )
             return Completion(
                 index=index,
                 seq=seq,
@@ -169,7 +172,8 @@ class GenerationFactory:
         return count
 
     def _constraints(self, params: SamplingParams) -> Constraints | None:
-        if not (params.min_tokens or params.bad_words or params.structured_outputs):
+        thinking = self._thinking_budget(params)
+        if not (params.min_tokens or params.bad_words or params.structured_outputs or thinking):
             return None
         tokenizer = self.encoder.tokenizer
         bad_words = (
@@ -183,6 +187,23 @@ class GenerationFactory:
             min_tokens=params.min_tokens,
             ending_ids=[*self._eos_ids, *(params.stop_token_ids or ())],
             bad_words=bad_words,
+            vocab_size=self.encoder.vocab_size,
+            thinking=thinking,
+        )
+
+    def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
+        if params.thinking_token_budget is None:
+            return None
+        tokenizer = self.encoder.require_tokenizer("thinking_token_budget")
+        end_ids = tokenizer.encode(params.thinking_end, add_special_tokens=False)
+        checks.in_vocabulary("thinking_end", end_ids or [-1], self.encoder.vocab_size)
+        assert self._vocabulary is not None
+        return ThinkingBudget(
+            start=params.thinking_start.encode(),
+            end=params.thinking_end.encode(),
+            end_ids=tuple(end_ids),
+            bytes_of=self._vocabulary.inner_piece,
+            left=params.thinking_token_budget,
         )
 
 

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import os
 import queue
 import select
 import signal
@@ -109,14 +110,16 @@ class _Worker:
         if self._process is None or self._process.poll() is not None:
             self.stop()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", grammar_worker.__file__],
+                [sys.executable, "-P", "-m", grammar_worker.__name__],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,
                 start_new_session=True,  # Ctrl-C is for the server, which then drains.
             )
-            lines.insert(0, json.dumps(self._compiler.tokenizer_arguments))
+            compiler = self._compiler
+            lines.insert(0, json.dumps([compiler.tokenizer_arguments, compiler.special_tokens]))
         with contextlib.suppress(BrokenPipeError):  # Its status tells why.
             print(*lines, sep="\n", file=self._process.stdin, flush=True)
         replies = select.poll()

@@ -65,11 +65,8 @@ class GrammarCompiler:
     def find(self, params: StructuredOutputsParams) -> Grammar:
         """A quick lookup. The result may not be built yet."""
         self.guidance_tokenizer  # noqa: B018 (It refuses a model that it does not support.)
-        fields = vars(params).copy()
-        for name in ("thinking_start", "thinking_end"):
-            fields[name] = fields[name] and self._marker(fields[name])
         try:
-            source = json.dumps(fields)
+            source = json.dumps(vars(params))
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInputError(f"structured_outputs is invalid: {first_line(error)}") from None
         with self._lock:
@@ -83,7 +80,8 @@ class GrammarCompiler:
         def work() -> None:
             start = time.thread_time()
             try:
-                text = (translate or worker.translate)(grammar.source)
+                here = functools.partial(worker.translate, special_tokens=self.special_tokens)
+                text = (translate or here)(grammar.source)
                 matcher, grammar.first_mask = worker.build(self.guidance_tokenizer, text)
                 grammar.matcher, grammar.seconds = matcher, time.thread_time() - start
             except ValueError as error:
@@ -115,10 +113,14 @@ class GrammarCompiler:
                 f"structured_outputs does not support this tokenizer: {first_line(error)}"
             ) from error
 
-    def _marker(self, text: str) -> str:
-        token = self._tokenizer.get_added_vocab().get(text)
-        is_special = token is not None and self.guidance_tokenizer.is_special_token(token)
-        return f"<[{token}]>" if is_special else json.dumps(text, ensure_ascii=False)
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that llguidance does not take for text."""
+        added, is_special = (
+            self._tokenizer.get_added_vocab(),
+            self.guidance_tokenizer.is_special_token,
+        )
+        return {text: token for text, token in added.items() if is_special(token)}
 
     def _keep(self, grammar: Grammar) -> None:
         with self._lock:

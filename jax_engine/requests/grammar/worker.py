@@ -1,7 +1,7 @@
 """Turns structured_outputs into an llguidance matcher.
 
-Run as a script, it tries each grammar on its input within limits on time and memory, and dies on
-one that exceeds them. It imports nothing of the engine, so that it starts quickly.
+Run as a module, it tries each grammar on its input within limits on time and memory, and dies on
+one that exceeds them. It imports no JAX, so that it starts quickly.
 """
 
 import contextlib
@@ -11,39 +11,41 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLTokenizer
 
+from jax_engine.requests.grammar import structural_tags
+from jax_engine.requests.grammar.lark import JSON_WHITESPACE, Lark
+
 CPU_SECONDS = 5
 MEMORY_BYTES = 256 * 2**20
 _STACK_BYTES = 8 * 2**20
-# Allows any usual indentation, but keeps a model from generating endless white space.
-_JSON_WHITESPACE = r"[ \t]?|(\r?\n){1,2}[ \t]{0,32}"
 _SOURCE_LINES = re.compile(r"^ *\d+ \|.*|^ *\^+$|<non-verbose/>|^at \d+\(\d+\):", re.MULTILINE)
 
 
-def translate(source: str) -> str:
-    """`source` is StructuredOutputsParams as JSON, with the reasoning tags spelled in Lark."""
+def translate(source: str, special_tokens: Mapping[str, int]) -> str:
+    """`source` is StructuredOutputsParams as JSON."""
     fields = json.loads(source)
     try:
-        grammar = _answer(fields)
-    except (TypeError, RecursionError) as error:
+        grammar = _answer(fields, Lark(special_tokens))
+    except KeyError as error:
+        raise ValueError(f"{error} is missing") from None
+    except (TypeError, AttributeError, RecursionError) as error:
         raise ValueError(error) from None
     if (end := fields["thinking_end"]) is None:
         return grammar
     is_lark, start = not grammar.lstrip().startswith("{"), fields["thinking_start"]
     answer, *others = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-    rules = (
-        f"start: ({start or ''} thought /\\n{{1,2}}/?){'?' if start else ''} @answer",
-        # A lazy rule ends at the first match. A special token is no text, and needs no help.
-        f"thought{'' if end.startswith('<') else '[lazy]'}: TEXT {end}",
-        "TEXT: /(.|\\n)*/",
+    lark = Lark(special_tokens)
+    thought = rf"({lark.literal(start or '')} {lark.text_until(end)} /\n{{1,2}}/?)"
+    rules = lark.grammar(f"{thought}{'?' if start else ''} @answer")
+    return json.dumps(
+        {"grammars": [{"lark_grammar": rules}, {**answer, "name": "answer"}, *others]}
     )
-    whole = [{"lark_grammar": "\n".join(rules)}, {**answer, "name": "answer"}, *others]
-    return json.dumps({"grammars": whole})
 
 
 def build(tokenizer: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
@@ -60,7 +62,9 @@ def describe_error(matcher: LLMatcher) -> str:
     return " ".join(_SOURCE_LINES.sub("", matcher.get_error()).split())[:300]
 
 
-def _answer(fields: dict[str, Any]) -> str:
+def _answer(fields: dict[str, Any], lark: Lark) -> str:
+    if fields["structural_tag"] is not None:
+        return structural_tags.to_lark(fields["structural_tag"], lark)
     if fields["regex"] is not None:
         return llguidance.grammar_from("regex", fields["regex"])
     if fields["choice"] is not None:
@@ -72,15 +76,16 @@ def _answer(fields: dict[str, Any]) -> str:
     layout: Any = {"whitespace_flexible": False}
     if not fields["disable_any_whitespace"]:
         pattern = fields["whitespace_pattern"]
-        layout = {"whitespace_pattern": _JSON_WHITESPACE if pattern is None else pattern}
+        layout = {"whitespace_pattern": JSON_WHITESPACE if pattern is None else pattern}
     text = schema if isinstance(schema, str) else json.dumps(schema)
     return LLMatcher.grammar_from_json_schema(text, defaults=layout)
 
 
 def _main() -> None:
-    """The first line of JSON has the tokenizer's arguments, and each other a grammar's fields."""
+    """The first line of JSON describes the tokenizer, and each other has a grammar's fields."""
     os.nice(10)
-    tokenizer = LLTokenizer(**json.loads(sys.stdin.readline()))
+    arguments, special_tokens = json.loads(sys.stdin.readline())
+    tokenizer = LLTokenizer(**arguments)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":  # Others do not count mapped memory as data.
         data_pages = int(Path("/proc/self/statm").read_text().split()[5])
@@ -91,7 +96,7 @@ def _main() -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            build(tokenizer, grammar := translate(line))
+            build(tokenizer, grammar := translate(line, special_tokens))
             print(json.dumps({"grammar": grammar}), flush=True)
         except ValueError as error:
             print(json.dumps({"error": str(error)}), flush=True)
