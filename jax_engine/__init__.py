@@ -12,6 +12,7 @@ from jax_engine.errors import (
     PromptTooLongError,
 )
 from jax_engine.inputs.prompt_types import TextPrompt, TokensPrompt
+from jax_engine.lora_request import LoRARequest
 from jax_engine.options import EngineOptions
 from jax_engine.outputs import (
     CompletionOutput,
@@ -41,6 +42,7 @@ __all__ = [
     "EngineOptions",
     "InvalidInputError",
     "JaxEngineError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "ModelFamily",

@@ -49,13 +49,15 @@ class Client:
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        model: str | None = None,
     ) -> Generator[Chunk, None, None]:
-        """Closing or dropping the iterator aborts the request."""
+        """`model` names an adapter. Closing or dropping the iterator aborts the request."""
         request = messages.GenerateRequest(
             prompt=_prompt(prompt),
             sampling_params=_sampling(sampling_params),
             cache_salt=cache_salt,
             priority=priority,
+            model=model,
         )
         return self._stream("Generate", request)
 
@@ -74,6 +76,7 @@ class Client:
         reasoning_effort: str | None = None,
         cache_salt: str | None = None,
         priority: int = 0,
+        model: str | None = None,
     ) -> Generator[Chunk, None, None]:
         request = _chat_request(
             conversation,
@@ -88,6 +91,7 @@ class Client:
             reasoning_effort=reasoning_effort,
             cache_salt=cache_salt,
             priority=priority,
+            model=model,
         )
         return self._stream("Chat", request)
 
@@ -126,6 +130,14 @@ class Client:
 
     def get_model(self) -> Model:
         return Model.FromString(self._call("GetModel", messages.GetModelRequest()))
+
+    def load_adapter(self, name: str, path: str, *, replace: bool = False) -> Model:
+        request = messages.LoadAdapterRequest(name=name, path=path, replace=replace)
+        return Model.FromString(self._call("LoadAdapter", request))
+
+    def unload_adapter(self, name: str) -> Model:
+        request = messages.UnloadAdapterRequest(name=name)
+        return Model.FromString(self._call("UnloadAdapter", request))
 
     def close(self) -> None:
         self._channel.close()

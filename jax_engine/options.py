@@ -20,7 +20,6 @@ from jax_engine.utils.peers import Peers, check_address, find_peers
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "convert": ("auto", "none"),
     "distributed_executor_backend": (None,),
-    "enable_lora": (False, None),
     "enable_sleep_mode": (True, False),  # Sleeping needs no preparation.
     "pipeline_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
@@ -127,6 +126,14 @@ class EngineOptions:
     lora: str | None = _option(
         None, checks.path, "The folder or hub name of a PEFT LoRA adapter to merge while loading"
     )
+    enable_lora: bool | None = _option(
+        False, optional(checks.flag), "Let each request name an adapter"
+    )
+    max_loras: int = _option(1, _COUNT, "The most adapters in one step")
+    max_lora_rank: int = _option(16, _COUNT, "The highest rank of an adapter")
+    max_cpu_loras: int | None = _option(
+        None, _COUNT, "The most idle adapters in the host's memory; by default 4 times max_loras"
+    )
     hf_overrides: dict[str, Any] | None = _option(
         None, checks.mapping, "Values that replace those of config.json"
     )
@@ -164,7 +171,9 @@ class EngineOptions:
         False, checks.flag, "Let sliding-window layers keep the whole context"
     )
     speculative_config: dict[str, Any] | None = _option(
-        None, check_speculative_config, 'Such as {"method": "ngram", "num_speculative_tokens": 4}'
+        None,
+        check_speculative_config,
+        'A drafter, such as {"method": "ngram", "num_speculative_tokens": 4}',
     )
     tensor_parallel_size: int = _option(1, _COUNT, "How many devices share the model")
     data_parallel_size: int = _option(1, _COUNT, "How many replicas of the model there are")

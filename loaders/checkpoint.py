@@ -14,7 +14,6 @@ from jax_engine.loaders.containers.tensors import FLOATS, SAME_REVISION, Tensor,
 from jax_engine.loaders.matrices import DenseMatrix, Matrix, ModuleTensors
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.context import Layouts
-from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.params.specs import Form, MatrixSpec, VectorSpec
 from jax_engine.models_flax.spec import ModelSpec
 
@@ -61,12 +60,13 @@ class Contents:
 
 
 def find_contents(
-    model: Decoder, checkpoint: Checkpoint, only: Container[str] | None = None
+    params: object, checkpoint: Checkpoint, only: Container[str] | None = None
 ) -> Contents:
+    """`params` is a model, or any other tree of parameter specs."""
     contents = Contents({}, {})
-    for param in jax.tree.leaves(model):
+    for param in jax.tree.leaves(params):
         for source, name in ((each, name) for each in param.sources for name in each.names):
-            if only is not None and name not in only:
+            if param.role == "adapter" or (only is not None and name not in only):
                 continue
             if isinstance(param, MatrixSpec):
                 contents.matrices[name] = checkpoint.matrix(name, source.shape, source.form)

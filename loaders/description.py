@@ -9,6 +9,7 @@ from jax_engine.errors import ModelError
 from jax_engine.loaders.checkpoint import Checkpoint, StoredCheckpoint
 from jax_engine.loaders.containers.pytorch import MapLocation
 from jax_engine.loaders.containers.weight_files import open_tensors
+from jax_engine.loaders.drafters import joint_layouts, joint_spec, prepare_head
 from jax_engine.loaders.dummy import DummyCheckpoint
 from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.loaders.latent import split_heads
@@ -19,12 +20,15 @@ from jax_engine.loaders.quantization import read_scheme
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import Layouts
+from jax_engine.models_flax.drafters.registry import read_drafter
 from jax_engine.models_flax.registry import read_spec
 from jax_engine.models_flax.spec import ModelSpec
 
 # A converted checkpoint's config.json has its format's version under this key.
 FORMAT_KEY = "jax_engine_format"
 FORMAT_VERSION = 2
+# In memory, a config has its drafter's method, config and quantization under this key.
+DRAFTER_KEY = "jax_engine_drafter"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class ModelDescription:
 
     config: dict[str, Any]
     quantization: str | None
+    reader: Callable[[Mapping[str, Any]], ModelSpec] = read_spec
 
     def __post_init__(self) -> None:
         if (version := Config(self.config).size(FORMAT_KEY, 1)) > FORMAT_VERSION:
@@ -43,15 +48,29 @@ class ModelDescription:
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        return read_spec(self.config)
+        return joint_spec(self._own_spec, self.drafter.spec) if self.drafter else self._own_spec
+
+    @functools.cached_property
+    def drafter(self) -> "ModelDescription | None":
+        if (own := self.config.get(DRAFTER_KEY)) is None:
+            return None
+        reader = functools.partial(read_drafter, own["method"], self._own_spec)
+        if own["method"] == "mtp":
+            return ModelDescription({**self.config, DRAFTER_KEY: None}, self.quantization, reader)
+        return ModelDescription(own["config"], own["quantization"], reader)
 
     @functools.cached_property
     def scheme(self) -> Scheme | None:
-        return read_scheme(self.config, self.spec, self.quantization)
+        return read_scheme(self.config, self._own_spec, self.quantization)
 
     @functools.cached_property
     def layout(self) -> Layouts:
-        return functools.cache(self.scheme.expected_layout) if self.scheme else lambda _: None
+        own = functools.cache(self.scheme.expected_layout) if self.scheme else lambda _: None
+        return joint_layouts(own, self.drafter.layout) if self.drafter else own
+
+    @functools.cached_property
+    def _own_spec(self) -> ModelSpec:
+        return self.reader(self.config)
 
     def open(
         self,
@@ -62,14 +81,15 @@ class ModelDescription:
         token_id: Callable[[str], int],
         adapter: Adapter | None,
     ) -> Checkpoint:
+        """Without its drafter."""
         if load_format == "dummy":
-            return DummyCheckpoint(self.spec, self.layout)
+            return DummyCheckpoint(self._own_spec, self.layout)
         tensors = open_tensors(files, load_format, location)
         if FORMAT_KEY not in self.config:  # A converted one lists its modules by their names.
             unwrap(tensors)
         if self.scheme is not None:
             self.scheme.prepare(tensors)
-        spec = locate(self.spec, tensors)
+        spec = locate(prepare_head(self._own_spec, tensors), tensors)
         if adapter is not None:
             spec = adapter.merge_into(spec, tensors, location)
         if spec.pooler is not None:

@@ -46,7 +46,8 @@ def find_changes(
     checkpoint = StoredCheckpoint(model.spec, tensors, scheme)
     modules = {name.rpartition(".")[0] for name in tensors.by_name if not name.endswith(".bias")}
     given = None if whole else modules | tensors.by_name.keys()
-    for param in (each for each in jax.tree.leaves(model) if isinstance(each, MatrixSpec)):
+    params = [param for param in jax.tree.leaves(model) if param.role == "model"]
+    for param in (each for each in params if isinstance(each, MatrixSpec)):
         for name in param.names if given is None else given.intersection(param.names):
             layouts = checkpoint.layout(name), param.kernel.quantization
             if layouts[0] != layouts[1]:
@@ -55,4 +56,4 @@ def find_changes(
                     f"{name} is {new} in the new weights, and {loaded} in this engine, which "
                     "cannot change that"
                 )
-    return find_contents(model, checkpoint, given)
+    return find_contents(params, checkpoint, given)

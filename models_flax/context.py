@@ -21,6 +21,13 @@ from jax_engine.pallas_kernels.matmul.quantization import Quantization
 Layouts = Callable[[str], Quantization | None]
 
 
+class LoraConfig(NamedTuple):
+    """The room for adapters."""
+
+    slots: int
+    rank: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class BuildContext:
     """The engine's choices that shape a model: kernels, parallelism and placement."""
@@ -36,6 +43,7 @@ class BuildContext:
     hybrid_kv_cache: bool = False  # Whether sliding layers free the pages that they no longer see.
     reduce_dtype: str = "float32"  # In which devices send each other their partial sums.
     nests_loops: bool = True  # As in Platform.
+    lora: LoraConfig | None = None
 
     @property
     def ep_size(self) -> int:
@@ -62,6 +70,7 @@ class Scope:
     kv_prefixes: tuple[str, ...] = ()  # Of the layers that store those layers' keys and values.
     form: Form = "plain"
     ep_size: int = 1
+    lora: LoraConfig | None = None  # Only layers have slots, and not their experts.
 
     def source(self, name: str, *axes: Axis, stored: tuple[int, ...] = ()) -> Source:
         names = tuple(prefix + name for prefix in self.prefixes)
@@ -74,6 +83,7 @@ class Scope:
             context=replace(self.context, matmul=self.context.matmul.for_experts()),
             prefixes=tuple(layer + expert for layer in self.prefixes for expert in experts),
             ep_size=ep_size,
+            lora=None,
         )
 
     def layout(self, name: str) -> Quantization | None:

@@ -4,6 +4,19 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpNames:
+    """The modules of a multi-token prediction head."""
+
+    body: str | None  # None is the model's.
+    layer: str
+    # Within that body.
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Names:
     """The module names in a family's Hugging Face checkpoints."""
 
@@ -37,6 +50,7 @@ class Names:
     interleaved_experts: bool = False
     dense: tuple[str, ...] = ()  # Modules, beside routers, too small or sensitive to quantize.
     unused: tuple[str, ...] = ()  # Patterns of tensors that have no effect on text.
+    mtp: MtpNames | None = None
 
     def layer_prefix(self, number: int) -> str:
         return self.body + self.layer.format(number)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -81,6 +82,7 @@ class ModelSpec:
     logit_cap: float | None = None
     pooler: PoolerSpec | None = None  # None generates.
     default_length: int | None = None  # If the model is meant for fewer than max_positions.
+    drafter: "DrafterSpec | None" = None
 
     @property
     def is_causal(self) -> bool:
@@ -92,7 +94,12 @@ class ModelSpec:
 
     @property
     def largest_head(self) -> HeadSize:
-        return max((layer.mixer.head_size for layer in self.layers), key=lambda x: x.head_dim)
+        return max((layer.mixer.head_size for layer in self.all_layers), key=lambda x: x.head_dim)
+
+    @property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        """With its drafter's."""
+        return self.layers + (self.drafter.layers if self.drafter else ())
 
     @property
     def usual_length(self) -> int:
@@ -122,3 +129,15 @@ class ModelSpec:
         return Scope(
             context=context, names=names, hidden=hidden, norm=self.norm, prefixes=(prefix,)
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSpec(ModelSpec):
+    """A model that guesses another's next tokens. See models_flax/drafters/."""
+
+    is_head: ClassVar[bool] = True  # Whether it reads the target's hidden states.
+    taps: tuple[int, ...] = ()  # The layers whose inputs it reads, if not the final hidden state.
+
+    def build(self, context: BuildContext) -> Any:
+        """Its `Drafter`."""
+        raise NotImplementedError

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jax_engine.kv_cache.layout import LayerPlace
 from jax_engine.models_flax.context import BuildContext, LayerContext, ModelInputs
+from jax_engine.models_flax.layers.lora import Lora, tokens_per_slot
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.params.weights import bind
 from jax_engine.models_flax.rope import RopeSpec, Rotation
@@ -29,6 +30,7 @@ class StackInputs(NamedTuple):
     page_tables: jax.Array | None  # [tables, seqs, pages_per_seq], if its layers differ in them
     rotations: list[Rotation]
     layer_inputs: jax.Array | None  # [tokens, layers, size]
+    lora_counts: jax.Array | None  # [slots]: the tokens of each adapter
 
 
 class LayerStack(nnx.Module):
@@ -43,8 +45,11 @@ class LayerStack(nnx.Module):
         self.cache_indices = tuple(place.layer_index if place else 0 for place in own)
         self.page_tables = tuple(place.page_table if place else 0 for place in own)
         self.on_host = numbers[0] < context.offloaded_layers
-        layer = _build(spec, context, numbers)
-        self.layer: Layer = jax.tree.map(lambda param: replace(param, on_host=self.on_host), layer)
+        self.lora = context.lora
+        self.layer: Layer = jax.tree.map(
+            lambda param: replace(param, on_host=self.on_host and param.role == "model"),
+            _build(spec, context, numbers),
+        )
 
     def prepare(
         self,
@@ -61,6 +66,7 @@ class LayerStack(nnx.Module):
             jnp.stack(tables) if len(tables) > 1 else None,
             [rotations[rope] for rope in dict.fromkeys(s.rope for s in self.specs if s.rope)],
             layer_inputs,
+            tokens_per_slot(inputs, self.lora.slots) if self.lora else None,
         )
 
     def __call__(
@@ -70,10 +76,17 @@ class LayerStack(nnx.Module):
         index: jax.Array,  # []: which of the stack's layers
         inputs: StackInputs,
     ) -> tuple[jax.Array, tuple[KVCache, ...]]:
-        layer, context, array = self.layer, self._context(index, inputs), self.cache_array
+        context, array = self._context(index, inputs), self.cache_array
         if self.on_host:
-            layer, context = self._fetch(index), context._replace(layer_index=jnp.int32(0))
-        layer = bind(layer, context.layer_index, context.metadata.num_tokens)
+            context = context._replace(layer_index=jnp.int32(0))
+
+        def select(part: Any) -> Any:
+            if isinstance(part, Lora) and inputs.lora_counts is not None:
+                return bind(part, index * len(inputs.lora_counts), inputs.lora_counts)
+            own = self._fetch(part, index) if self.on_host else part
+            return bind(own, context.layer_index, context.metadata.num_tokens)
+
+        layer = jax.tree.map(select, self.layer, is_leaf=lambda part: isinstance(part, Lora))
         with jax.named_scope(f"layers_{self.numbers[0]}_to_{self.numbers[-1]}"):
             if array is None:
                 return layer(x, (), context)[0], kv_caches
@@ -81,7 +94,7 @@ class LayerStack(nnx.Module):
         return x, (*kv_caches[:array], kv_cache, *kv_caches[array + 1 :])
 
     def _context(self, index: jax.Array, inputs: StackInputs) -> LayerContext:
-        fields, metadata, tables, rotations, layer_inputs = inputs
+        fields, metadata, tables, rotations, layer_inputs, _ = inputs
         if tables is not None:
             metadata = metadata._replace(page_table=tables[_choice(self.page_tables, index)])
         rotation = rotations[0] if rotations else None
@@ -93,15 +106,11 @@ class LayerStack(nnx.Module):
         window, cache_index = _look_up(windows, index), _look_up(self.cache_indices, index)
         return LayerContext(index, fields, metadata, rotation, window, cache_index, own)
 
-    def _fetch(self, index: jax.Array) -> Layer:
-        """Copies one layer's weights from the host, as a stack of one."""
-
-        def fetch(stack: jax.Array) -> jax.Array:
-            size = len(stack) // len(self.numbers)
-            own = jax.lax.dynamic_slice_in_dim(stack, index * size, size)
-            return jax.device_put(own, jax.memory.Space.Device)
-
-        return jax.tree.map(fetch, self.layer)
+    def _fetch(self, stack: jax.Array, index: jax.Array) -> jax.Array:
+        """Copies one layer's part from the host, as a stack of one."""
+        size = len(stack) // len(self.numbers)
+        own = jax.lax.dynamic_slice_in_dim(stack, index * size, size)
+        return jax.device_put(own, jax.memory.Space.Device)
 
 
 class Run(NamedTuple):
@@ -144,7 +153,7 @@ def stacking_keys(spec: ModelSpec, context: BuildContext, places: Places) -> lis
         blocks = replace(layer, rope=None, window=None, kv_layer=None)
         prefix = spec.names.layer_prefix(number)
         if blocks not in matrices:
-            params = jax.tree.leaves(_build(spec, context, (number,)))
+            params = jax.tree.leaves(_build(spec, replace(context, lora=None), (number,)))
             sources = (s for each in params if isinstance(each, MatrixSpec) for s in each.sources)
             matrices[blocks] = [source.names[0].removeprefix(prefix) for source in sources]
         layouts = tuple(context.layouts(prefix + name) for name in matrices[blocks])
@@ -161,6 +170,7 @@ def _build(spec: ModelSpec, context: BuildContext, numbers: tuple[int, ...]) -> 
         prefixes=tuple(map(names.layer_prefix, numbers)),
         kv_prefixes=tuple(names.layer_prefix(spec.kv_layer(number)) for number in numbers),
         form="transposed" if names.transposed else "plain",
+        lora=context.lora,
     )
     return layer.module(scope, layer)
 

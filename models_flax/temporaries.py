@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
+from jax_engine.models_flax.backbone import Backbone
 from jax_engine.models_flax.context import BuildContext, Scope
-from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.layers.base import StepSize
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.stack import LayerStack
@@ -12,7 +12,7 @@ from jax_engine.models_flax.stack import LayerStack
 _RESIDUAL_COPIES = 2.3
 
 
-def forward_bytes(model: Decoder, context: BuildContext, step: StepSize) -> float:
+def forward_bytes(model: Backbone, context: BuildContext, step: StepSize) -> float:
     scope, layer_inputs = model.spec.scope(context), model.spec.layer_inputs
     shared = layer_inputs.temporaries(scope, step) if layer_inputs else 0
     return 4 * step.tokens * shared + max(_layer_bytes(each, scope, step) for each in model.stacks)
@@ -32,5 +32,6 @@ def _layer_bytes(stack: LayerStack, scope: Scope, step: StepSize) -> float:
     gathered = max(getattr(param, "activations", scope.hidden).size for param in params)
     per_token = max(block.temporaries(scope, step) for block in stack.specs[0].blocks)
     per_token += _RESIDUAL_COPIES * scope.hidden.size + gathered
+    per_token += max((param.outputs for param in params if param.role == "adapter"), default=0)
     fetched = sum(param.device_bytes for param in params if param.on_host) // len(stack.numbers)
     return 4 * step.tokens * per_token + fetched + dequantized_bytes(stack, step.tokens)

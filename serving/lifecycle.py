@@ -82,6 +82,7 @@ class Server(BaseServer):
         llm = await _in_background(self._load)
         logs.log_engine(llm)
         await self._check_template(llm)
+        await self._service.adapters.load_given(llm)
         self._service.why_not_ready = "the model is warming up"
         await llm.warmup()
         gc.freeze()  # Or a large request's objects would make the collector walk all of JAX's.

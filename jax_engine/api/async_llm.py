@@ -19,7 +19,7 @@ from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
-from jax_engine.api.base import LoadedModel, Params, as_list, refuse_adapter
+from jax_engine.api.base import Adapters, LoadedModel, Params, as_list
 from jax_engine.config.info import EngineStats
 from jax_engine.distributed.replay import Leader
 from jax_engine.engine.output_stream import Mailbox, OutputStream, extend, snapshot
@@ -28,6 +28,7 @@ from jax_engine.errors import InvalidInputError
 from jax_engine.inputs.chat import template_options
 from jax_engine.inputs.prompt_types import Conversation, Prompt
 from jax_engine.inputs.prompts import naming_prompt
+from jax_engine.lora_request import LoRARequest
 from jax_engine.outputs import PoolingRequestOutput, RequestOutput
 from jax_engine.requests.call import Call
 from jax_engine.requests.generation.factory import GenerationFactory
@@ -85,11 +86,12 @@ class AsyncLLM(LoadedModel):
         request_id: str | None = None,
         *,
         priority: int = 0,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields all of one request's output so far, each time that it has grown."""
-        refuse_adapter(lora_request)
-        with await self.submit(prompt, sampling_params, request_id, priority=priority) as stream:
+        with await self.submit(
+            prompt, sampling_params, request_id, priority=priority, lora_request=lora_request
+        ) as stream:
             if len(stream.request_ids) != 1:
                 raise InvalidInputError("generate takes one prompt; submit takes many")
             yield snapshot(whole := await anext(stream))
@@ -108,6 +110,7 @@ class AsyncLLM(LoadedModel):
         cache_salt: str | None = None,
         priority: int = 0,
         on_output: Callable[[RequestOutput], None] | None = None,
+        lora_request: Adapters = None,
     ) -> OutputStream[RequestOutput]:
         """Checks all the prompts, starts them, and returns the stream of their deltas.
 
@@ -118,6 +121,7 @@ class AsyncLLM(LoadedModel):
             prompts,
             sampling_params,
             cache_salt,
+            lora_request,
             add_special_tokens=add_special_tokens,
             keep_last=truncate_prompt_tokens,
         )
@@ -204,6 +208,11 @@ class AsyncLLM(LoadedModel):
             priority,
         )
         return scoring.scores(results)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter now. Otherwise its first request does."""
+        await self._off_the_loop(lambda: self._loras.get(lora_request))
+        return True
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the calls that were given these ids. An id that is not open is ignored."""

@@ -12,6 +12,7 @@ from jax_engine.engine.build import build
 from jax_engine.errors import InvalidInputError
 from jax_engine.inputs.prompt_types import EncodedPrompt
 from jax_engine.inputs.prompts import check_each, once_per_object, one_for_each, with_salt
+from jax_engine.lora_request import LoRARequest
 from jax_engine.memory.plan import MemoryPlan
 from jax_engine.options import EngineOptions
 from jax_engine.requests.generation.factory import GenerationFactory, GenerationSettings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from jax_engine.engine.core import EngineCore
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LoadedModel:
@@ -51,6 +53,7 @@ class LoadedModel:
         built = build(checks.path("model", model), self._options, mesh)
         self._config, self._model_info = built.runner.config, built.model_info
         self._prompts, self._requests = built.prompts, built.factory
+        self._loras = built.loras
         self._runner, self._weights, self._member = built.runner, built.weights, built.member
         return built.engine
 
@@ -95,6 +98,7 @@ class LoadedModel:
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens,
             vocab_size=config.spec.vocab_size,
             data_parallel_size=config.topology.data,
+            max_loras=config.context.lora.slots if config.context.lora else 0,
         )
 
     @property
@@ -114,7 +118,11 @@ class LoadedModel:
         return self._requests
 
     def _prepare(
-        self, items: list[Any], encode: Callable[[Any], EncodedPrompt], params: Params
+        self,
+        items: list[Any],
+        encode: Callable[[Any], EncodedPrompt],
+        params: Params,
+        lora_request: Adapters,
     ) -> list[GenerationRequest]:
         if params is None:
             params = self.get_default_sampling_params()
@@ -127,10 +135,20 @@ class LoadedModel:
             return prompt, settings, factory.max_tokens(prompt, settings.params)
 
         checked = check_each(check, items, one_for_each(items, params, "sampling_params"))
-        return [factory.create(*arguments) for arguments in checked]
+        adapters = map(
+            once_per_object(self._loras.get), one_for_each(items, lora_request, "lora_request")
+        )
+        return [
+            factory.create(*own, adapter) for own, adapter in zip(checked, [*adapters], strict=True)
+        ]
 
     def _prepare_any(
-        self, prompts: Any, params: Params, cache_salt: str | None = None, **encoding: Any
+        self,
+        prompts: Any,
+        params: Params,
+        cache_salt: str | None,
+        lora_request: Adapters,
+        **encoding: Any,
     ) -> list[GenerationRequest]:
         """Takes prompts or one conversation. `encoding` goes to `PromptEncoder.encode`."""
         items, encoder = as_list(prompts), self._factory.encoder
@@ -138,14 +156,11 @@ class LoadedModel:
             items = [encoder.render_chat(items, {"add_generation_prompt": True})]
             encoding["add_special_tokens"] = False
         return self._prepare(
-            items, lambda item: encoder.encode(with_salt(item, cache_salt), **encoding), params
+            items,
+            lambda item: encoder.encode(with_salt(item, cache_salt), **encoding),
+            params,
+            lora_request,
         )
-
-
-def refuse_adapter(lora_request: object) -> None:
-    """Programs written for vLLM pass it along, even when it is None."""
-    if lora_request is not None:
-        raise InvalidInputError("lora_request is not supported: the lora option merges an adapter")
 
 
 def as_list(value: Any) -> list[Any]:

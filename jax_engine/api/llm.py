@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from jax.sharding import Mesh
 
-from jax_engine.api.base import LoadedModel, Params, as_list, refuse_adapter
+from jax_engine.api.base import Adapters, LoadedModel, Params, as_list
 from jax_engine.console import progress_bar
 from jax_engine.engine.driver import Driver
 from jax_engine.inputs.chat import template_options
@@ -42,11 +42,11 @@ class LLM(LoadedModel):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes each prompt. All are checked before any runs; results keep their order."""
-        refuse_adapter(lora_request)
-        requests = self._prepare(as_list(prompts), self._factory.encoder.encode, sampling_params)
+        encode = self._factory.encoder.encode
+        requests = self._prepare(as_list(prompts), encode, sampling_params, lora_request)
         if priority is not None:
             priorities = one_for_each(requests, priority, "priorities")
             for request, own in zip(requests, priorities, strict=True):
@@ -66,10 +66,9 @@ class LLM(LoadedModel):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         split_special_tokens: bool = False,
         cache_salt: str | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of many."""
-        refuse_adapter(lora_request)
         options = template_options(
             chat_template,
             add_generation_prompt,
@@ -85,7 +84,8 @@ class LLM(LoadedModel):
 
         items = as_list(messages)
         conversations = items if items and isinstance(items[0], list | tuple) else [items]
-        return self._finish(self._prepare(conversations, encode, sampling_params), use_tqdm)
+        requests = self._prepare(conversations, encode, sampling_params, lora_request)
+        return self._finish(requests, use_tqdm)
 
     def stream(
         self,
@@ -93,13 +93,15 @@ class LLM(LoadedModel):
         sampling_params: Params = None,
         *,
         cache_salt: str | None = None,
+        lora_request: Adapters = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields the output for prompts, or for one conversation, as it is made.
 
         Each item holds only the text, tokens and logprobs that are new. Closing or dropping the
         iterator aborts what is left.
         """
-        steps = self._run(self._prepare_any(prompts, sampling_params, cache_salt), stream=True)
+        requests = self._prepare_any(prompts, sampling_params, cache_salt, lora_request)
+        steps = self._run(requests, stream=True)
         return (output for progress in steps for output in progress.outputs)
 
     def embed(

@@ -7,10 +7,11 @@ from typing import Protocol
 
 import jax
 
+from jax_engine.config.speculation import with_speculation
 from jax_engine.errors import InvalidInputError
 from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.memory.plan import MemoryPlan, plan_memory
-from jax_engine.models_flax.context import BuildContext
+from jax_engine.models_flax.context import BuildContext, LoraConfig
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
@@ -26,10 +27,10 @@ from jax_engine.programs.forward import Forward
 from jax_engine.programs.generation import GenerationPrograms
 from jax_engine.programs.pooling import PoolingPrograms
 from jax_engine.programs.sampling import Sample
+from jax_engine.programs.speculation import DraftingPrograms
 from jax_engine.programs.steps import ProgramSet
 from jax_engine.programs.swapping import swap_programs
 from jax_engine.sampling.sampler import Sampler
-from jax_engine.scheduler.prompt_lookup import PromptLookup
 from jax_engine.scheduler.scheduler import SchedulerConfig
 
 # The page table is sent with every step, so the default page size keeps it below this.
@@ -71,7 +72,9 @@ class EngineConfig:
 
     @functools.cached_property
     def batch_format(self) -> BatchFormat:
-        return BatchFormat(self.scheduler.max_num_seqs, self.cache, self.spec.batch_fields)
+        scheduler, programs = self.scheduler, self.programs.by_name.values()
+        fields = *self.spec.batch_fields, *(x for each in programs for x in each.batch_fields)
+        return BatchFormat(scheduler.max_num_seqs, self.cache, fields, scheduler.max_rows)
 
 
 def resolve_config(
@@ -92,7 +95,7 @@ def layer_bytes(model: Decoder) -> list[int]:
     """What each layer's weights take of a device."""
     sizes: dict[int, int] = {}
     for stack in model.stacks:
-        total = sum(param.device_bytes for param in jax.tree.leaves(stack))
+        total = sum(param.device_bytes for param in jax.tree.leaves(stack) if param.role == "model")
         sizes |= dict.fromkeys(stack.numbers, total // len(stack.numbers))
     return [sizes[number] for number in sorted(sizes)]
 
@@ -116,6 +119,8 @@ def _resolve(
     topology = Topology.of(options)
     if options.enable_expert_parallel:
         _check_experts(spec, topology.num_devices)
+    if options.enable_lora and spec.pooler is not None:
+        raise InvalidInputError("enable_lora is for models that generate: `lora` merges an adapter")
     length = options.max_model_len or spec.usual_length
     scheduler = _scheduler_config(spec, options, platform, length)
     page_size = options.block_size or _page_size(platform, scheduler.max_num_seqs, length)
@@ -134,6 +139,7 @@ def _resolve(
         # Rounding the partial sums pays only where they cross a link.
         reduce_dtype=dtype.name if has_links and not platform.is_cpu else "float32",
         nests_loops=platform.nests_loops,
+        lora=LoraConfig(options.max_loras, options.max_lora_rank) if options.enable_lora else None,
     )
     model = Decoder(spec, context)
     if options.cpu_offload_gb:
@@ -142,6 +148,8 @@ def _resolve(
         count = sum(total < options.cpu_offload_gb * GIB for total in before)
         context = replace(context, offloaded_layers=count)
         model = Decoder(spec, context)
+    if options.speculative_config:
+        scheduler = with_speculation(scheduler, options.speculative_config, model, platform)
     programs = _programs(spec, context, scheduler, options, platform)
     if options.kv_offloading_size:
         if not (options.enable_prefix_caching and spec.is_causal):
@@ -202,7 +210,6 @@ def _scheduler_config(
         max_num_seqs=min(seqs, tokens),
         max_num_batched_tokens=tokens,
         chunked_prefill=spec.is_causal,
-        lookup=PromptLookup.of(options.speculative_config) if options.speculative_config else None,
     )
 
 
@@ -247,11 +254,24 @@ def _programs(
         slots=scheduler.max_num_seqs,
         hidden_size=spec.hidden_size,
         debug_nans=options.debug_nans,
+        most_drafts=scheduler.most_drafts,
+        taps=spec.drafter.taps if spec.drafter else (),
+        has_adapters=context.lora is not None,
     )
     if spec.pooler is not None:
         pooling = options.pooling.seq_pooling_type or spec.pooler.sequence_pooling
         return PoolingPrograms(forward, pooling or "LAST")
-    sampler = make_sampler(options, spec.vocab_size, platform)
-    sizes = {"vocab_size": spec.vocab_size, "replicas": context.dp_size}
-    sample = Sample(buckets=buckets(forward.slots), sampler=sampler, **sizes)
-    return GenerationPrograms(forward, sample)
+    sample = Sample(
+        buckets=buckets(scheduler.max_rows),
+        sampler=make_sampler(options, spec.vocab_size, platform),
+        vocab_size=spec.vocab_size,
+        slots=forward.slots,
+        replicas=context.dp_size,
+        most_drafts=scheduler.most_drafts,
+    )
+    if (drafter := spec.drafter) is None:
+        return GenerationPrograms(forward, sample)
+    seqs = buckets(max(1, min(forward.slots, scheduler.max_rows // 2)))
+    return DraftingPrograms(
+        forward, sample, seqs, hidden_size=drafter.hidden_size, is_head=drafter.is_head
+    )

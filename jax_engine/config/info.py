@@ -19,6 +19,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     vocab_size: int
     data_parallel_size: int = 1  # The two limits above are for each replica.
+    max_loras: int = 0  # Without enable_lora, none.
 
     @property
     def max_running_seqs(self) -> int:
@@ -48,3 +49,8 @@ class EngineStats:
     # to each number of seconds and longer than the one before.
     queue_seconds: float = 0
     queue_time_counts: dict[float, int] = field(default_factory=dict)
+    # Of speculative decoding: the times that a sequence had drafts, how many it had in all, and how
+    # many were accepted at each position.
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: tuple[int, ...] = ()

@@ -1,13 +1,14 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jax_engine.config.info import ModelInfo
 from jax_engine.console import notice, someone_is_watching
 from jax_engine.errors import InvalidInputError, ModelError
 from jax_engine.loaders.checkpoint import Checkpoint
-from jax_engine.loaders.description import FORMAT_KEY, ModelDescription, overridden
+from jax_engine.loaders.description import DRAFTER_KEY, FORMAT_KEY, ModelDescription, overridden
+from jax_engine.loaders.drafters import JointCheckpoint
 from jax_engine.loaders.hub.json_files import read_json
 from jax_engine.loaders.hub.model_files import ADAPTER_CONFIG, TOKENIZER_FILES, ModelFiles
 from jax_engine.loaders.hub.sentence_transformers import read_embedder
@@ -44,6 +45,13 @@ class ModelSource:
             config = {EMBEDDER_KEY: {}, **config}
         self.description = ModelDescription(config, options.quantization)
         generates = self.description.spec.pooler is None
+        self._drafter_files = self.files
+        if options.speculative_config:
+            if not generates:
+                raise InvalidInputError(
+                    "speculative_config is for models that generate, and this one pools"
+                )
+            self._add_drafter(options.speculative_config)
         if options.runner == "generate" and not generates:
             raise InvalidInputError(
                 "runner='generate' needs a generative model, and this one pools"
@@ -85,7 +93,18 @@ class ModelSource:
                 f"the adapter ({ADAPTER_CONFIG}) beside the weights of {self.files.name} is left "
                 "out: unless it is merged into them already, give the same name as `lora`"
             )
-        return checkpoint
+        if (drafter := self.description.drafter) is None:
+            return checkpoint
+        files, load_format = self._drafter_files, options.load_format
+        if files is not self.files and load_format != "dummy":
+            load_format = "auto"
+        own = drafter.open(files, files, load_format, location, self.token_id, None)
+        return JointCheckpoint(checkpoint, own)
+
+    def remove_partial_files(self) -> None:
+        for files in (self.files, self._drafter_files):
+            if files.bucket is not None:
+                files.bucket.remove_partial_files()
 
     def model_info(self, defaults: GenerationDefaults) -> ModelInfo:
         files = {}
@@ -96,7 +115,7 @@ class ModelSource:
                     if path.is_file():
                         files[path.relative_to(folder).as_posix()] = path.absolute()
         return ModelInfo(
-            config=self.description.config,
+            config={k: v for k, v in self.description.config.items() if k != DRAFTER_KEY},
             eos_token_ids=tuple(sorted(defaults.eos_ids)),
             tokenizer_files=files,
         )
@@ -132,6 +151,16 @@ class ModelSource:
             max_positions=self.description.spec.max_positions,
             has_tokenizer=tokenizer is not None,
         )
+
+    def _add_drafter(self, settings: dict[str, Any]) -> None:
+        drafter = {"method": settings["method"], "quantization": settings.get("quantization")}
+        if "model" in settings:
+            where = {"name": settings["model"], "revision": settings.get("revision")}
+            self._drafter_files = dataclasses.replace(self._named, **where)
+            drafter["config"] = self._drafter_files.config()
+        if settings["method"] != "ngram":
+            config = {**self.description.config, DRAFTER_KEY: drafter}
+            self.description = dataclasses.replace(self.description, config=config)
 
     def _holder_of(self, name: str) -> ModelFiles:
         return self._named if (self._named.folder / name).exists() else self.files

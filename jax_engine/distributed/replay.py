@@ -17,7 +17,7 @@ from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.programs.base import ProgramKey
 from jax_engine.requests.call import Progress
 from jax_engine.requests.interface import Request
-from jax_engine.runner.runner import SWAP, ModelRunner
+from jax_engine.runner.runner import ModelRunner
 
 Steps = Generator[Progress, None, None]
 
@@ -58,14 +58,11 @@ class Member:
             raise self.group.explain(cause) from error
 
 
-def relay_to_followers(
-    group: Group, key: ProgramKey, inputs: tuple[Any, ...], batch: np.ndarray | None
-) -> None:
-    sparse = None
-    if batch is not None:  # Most of it is padding.
+def relay_to_followers(group: Group, method: str, *arguments: Any) -> None:
+    if method == "run" and (batch := arguments[-1]) is not None:  # Most of it is padding.
         places = np.flatnonzero(batch != 0).astype(np.int32)  # Booleans scan faster.
-        sparse = places, batch[places]
-    group.send(("run", key, inputs, sparse))
+        arguments = *arguments[:-1], (places, batch[places])
+    group.send((method, *arguments))
 
 
 class Leader(Member):
@@ -157,8 +154,10 @@ class Follower(Member):
     def _follow(self) -> None:
         with self.guard():
             match self.group.receive():
-                case ("run", key, (swaps,), None) if key == SWAP:
+                case ("swap", swaps):
                     self.runner.swap(swaps)
+                case ("load_adapter", slot, parts):
+                    self.runner.load_adapter(slot, parts)
                 case ("run", key, inputs, sparse):
                     self._run(key, inputs, sparse)
                 case ("call", number, digest):

@@ -25,6 +25,7 @@ from jax_engine.distributed.replay import Follower, Leader, Member, relay_to_fol
 from jax_engine.distributed.startup import joined
 from jax_engine.engine.core import EngineCore
 from jax_engine.engine.group_weights import GroupWeightManager
+from jax_engine.engine.lora_cache import LoraCache
 from jax_engine.engine.weight_manager import WeightManager
 from jax_engine.errors import InvalidInputError
 from jax_engine.inputs.prompts import PromptEncoder
@@ -42,6 +43,7 @@ from jax_engine.requests.pooling.factory import PoolingFactory
 from jax_engine.runner import self_check
 from jax_engine.runner.oom import OomGuard
 from jax_engine.runner.runner import ModelRunner, Relay, free
+from jax_engine.scheduler.lora_slots import LoraSlots
 from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.scheduler import Scheduler
 
@@ -57,6 +59,7 @@ class Components:
     weights: WeightManager | GroupWeightManager
     engine: EngineCore
     member: Member | None  # On several hosts.
+    loras: LoraCache
 
 
 def build(model: str, options: EngineOptions, mesh: Mesh | None) -> Components:
@@ -96,10 +99,6 @@ def _build(
     if group is not None:
         agreement.agree_on_config(group, source.description.config)
     resolve(source.description)
-    if options.speculative_config and source.description.spec.pooler:
-        raise InvalidInputError(
-            "speculative_config is for models that generate, and this one pools"
-        )
     if not source.files.has_weights_here():
         source.generation_defaults()  # Loads the tokenizer.
 
@@ -125,8 +124,7 @@ def _build(
     with ThreadPoolExecutor(1, "jax-engine-tokenizer") as helper:
         text_side = helper.submit(_text_side, source, options, config)
         runner = _load(config, mesh, contents, text_side, relay, show=source.shows_progress)
-    if source.files.bucket is not None:
-        source.files.bucket.remove_partial_files()
+    source.remove_partial_files()
     weights, member = WeightManager(source, options, runner), None
     if group is not None:
         group.all_gather(None)  # Every rank has loaded.
@@ -141,12 +139,18 @@ def _build(
         check_ready=weights.check_ready,
     )
     shared = weights if member is None else GroupWeightManager(weights, member, engine)
-    return Components(*text_side.result(), runner, shared, engine, member)
+    return Components(
+        *text_side.result(), runner, shared, engine, member, LoraCache(config, options)
+    )
 
 
 def _new_scheduler(config: EngineConfig, *, prefix_caching: bool) -> Scheduler | ReplicaSchedulers:
+    lora = config.context.lora
+    slots = LoraSlots(lora.slots, patience=config.scheduler.max_num_seqs) if lora else None
     replicas = [
-        Scheduler(config.scheduler, KVCacheManager(config.cache, prefix_caching=prefix_caching))
+        Scheduler(
+            config.scheduler, KVCacheManager(config.cache, prefix_caching=prefix_caching), slots
+        )
         for _ in range(config.topology.data)
     ]
     return replicas[0] if len(replicas) == 1 else ReplicaSchedulers(replicas)

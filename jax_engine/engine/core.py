@@ -28,6 +28,15 @@ class _Owner(NamedTuple):
     listener: Listener
 
 
+class _Result(NamedTuple):
+    """One chunk's part of a `StepResult`."""
+
+    chunk: Chunk
+    fault: int
+    rows: range  # Those with its new tokens.
+    scored: range
+
+
 class EngineCore:
     """The step loop. It is not thread-safe: `Driver` or `EngineThread` owns it."""
 
@@ -56,6 +65,8 @@ class EngineCore:
         for completion in request.completions:
             self._owners[completion.seq] = _Owner(request, completion, listener)
             completion.seq.may_pause = bool(completion.constraints)
+            if self.scheduler.config.speculation:
+                completion.seq.ending_ids = None
             self.scheduler.add(completion.seq)
 
     def abort(self, request: Request[Any]) -> None:
@@ -82,51 +93,54 @@ class EngineCore:
             with self.guard():
                 if self._paused:
                     self._resume()
+                unread, completed = self._unread, None
+                if unread and self.scheduler.config.speculation and unread.output.has_drafts:
+                    completed = self._complete(unread)  # The accepted drafts decide what is next.
                 output = self.scheduler.schedule()
-                if swaps := [(n, *x) for n, own in enumerate(output.by_replica) for x in own.swaps]:
-                    self.runner.swap(np.array(swaps, np.int32))
+                self._load(output)
                 step = self.runner.start(output) if any(output.chunk_counts) else None
-                if self._unread is not None:
-                    self._deliver(self._unread)
+                if unread is not None:
+                    self._deliver(*completed or self._complete(unread))
                 elif step is None:
                     futures.wait(self._paused.values(), MASK_SECONDS, futures.FIRST_COMPLETED)
                 if step is not None:
-                    step.sample(self._masks(output))
+                    step.sample(self._masks(step))
                 self._unread = step
-                if step is not None and self.scheduler.config.lookup and output.has_drafts:
-                    self._follow_drafts(step)
         except BaseException as error:
             self._start_afresh(f"a step failed: {first_line(error)}")
             raise
 
-    def _follow_drafts(self, step: Step) -> None:
-        """Each token is drawn as it would be without drafts. A right one saves a forward pass."""
-        self._unread = None
-        self._deliver(step)
-        while (output := self.scheduler.follow_drafts(step.output)).chunks:
-            step = step.follow(output)
-            step.sample(self._masks(output))
-            self._deliver(step)
+    def _load(self, output: SchedulerOutput) -> None:
+        """What the step needs from the host: pages of the prefix cache, and adapters."""
+        if swaps := [(n, *x) for n, own in enumerate(output.by_replica) for x in own.swaps]:
+            self.runner.swap(np.array(swaps, np.int32))
+        for slot, adapter in (each for own in output.by_replica for each in own.adapter_loads):
+            self.runner.load_adapter(slot, adapter.parts)
 
-    def _masks(self, output: SchedulerOutput) -> dict[int, TokenMask]:
-        rows = {
-            row: constraints
-            for row, chunk in output.other_rows.items()
+    def _masks(self, step: Step) -> dict[int, TokenMask]:
+        chunks = step.output.other_rows
+        sources = {
+            row: (constraints, step.drafts(chunk))
+            for row, chunk in chunks.items()
             if (owner := self._owners.get(chunk.seq))
             and (constraints := owner.completion.constraints)
         }
-        pending = {row: late for row, each in rows.items() if (late := each.pending_mask())}
+        pending = {row: late for row, (x, ids) in sources.items() if (late := x.pending_mask(ids))}
         if pending:
             futures.wait([mask.done for mask in pending.values() if not mask.is_slow], MASK_SECONDS)
         for row, (done, _) in pending.items():
             if not done.done():
-                self._pause(output.other_rows[row], done)
-                del rows[row]
-        chunks = output.other_rows
-        return {row: mask for row, each in rows.items() if (mask := each.mask(chunks[row].seq))}
+                self._pause(chunks[row], done)
+                del sources[row]
+        return {
+            row: mask
+            for first, (source, drafts) in sources.items()
+            for row, mask in enumerate(source.masks(chunks[first].seq, drafts), first)
+            if mask is not None
+        }
 
     def _pause(self, chunk: Chunk, mask: futures.Future[None]) -> None:
-        """Its row is drawn with no mask, and that token is thrown away."""
+        """Its rows are drawn with no mask, and those tokens are thrown away."""
         self._paused[chunk.seq] = mask
         self._undrawn[chunk.seq] = self.scheduler.pause(chunk)
 
@@ -136,28 +150,32 @@ class EngineCore:
                 del self._paused[seq]
                 self.scheduler.resume(seq)
 
-    def _deliver(self, step: Step) -> None:
+    def _complete(self, step: Step) -> tuple[StepResult, list[_Result]]:
+        """Reads a step, and tells the scheduler. Returns what the requests must hear of."""
         undrawn, self._undrawn = self._undrawn, {}
-        result = step.read()
+        result, news = step.read(), []
         for chunk, fault, row, scored in self._news(step.output, result):
-            if (owner := self._owners.get(chunk.seq)) is None:
+            if chunk.seq not in self._owners:
                 continue  # It ended while this step was in flight.
-            request, completion, _ = owner
+            if chunk.drafts and fault != device.NO_FAULT:
+                self.scheduler.retry_without_drafts(chunk)
+                continue
             if undrawn and chunk.seq in undrawn:
                 chunk = undrawn[chunk.seq]
-            token = result.tokens[row] if chunk.samples and result.tokens else None
-            if fault != device.NO_FAULT or (token is not None and token < 0):
-                self._fail(owner, fault, token)
-                continue
-            self.scheduler.complete(chunk, token)
-            request.receive(completion, result, row if chunk.samples else None, scored)
-            if chunk.samples:
-                self._report(owner)
+            tokens = result.tokens[row : row + chunk.num_rows]
+            if device.REJECTED in tokens:
+                del tokens[tokens.index(device.REJECTED) :]
+            if fault == device.NO_FAULT and not (tokens and tokens[0] < 0):
+                self.scheduler.complete(chunk, tokens)
+            news.append(
+                _Result(chunk, fault, range(row, row + (len(tokens) or chunk.samples)), scored)
+            )
+        return result, news
 
     def _news(
         self, output: SchedulerOutput, result: StepResult
     ) -> Iterator[tuple[Chunk, int, int, range]]:
-        """The chunks that their requests must hear of, each with its fault, row and scored rows."""
+        """All but the plain decodes, each with its fault, its first row and its scored rows."""
         faults, tokens = result.faults, result.tokens
         is_sound = faults.count(device.NO_FAULT) == len(faults) and min(tokens, default=0) >= 0
         place, row, scored = 0, 0, range(0)
@@ -171,9 +189,21 @@ class EngineCore:
             for chunk in part.others:
                 scored = range(scored.stop, scored.stop + len(chunk.scored))
                 yield chunk, faults[place], row, scored
-                place, row = place + 1, row + chunk.samples
+                place, row = place + 1, row + chunk.num_rows
 
-    def _fail(self, owner: _Owner, fault: int, token: int | None) -> None:
+    def _deliver(self, result: StepResult, news: list[_Result]) -> None:
+        for chunk, fault, rows, scored in news:
+            if (owner := self._owners.get(chunk.seq)) is None:
+                continue
+            token = result.tokens[rows[0]] if rows and result.tokens else 0
+            if fault != device.NO_FAULT or token < 0:
+                self._fail(owner, fault, token)
+                continue
+            owner.request.receive(owner.completion, result, rows, scored)
+            if rows:
+                self._report(owner)
+
+    def _fail(self, owner: _Owner, fault: int, token: int) -> None:
         tainted = fault != device.NO_FAULT or token == device.NON_FINITE_LOGITS
         cause = "its sampling parameters leave no token to choose"
         if tainted:

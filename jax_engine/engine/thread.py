@@ -108,6 +108,7 @@ class EngineThread:
         scheduler = self._engine.scheduler
         with self._lock:
             waiting = set[Sequence]().union(*scheduler.queues, *self._unscheduled.values())
+        counts = [each.speculator.counts for each in scheduler.replicas if each.speculator]
         return EngineStats(
             running=scheduler.num_running,
             waiting=len(waiting),
@@ -117,6 +118,9 @@ class EngineThread:
             waiting_tokens=sum(seq.num_uncached for seq in waiting),
             queue_seconds=self._queue_seconds,
             queue_time_counts=dict(zip(_QUEUE_SECONDS, self._queue_time_counts, strict=True)),
+            drafts=sum(each.drafts for each in counts),
+            draft_tokens=sum(each.draft_tokens for each in counts),
+            accepted_tokens=tuple(map(sum, zip(*(each.accepted for each in counts), strict=True))),
         )
 
     def end(self, cause: str) -> None:

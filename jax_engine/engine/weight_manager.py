@@ -136,7 +136,9 @@ class WeightManager:
         description, location = self._source.description, self._options.pt_load_map_location
         is_model = (files.folder / "config.json").exists()
         if is_model:
-            options = dataclasses.replace(self._options, revision=None, lora=None)
+            options = dataclasses.replace(
+                self._options, revision=None, lora=None, speculative_config=None
+            )
             description = ModelSource(name, options).description
             _check_same_model(name, description, self._source.description)
         tensors = open_tensors(files, "auto", location)
@@ -167,7 +169,8 @@ def _as_mapping(piece: Any) -> Mapping[Any, Any]:
 
 def _check_same_model(name: str, new: ModelDescription, loaded: ModelDescription) -> None:
     for field in dataclasses.fields(new.spec):
-        if field.name in ("checkpoint_dtype", "tied_head"):  # The tensors have the last word.
+        # The tensors have the last word on the first two.
+        if field.name in ("checkpoint_dtype", "tied_head", "drafter"):
             continue
         if getattr(new.spec, field.name) != getattr(loaded.spec, field.name):
             raise ModelError(

@@ -71,7 +71,14 @@ class KVCacheLayout:
         sizes = Counter[int]()
         for array in self.arrays:
             sizes[array.pool] += array.layers * array.format.nbytes
-        return tuple(sizes.values())
+        return tuple(sizes[pool] for pool in sorted(sizes))
+
+    def with_drafter(self, drafter: "KVCacheLayout") -> "KVCacheLayout":
+        """Its one group and its arrays come last, with a pool of their own before the states'."""
+        pool = self.groups[-1].pool + 1
+        own = (x._replace(pool=pool + 1) if x.format.is_state else x for x in self.arrays)
+        arrays = *own, *(array._replace(pool=pool) for array in drafter.arrays)
+        return KVCacheLayout(arrays, (*self.groups, KVCacheGroup(pool=pool)))
 
 
 def make_layout(specs: dict[int, KVCacheSpec]) -> tuple[KVCacheLayout, dict[int, LayerPlace]]:

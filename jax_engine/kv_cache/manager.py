@@ -21,6 +21,7 @@ class PagedSequence:
     # walk every entry of a list, in each sequence that waits.
     tokens: "array[int]"
     cache_salt: str | None = None  # Only sequences with the same one share blocks.
+    adapter_digest: str | None = None  # Likewise.
     # Set for the `n` samples of a prompt, which share its blocks even without prefix caching.
     parent_id: str | None = None
     may_pause: bool = False  # Whether the scheduler may take back a step in flight.
@@ -220,7 +221,8 @@ class KVCacheManager:
 
     def _salt(self, seq: PagedSequence) -> bytes:
         """All that decides who may share a block, beside its tokens. No hash has its length."""
-        facts = seq.cache_salt, seq.valid_length, None if self.prefix_caching else seq.parent_id
+        parent = None if self.prefix_caching else seq.parent_id
+        facts = seq.cache_salt, seq.adapter_digest, seq.valid_length, parent
         return b"salt:" + hashlib.sha256(repr(facts).encode()).digest()
 
 

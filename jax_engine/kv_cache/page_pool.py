@@ -11,6 +11,7 @@ class Block:
     pages: "array[int]"  # Empty once it is evicted.
     ref_count: int = 1
     key: bytes | None = None  # In the prefix cache.
+    is_drafted: bool = False  # Whether a draft model has filled it. It does so only when it drafts.
 
 
 class PagePool:

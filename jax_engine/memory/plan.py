@@ -35,6 +35,8 @@ class MemoryPlan(Shown):
     recurrent_states: int = 0  # One for each running sequence. The prefix cache keeps the others.
     recurrent_state_bytes: int = 0  # Of all those. They are a part of the KV pool.
     kv_offloaded_bytes: int = 0  # The device's share of the prefix cache's host tier.
+    drafter_bytes: int = 0  # A part of the weights. Its keys and values are in the KV pool.
+    adapter_bytes: int = 0  # Of the LoRA slots, which are a part of the weights too.
     device_bytes: int = field(compare=False)
     held_bytes: int = field(compare=False)  # Before the engine started.
     headroom_bytes: int = field(compare=False)  # What nothing takes.
@@ -71,6 +73,12 @@ class MemoryPlan(Shown):
         if self.recurrent_states:
             states = f"in the KV pool: {self.recurrent_states:,}, running and saved"
             rows.insert(2, ("recurrent states", self.recurrent_state_bytes, states))
+        for name, count in {
+            "LoRA slots": self.adapter_bytes,
+            "drafter": self.drafter_bytes,
+        }.items():
+            if count:
+                rows.insert(1, (name, count, "in the weights"))
         return [(name, size(count), note) for name, count, note in rows]
 
 
@@ -120,6 +128,8 @@ def plan_memory(
         recurrent_states=states,
         recurrent_state_bytes=states * cache.page_bytes[-1],
         kv_offloaded_bytes=cache.bytes_of(cache.host_pages) if cache.host_pages else 0,
+        drafter_bytes=sum(param.device_bytes for param in params if param.role == "drafter"),
+        adapter_bytes=sum(param.device_bytes for param in params if param.role == "adapter"),
         device_bytes=total,
         held_bytes=held,
         headroom_bytes=total - held - fixed - cache.num_bytes,

@@ -14,6 +14,7 @@ class Platform:
     max_num_batched_tokens: int = 2048
     min_page_size: int = 64
     min_bucket: int = 16  # An accelerator takes as long for one row as for 16.
+    ridge_tokens: int = 200  # Multiplying this many by a 16-bit weight takes as long as reading it.
     float16: Literal["fast", "slow", "refused"] = "fast"
     nests_loops: bool = True  # Whether a repeating pattern of layers is a loop within a loop.
     # For each of the engine's programs. A flag would change the rest of the process too.
@@ -37,6 +38,7 @@ CPU = Platform(
     max_num_batched_tokens=512,
     min_page_size=16,
     min_bucket=1,
+    ridge_tokens=5,
     float16="slow",
     activation_copies=3.2,  # It also writes out each array that one of its kernels reads.
     float32_activation_copies=3.2,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 
+from jax_engine.models_flax.batch_fields import BatchField
 from jax_engine.models_flax.context import BuildContext
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.pallas_kernels.numerics import pad_axis
@@ -43,6 +44,11 @@ class Program(ABC):
 
     def key(self, count: int = 1) -> ProgramKey:
         return ProgramKey(self.name, next(size for size in self.buckets if size >= count))
+
+    @property
+    def batch_fields(self) -> tuple[BatchField, ...]:
+        """The inputs that it adds to the batch."""
+        return ()
 
     def weights(self, model: Decoder) -> Any:
         """The part of the model that it reads."""

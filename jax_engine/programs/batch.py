@@ -22,10 +22,7 @@ from jax_engine.models_flax.context import ModelInputs
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from jax_engine.sampling.metadata import SamplingMetadata, fill_rows
 from jax_engine.scheduler.runner_interface import Array
-from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
-
-# Stands for a token that the host has not read yet. The device has it in the sequence's slot.
-UNREAD_TOKEN = -1
+from jax_engine.scheduler.sequence import UNREAD_TOKEN, Chunk, SchedulerOutput
 
 
 class Batch(NamedTuple, Generic[Array]):
@@ -42,7 +39,7 @@ class Batch(NamedTuple, Generic[Array]):
     positions: Array  # [tokens]
     scored_tokens: Array  # [tokens]: the step's tokens that predict a prompt token
     scored_targets: Array  # [tokens]
-    rows: Array  # [fields of SamplingMetadata, seqs]
+    rows: Array  # [fields of SamplingMetadata, rows]
     block_tables: list[Array]  # For each cache group, [seqs, max_blocks, pages_per_block].
     fields: dict[BatchField, Array]  # [tokens] or [seqs]
     pages_per_seq: int  # Of a page table.
@@ -55,6 +52,7 @@ class BatchFormat:
     max_num_seqs: int
     cache: KVCacheConfig
     fields: tuple[BatchField, ...] = ()
+    max_rows: int | None = None  # If drafts need more than one for each sequence.
 
     @property
     def num_words(self) -> int:
@@ -72,7 +70,9 @@ class BatchFormat:
         views += tables, fields, self.cache.blocks_for(self.cache.max_model_len)
         return Batch(*views)
 
-    def pack(self, output: SchedulerOutput) -> tuple[np.ndarray, Batch[np.ndarray]]:
+    def pack(
+        self, output: SchedulerOutput, *, with_fields: bool = True
+    ) -> tuple[np.ndarray, Batch[np.ndarray]]:
         """The buffer, and its views."""
         words = np.zeros(self.num_words, np.int32)
         batch, [count] = self.unpack(words), output.chunk_counts
@@ -99,27 +99,21 @@ class BatchFormat:
         _fill_tokens(batch, enumerate(others, first))
         for group, table in enumerate(batch.block_tables):
             _fill_pages(table, [seq.block_tables[group].pages for seq in seqs])
-        chunks = output.chunks if batch.fields else []
+        chunks = output.chunks if batch.fields and with_fields else []
         for field, values in batch.fields.items():
             edges = batch.query_starts.tolist() if field.per == "token" else range(count + 1)
             for chunk, start, stop in zip(chunks, edges, edges[1:], strict=False):
                 values[start:stop] = field.fill(chunk)
         [batch.num_rows[...]] = output.row_counts
-        places = np.array([stops - 1 - num_drafts, slots, ends]).compress(samples, axis=1)
-        fill_rows(batch.rows, itertools.compress(seqs, samples.tolist()), places)
+        counts = samples + num_drafts
+        places = np.array([stops - 1 - num_drafts, ends, np.zeros_like(ends), slots])
+        places = places.repeat(counts, axis=1)
+        if num_drafts.any():
+            places[:3] += np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+            fill_rows(batch.rows, [seqs[n] for n in np.arange(count).repeat(counts)], places)
+        else:
+            fill_rows(batch.rows, itertools.compress(seqs, samples.tolist()), places)
         return words, batch
-
-    def pack_drafts(self, earlier: np.ndarray, output: SchedulerOutput) -> np.ndarray:
-        """The batch `earlier`, with rows for the chunks of `output`, which lie among its drafts."""
-        words = earlier.copy()
-        batch = self.unpack(words)
-        slots = batch.slots[: batch.num_seqs].tolist()
-        ends = dict(zip(slots, batch.query_starts[1:], strict=False))
-        places = [(ends[x.slot] - 1 - len(x.drafts), x.slot, x.end) for x in output.chunks]
-        batch.rows[...], batch.num_rows[...] = 0, len(places)
-        if places:
-            fill_rows(batch.rows, (chunk.seq for chunk in output.chunks), np.array(places).T)
-        return words
 
     @functools.cached_property
     def _places(self) -> list[tuple[slice, tuple[int, ...]]]:
@@ -128,7 +122,7 @@ class BatchFormat:
             *[()] * 3,
             *[(seqs + 1,), (seqs,), (seqs,)],
             *[(tokens,)] * 5,
-            (len(SamplingMetadata._fields), seqs),
+            (len(SamplingMetadata._fields), self.max_rows or seqs),
             *((seqs, cache.max_blocks(group), group.pages_per_block) for group in cache.groups),
             *((tokens if field.per == "token" else seqs,) for field in self.fields),
         ]
@@ -177,8 +171,9 @@ def _fill_tokens(batch: Batch[np.ndarray], chunks: Iterable[tuple[int, Chunk]]) 
             # A pooling model also scores the last position, which has no next token.
             following = seq.tokens[own.start + 1 : own.stop + 1]
             targets += [*following, *[0] * (len(own) - len(following))]
-        tokens = seq.tokens[start:end] or array("i", [UNREAD_TOKEN])
-        tokens.extend(drafts)
+        tokens = seq.tokens[start:end]
+        if drafts:
+            tokens.extend([UNREAD_TOKEN] * (end - start - len(tokens)) + [*drafts])
         batch.tokens.data[first : first + len(tokens)] = tokens
     if scored:
         batch.num_scored[...] = len(scored)

@@ -4,14 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from jax_engine.models_flax.context import BuildContext
+from jax_engine.models_flax.backbone import Backbone
+from jax_engine.models_flax.batch_fields import BatchField
+from jax_engine.models_flax.context import BuildContext, ModelInputs
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.layers.base import StepSize
+from jax_engine.models_flax.layers.lora import LoraSlot
 from jax_engine.models_flax.temporaries import forward_bytes
 from jax_engine.platforms.platform import Platform
 from jax_engine.programs.base import Program, State
-from jax_engine.programs.batch import UNREAD_TOKEN, Batch, model_inputs
+from jax_engine.programs.batch import Batch, model_inputs
 from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT
+from jax_engine.scheduler.sequence import UNREAD_TOKEN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,29 +26,44 @@ class Forward(Program):
     slots: int
     hidden_size: int
     debug_nans: bool
+    most_drafts: int = 0
+    taps: tuple[int, ...] = ()  # The layers whose inputs it also leaves.
+    has_adapters: bool = False
+
+    @property
+    def batch_fields(self) -> tuple[BatchField, ...]:
+        return (LoraSlot(),) if self.has_adapters else ()
 
     def weights(self, model: Decoder) -> Decoder:
         return model
 
     def state(self) -> dict[str, ShapeDtypeStruct]:
-        return {
-            "hidden": ShapeDtypeStruct((self.buckets[-1], self.hidden_size), jnp.float32),
+        tokens = self.buckets[-1]
+        arrays = {
+            "hidden": ShapeDtypeStruct((tokens, self.hidden_size), jnp.float32),
             "last_tokens": ShapeDtypeStruct((self.slots,), jnp.int32),
         }
+        if self.most_drafts:
+            arrays["token_ids"] = ShapeDtypeStruct((tokens,), jnp.int32)
+            arrays["drafts"] = ShapeDtypeStruct((self.slots, self.most_drafts), jnp.int32)
+        if self.taps:
+            shape = len(self.taps), tokens, self.hidden_size
+            arrays["taps"] = ShapeDtypeStruct(shape, jnp.float32)
+        return arrays
 
     def temporary_bytes(self, model: Decoder, context: BuildContext, platform: Platform) -> float:
-        is_float32 = context.matmul.dtype == jnp.float32
-        copies = platform.float32_activation_copies if is_float32 else platform.activation_copies
-        step = StepSize(self.buckets[-1], self.slots, copies)
-        return forward_bytes(model, context, step) + platform.workspace_bytes
+        taps = 4 * (len(self.taps) + 1) * self.buckets[-1] * self.hidden_size * bool(self.taps)
+        return pass_bytes(model, context, platform, self.buckets[-1], self.slots) + taps
 
     def __call__(
         self, tokens: int, model: Decoder, state: State, batch: Batch[jax.Array]
     ) -> tuple[State, jax.Array]:  # [slots]
         inputs = model_inputs(batch, tokens)
-        ids, seqs = inputs.token_ids, inputs.metadata.token_seqs
-        ids = jnp.where(ids == UNREAD_TOKEN, state["last_tokens"][batch.slots[seqs]], ids)
-        out = model(inputs._replace(token_ids=ids), state["kv_caches"], trace_nans=self.debug_nans)
+        ids, seqs = read_tokens(inputs, state, batch), inputs.metadata.token_seqs
+        caches = state["kv_caches"]
+        out = model(
+            inputs._replace(token_ids=ids), caches, trace_nans=self.debug_nans, taps=self.taps
+        )
 
         is_live, sound = jnp.arange(tokens) < inputs.metadata.num_tokens, jnp.iinfo(jnp.int32).max
         is_faulty = ~jnp.isfinite(out.hidden).all(axis=-1) & is_live
@@ -56,4 +75,26 @@ class Forward(Program):
             "kv_caches": out.kv_caches,
             "hidden": state["hidden"].at[:tokens].set(out.hidden),
         }
+        if self.most_drafts:
+            changes["token_ids"] = state["token_ids"].at[:tokens].set(ids)
+        if self.taps:
+            changes["taps"] = state["taps"].at[:, :tokens].set(out.taps)
         return changes, jnp.where(faults == sound, NO_FAULT, faults)
+
+
+def read_tokens(inputs: ModelInputs, state: State, batch: Batch[jax.Array]) -> jax.Array:
+    """The step's token ids [tokens], with those that only the device knows."""
+    ids, slots = inputs.token_ids, batch.slots[inputs.metadata.token_seqs]
+    known = jnp.where(ids == UNREAD_TOKEN, state["last_tokens"][slots], ids)
+    if "drafts" not in state:
+        return known
+    return jnp.where(ids < UNREAD_TOKEN, state["drafts"][slots, UNREAD_TOKEN - 1 - ids], known)
+
+
+def pass_bytes(
+    model: Backbone, context: BuildContext, platform: Platform, tokens: int, seqs: int
+) -> float:
+    """The temporaries of a pass through its layers."""
+    is_float32 = context.matmul.dtype == jnp.float32
+    copies = platform.float32_activation_copies if is_float32 else platform.activation_copies
+    return forward_bytes(model, context, StepSize(tokens, seqs, copies)) + platform.workspace_bytes

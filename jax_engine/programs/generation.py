@@ -1,8 +1,5 @@
 """The steps of a model that generates."""
 
-import copy
-from typing import Self
-
 import numpy as np
 
 from jax_engine.programs.base import SCORE_ROWS
@@ -30,7 +27,7 @@ class GenerationPrograms(ProgramSet):
         super().__init__(forward, score, sample, self._load_slot)
 
     def start(self, runner: Dispatcher, output: SchedulerOutput) -> Step:
-        step = GenerationStep(runner, self, output)
+        step = self._step(runner, output)
         for seq in output.admitted:
             loader = self._slots[seq.replica or 0]
             for entries in loader.entries(seq) if uses_slot_tables(seq.params) else ():
@@ -41,6 +38,9 @@ class GenerationPrograms(ProgramSet):
         for loader in self._slots:
             loader.forget()
 
+    def _step(self, runner: Dispatcher, output: SchedulerOutput) -> "GenerationStep":
+        return GenerationStep(runner, self, output)
+
 
 class GenerationStep(DeviceStep):
     """Its sampler runs later than its forward pass, once the masks are known."""
@@ -50,7 +50,6 @@ class GenerationStep(DeviceStep):
     ) -> None:
         super().__init__(runner, programs, output)
         self._sample = programs.sample
-        self._new_batch: np.ndarray | None = None
 
     def sample(self, masks: dict[int, TokenMask]) -> None:
         tokens = scores = None
@@ -60,17 +59,10 @@ class GenerationStep(DeviceStep):
                 if masks:
                     places = used_rows(np.arange(len(counts) * key.size), counts).tolist()
                     masks = {places[row]: mask for row, mask in masks.items()}
-                tokens, scores = self._runner.run(key, masks, batch=self._new_batch)
+                tokens, scores = self._runner.run(key, masks)
             others = self.output.other_rows.values()
             wants_scores = any(chunk.seq.params.logprobs is not None for chunk in others)
             self._finish((tokens, scores if wants_scores else None))
-
-    def follow(self, output: SchedulerOutput) -> Self:
-        step = copy.copy(self)
-        step.output, step._pieces, step._faults = output, [], None
-        words = map(self._runner.format.pack_drafts, self._words, output.by_replica)
-        step._new_batch = np.concatenate(list(words))
-        return step
 
     def read(self) -> StepResult:
         faults, prompt_scores, (tokens, scores) = self._fetch()

@@ -20,7 +20,8 @@ from jax_engine.programs.batch import Batch
 from jax_engine.sampling.metadata import row_views
 from jax_engine.sampling.sampler import Sampled, Sampler
 from jax_engine.sampling.slot_tables import NO_SLOT, SlotEntries
-from jax_engine.scheduler.runner_interface import TokenMask, TokenScores
+from jax_engine.sampling.verification import earlier_drafts, verify
+from jax_engine.scheduler.runner_interface import REJECTED, TokenMask, TokenScores
 
 
 class _AfterForward(Program):
@@ -32,21 +33,26 @@ class _AfterForward(Program):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(_AfterForward):
-    """Logits, processors and the draw, for a bucket of rows."""
+    """Logits, processors and the draw, for a bucket of rows. It also verifies the drafts."""
 
     name, input_axes = "sample", (DATA_AXIS,)
     sampler: Sampler
     vocab_size: int
+    slots: int
     replicas: int = 1
+    most_drafts: int = 0
 
     def state(self) -> dict[str, ShapeDtypeStruct]:
         """The slot tables, which are valid only for sequences that use them."""
-        shape = self.buckets[-1], self.vocab_size
-        return {
+        shape = self.slots, self.vocab_size
+        tables = {
             # Twice the count in the output, plus 1 if it is in the prompt.
             "seen": ShapeDtypeStruct(shape, jnp.int32),
             "bias": ShapeDtypeStruct(shape, jnp.float32),  # -inf outside allowed_token_ids.
         }
+        if self.most_drafts:  # Where in the step's tokens each one's last token was drawn.
+            tables["last_places"] = ShapeDtypeStruct((self.slots,), jnp.int32)
+        return tables
 
     def inputs(self, size: int) -> tuple[ShapeDtypeStruct]:
         return (ShapeDtypeStruct((2, size, ceil_div(self.vocab_size, 32)), jnp.uint32),)
@@ -65,7 +71,8 @@ class Sample(_AfterForward):
 
     def temporary_bytes(self, model: Decoder, context: BuildContext, platform: Platform) -> float:
         rows, at_once = self.buckets[-1], self.sampler.rows_at_once
-        logits = platform.logits_copies * min(rows, at_once or rows) + (2 * rows if at_once else 0)
+        copies = platform.logits_copies + bool(self.most_drafts)
+        logits = copies * min(rows, at_once or rows) + (2 * rows if at_once else 0)
         return 4 * self.vocab_size * logits + 16 * self.sampler.max_logprobs * rows
 
     def __call__(
@@ -78,13 +85,22 @@ class Sample(_AfterForward):
     ) -> tuple[State, Sampled]:
         rows, seen = row_views(batch.rows[:, :size]), state["seen"]
         logits = bind(head, 0, batch.num_rows)(state["hidden"][rows.tokens])
-        results, scores = self.sampler.sample(logits, rows, masks, seen, state["bias"])
+        drafts = None
+        if self.most_drafts:
+            drafts = earlier_drafts(state["token_ids"], rows, self.most_drafts, self.vocab_size)
+        results, scores = self.sampler.sample(logits, rows, masks, seen, state["bias"], drafts)
+        slots = last_slots = jnp.where(jnp.arange(size) < batch.num_rows, rows.slots, self.slots)
+        changes = {}
+        if self.most_drafts:
+            results, is_last = verify(results, state["token_ids"], rows)
+            slots = jnp.where(results == REJECTED, self.slots, slots)
+            last_slots = jnp.where(is_last, slots, self.slots)
+            changes["last_places"] = (
+                state["last_places"].at[last_slots].set(rows.tokens, mode="drop")
+            )
         tokens = jnp.maximum(results, 0)  # The next step may already be queued, and needs an id.
-        slots = jnp.where(jnp.arange(size) < batch.num_rows, rows.slots, len(seen))
-        changes = {
-            "last_tokens": state["last_tokens"].at[slots].set(tokens, mode="drop"),
-            "seen": seen.at[slots, tokens].add(2, mode="drop"),
-        }
+        changes["last_tokens"] = state["last_tokens"].at[last_slots].set(tokens, mode="drop")
+        changes["seen"] = seen.at[slots, tokens].add(2, mode="drop")
         return changes, (results, scores)
 
 

@@ -1,6 +1,7 @@
 """A step is a few programs, run in order. A model's task decides which."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -8,10 +9,10 @@ import jax
 import numpy as np
 
 from jax_engine.programs.base import Program, ProgramKey
-from jax_engine.programs.batch import BatchFormat
+from jax_engine.programs.batch import Batch, BatchFormat
 from jax_engine.programs.forward import Forward
-from jax_engine.scheduler.runner_interface import NO_FAULT, Step
-from jax_engine.scheduler.sequence import SchedulerOutput
+from jax_engine.scheduler.runner_interface import Step
+from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
 
 
 class Dispatcher(Protocol):
@@ -57,15 +58,19 @@ class DeviceStep:
 
     def __init__(self, runner: Dispatcher, programs: ProgramSet, output: SchedulerOutput) -> None:
         self.output, self._runner = output, runner
-        self._words, batches = zip(*map(runner.format.pack, output.by_replica), strict=True)
-        # The replicas run one program, so the fullest chooses its bucket.
-        num_tokens = max(int(each.query_starts[each.num_seqs]) for each in batches)
-        forward = programs.forward.key(num_tokens)
-        self._faults = runner.run(forward, batch=np.concatenate(self._words))
+        words, batches = zip(*map(runner.format.pack, output.by_replica), strict=True)
+        self._num_tokens = num_tokens(batches)
+        self._faults = self._forward(programs.forward.key(self._num_tokens), np.concatenate(words))
         head, self._num_scored = programs.token_head.key(), [int(x.num_scored) for x in batches]
         starts = range(0, max(self._num_scored), head.size)
         self._pieces = [runner.run(head, np.int32(start)) for start in starts]
         self._results: Any = None
+
+    def drafts(self, chunk: Chunk) -> tuple[int, ...]:
+        return chunk.drafts
+
+    def _forward(self, key: ProgramKey, words: np.ndarray) -> jax.Array:
+        return self._runner.run(key, batch=words)
 
     def _finish(self, results: Any) -> None:
         self._results = results
@@ -83,8 +88,13 @@ class DeviceStep:
             return used_rows(whole, self._num_scored)
 
         counts = self.output.chunk_counts
-        faults = [NO_FAULT] * sum(counts) if faults is None else used_rows(faults, counts).tolist()
+        faults = used_rows(faults, counts).tolist()
         return faults, jax.tree.map(join, *pieces) if pieces else None, results
+
+
+def num_tokens(batches: Iterable[Batch[np.ndarray]]) -> int:
+    """The replicas run one program, so the fullest chooses its bucket."""
+    return max(int(each.query_starts[each.num_seqs]) for each in batches)
 
 
 def used_rows(array: np.ndarray, counts: list[int]) -> np.ndarray:

@@ -35,12 +35,9 @@ class Call:
         return self._new_tokens > 0
 
     def record(self, request: Request[Any], completion: SequenceOutput) -> None:
-        if completion.seq.ending_ids is None:
-            self._new_tokens += 1
-        else:
-            length = len(completion.seq.tokens)
-            self._new_tokens += length - self._lengths[completion] or 1
-            self._lengths[completion] = length
+        length = len(completion.seq.tokens)
+        self._new_tokens += length - self._lengths[completion] or 1
+        self._lengths[completion] = length
         if completion.finish_reason is not None:
             self.open_requests[request] -= 1
         if self._stream or not self.open_requests[request]:

@@ -23,9 +23,10 @@ class PendingMask(NamedTuple):
 class MaskSource(Protocol):
     """What limits the tokens that a sequence may draw next."""
 
-    def pending_mask(self) -> PendingMask | None: ...
+    def pending_mask(self, drafts: tuple[int, ...]) -> PendingMask | None: ...
 
-    def mask(self, seq: Sequence) -> TokenMask | None: ...
+    def masks(self, seq: Sequence, drafts: tuple[int, ...]) -> list[TokenMask | None]:
+        """For the next token and for those after each draft. It may end at one that allows none."""
 
 
 class SequenceOutput(Protocol):
@@ -50,10 +51,8 @@ class Request(Protocol[Output_co]):
     @property
     def completions(self) -> Collection[SequenceOutput]: ...
 
-    def receive(
-        self, completion: Any, result: StepResult, row: int | None, scored: range, /
-    ) -> None:
-        """Takes the `row` of a chunk that samples, and the chunk's `scored` rows, from `result`."""
+    def receive(self, completion: Any, result: StepResult, rows: range, scored: range, /) -> None:
+        """Takes the `rows` of a chunk that samples, and its `scored` rows, from `result`."""
 
     def take_output(self, completions: Iterable[Any], /, *, finished: bool) -> Output_co:
         """What the given completions have added since their last output."""

@@ -36,7 +36,7 @@ class Compiler:
     def describe(self, key: ProgramKey) -> str | None:
         """All that a program is traced from. The parameter specs show the quantization."""
         config, program = self.config, self.config.programs.by_name[key.name]
-        if any(isinstance(layer, OwnLayerSpec) for layer in config.spec.layers):
+        if any(isinstance(layer, OwnLayerSpec) for layer in config.spec.all_layers):
             return None  # A user's code may change, and may call anything.
         if key.name not in self._descriptions:
             weights = jax.tree.leaves(program.weights(config.model))

@@ -19,9 +19,8 @@ from jax_engine.runner.state import compile_new_state, for_each_replica
 from jax_engine.scheduler.runner_interface import Step
 from jax_engine.scheduler.sequence import SchedulerOutput
 
-# Hears of each call of `run`: its key, its inputs and its batch.
-Relay = Callable[[ProgramKey, tuple[Any, ...], np.ndarray | None], None]
-SWAP = ProgramKey("swap", 0)  # Stands for a call of `swap` there.
+# Hears of each call of `run`, `swap` and `load_adapter`: the method's name, and its arguments.
+Relay = Callable[..., None]
 
 
 class ModelRunner:
@@ -49,6 +48,7 @@ class ModelRunner:
         self._host_pages = HostPages(config, mesh)
         self._cache_addresses: list[range] = []  # Steps change the KV cache in place.
         self._steps = itertools.count()
+        self.store.write_adapter(0, None)  # Compiles the writes, so that no request has to.
         self.attach()
 
     def attach(self) -> None:
@@ -80,14 +80,22 @@ class ModelRunner:
     def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any:
         """The inputs are on the host. A batch stays on the device, for the programs that follow."""
         if self._relay is not None:
-            self._relay(key, inputs, batch)
+            self._relay("run", key, inputs, batch)
         return self._run(key, *inputs, batch=batch)
 
     def swap(self, swaps: np.ndarray) -> None:
         if self._relay is not None:
-            self._relay(SWAP, (swaps,), None)
+            self._relay("swap", swaps)
         with self.guard():
             self._host_pages.swap(swaps, self._run)
+
+    def load_adapter(self, slot: int, parts: list[np.ndarray]) -> None:
+        if self._relay is not None:
+            self._relay("load_adapter", slot, parts)
+        with self.guard():
+            self.detach()
+            self.store.write_adapter(slot, parts)
+            self.attach()
 
     def _run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any:
         compiled, program = self.table[key], self.config.programs.by_name[key.name]

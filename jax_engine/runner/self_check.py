@@ -36,7 +36,8 @@ def find_faults(config: EngineConfig, device: jax.Device) -> dict[str, str]:
     """What went wrong, by the option that chooses the kernel."""
     checks = dict[str, list[Callable[[], None]]]()
     if config.context.attention.name.split()[0] in CHECKED_KERNELS:
-        mixers = (stack.layer.attention for stack in config.model.stacks)
+        models = filter(None, (config.model, config.model.drafter))
+        mixers = (stack.layer.attention for model in models for stack in model.stacks)
         cases = {
             (m.kernel, m.heads, m.kv_heads, getattr(m, "sinks", None) is not None)
             for m in mixers

@@ -12,11 +12,12 @@ from jax_engine.scheduler.sequence import Sequence
 
 
 class SamplingMetadata(NamedTuple, Generic[Array]):
-    """The chunks that sample. Each array is [rows], and padding rows are zero."""
+    """The positions at which a token is drawn. Each array is [rows], and padding rows are zero."""
 
-    tokens: Array  # Where in the step's tokens the chunk ends.
-    slots: Array
+    tokens: Array  # Where in the step's tokens its hidden state is.
     positions: Array
+    depths: Array  # How many drafts it follows. A sequence's rows are together.
+    slots: Array
     key_high: Array
     key_low: Array
     uses_slot_tables: Array
@@ -50,7 +51,7 @@ def row_views(table: Array) -> SamplingMetadata[Array]:
 
 
 def fill_rows(table: np.ndarray, seqs: Iterable[Sequence], places: np.ndarray) -> None:
-    """`table` is [fields, max_num_seqs], and `places` has its first three fields, [3, rows]."""
+    """`table` is [fields, max_rows], and `places` has its first four fields, [4, rows]."""
     rows = table[:, : places.shape[1]]
     rows[:_FIRST_SETTING] = places
     packed = [seq.packed_settings or _pack_settings(seq) for seq in seqs]

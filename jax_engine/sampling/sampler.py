@@ -1,6 +1,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,18 +33,18 @@ class Sampler:
         masks: jax.Array,  # [2, rows, ceil(vocab / 32)]: the grammar's bits, then the bans'
         seen: jax.Array,  # [slots, vocab]
         bias: jax.Array,  # [slots, vocab]
+        drafts: jax.Array | None = None,  # [rows, most]: before each row, padded with `vocab`
     ) -> Sampled:
         """Returns each row's token, or a negative code for why it has none, and the scores."""
         size = math.gcd(len(logits), self.rows_at_once or 0)
         if size == len(logits):
-            return self._sample_block(logits, rows, masks, seen, bias)
-        by_row = (logits, rows, masks.swapaxes(0, 1))
+            return self._sample_block(logits, rows, masks, seen, bias, drafts)
+        by_row = (logits, rows, masks.swapaxes(0, 1), drafts)
         blocks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), by_row)
 
-        def sample_block(
-            block: tuple[jax.Array, SamplingMetadata[jax.Array], jax.Array],
-        ) -> Sampled:
-            return self._sample_block(block[0], block[1], block[2].swapaxes(0, 1), seen, bias)
+        def sample_block(block: tuple[Any, ...]) -> Sampled:
+            logits, rows, masks, drafts = block
+            return self._sample_block(logits, rows, masks.swapaxes(0, 1), seen, bias, drafts)
 
         results = jax.lax.map(sample_block, blocks)
         return jax.tree.map(lambda array: array.reshape(len(logits), *array.shape[2:]), results)
@@ -55,12 +56,13 @@ class Sampler:
         masks: jax.Array,
         seen: jax.Array,
         bias: jax.Array,
+        drafts: jax.Array | None,
     ) -> Sampled:
         is_finite = jnp.isfinite(logits).all(axis=-1)
         raw = self._apply_if(masks[0], lambda x: _mask(x, masks[0]), logits)
         adjusted = self._apply_if(masks[1], lambda x: _mask(x, masks[1]), raw)
         adjusted = self._apply_if(
-            rows.uses_slot_tables, lambda x: _adjust(x, rows, seen, bias), adjusted
+            rows.uses_slot_tables, lambda x: _adjust(x, rows, seen, bias, drafts), adjusted
         )
         top = adjusted.max(axis=-1)
 
@@ -122,12 +124,18 @@ def _mask(
 
 
 def _adjust(
-    logits: jax.Array, rows: SamplingMetadata[jax.Array], seen: jax.Array, bias: jax.Array
+    logits: jax.Array,
+    rows: SamplingMetadata[jax.Array],
+    seen: jax.Array,
+    bias: jax.Array,
+    drafts: jax.Array | None,
 ) -> jax.Array:
     """Applies allowed ids and the logit bias, then the three penalties."""
     # Rows that have no use for the tables all read the same one, which then stays in a cache.
     slots = jnp.where(rows.uses_slot_tables, rows.slots, 0)
     seen = seen[slots]
+    if drafts is not None:
+        seen = seen.at[jnp.arange(len(seen))[:, None], drafts].add(2, mode="drop")
     repetition = rows.repetition_penalty[:, None]
     x = logits + bias[slots]
     x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)

@@ -45,18 +45,17 @@ class ReplicaSchedulers:
             self._route()
         return SchedulerOutput.joined([each.schedule() for each in self.replicas])
 
-    def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
-        pairs = zip(self.replicas, done.parts, strict=True)
-        return SchedulerOutput.joined([replica.follow_drafts(part) for replica, part in pairs])
-
     def pause(self, chunk: Chunk) -> Chunk:
         return self._of(chunk.seq).pause(chunk)
 
     def resume(self, seq: Sequence) -> None:
         self._of(seq).resume(seq)
 
-    def complete(self, chunk: Chunk, token: int | None) -> None:
-        self._of(chunk.seq).complete(chunk, token)
+    def complete(self, chunk: Chunk, tokens: list[int]) -> None:
+        self._of(chunk.seq).complete(chunk, tokens)
+
+    def retry_without_drafts(self, chunk: Chunk) -> None:
+        self._of(chunk.seq).retry_without_drafts(chunk)
 
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
         if seq.replica is None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from jax_engine.scheduler.sequence import SchedulerOutput
+from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
 
 if TYPE_CHECKING:
     import jax
@@ -14,6 +14,7 @@ Array = TypeVar("Array", np.ndarray, "jax.Array")
 # In place of a sampled token.
 NON_FINITE_LOGITS = -1
 NO_TOKEN_ALLOWED = -2
+REJECTED = -3  # The row follows a wrong draft.
 # A chunk's fault. Others are stages of the model: 0 is the embedding, and n + 1 is layer n.
 NO_FAULT = -1
 UNTRACED_FAULT = -2
@@ -32,8 +33,8 @@ class StepResult(NamedTuple):
     """What the host reads back from a step."""
 
     faults: list[int]  # For each chunk.
-    tokens: list[int]  # For each chunk that samples.
-    logprobs: TokenScores[np.ndarray] | None  # For each chunk that samples, if any asked.
+    tokens: list[int]  # For each row of the sampler.
+    logprobs: TokenScores[np.ndarray] | None  # For each row, if any request asked.
     prompt_logprobs: TokenScores[np.ndarray] | None  # For each scored position, chunk by chunk.
     # A pooling model gives these in their place.
     vectors: np.ndarray | None = None  # [chunks that sample, width]
@@ -56,8 +57,8 @@ class Step(Protocol):
     def sample(self, masks: dict[int, TokenMask]) -> None:
         """Dispatches the sampler, with masks by row. Call it before the next step starts."""
 
-    def follow(self, output: SchedulerOutput) -> "Step":
-        """A step for chunks that this one has already computed, as drafts. It only samples."""
+    def drafts(self, chunk: Chunk) -> tuple[int, ...]:
+        """The ids of a chunk's drafts. It waits for a drafter, and not for the forward pass."""
 
     def read(self) -> StepResult:
         """Waits for the device."""
@@ -71,6 +72,9 @@ class Runner(Protocol):
 
     def swap(self, swaps: np.ndarray) -> None:  # [swaps, 5]: a replica, and the fields of `Swap`
         """Starts to copy pages to and from the host. Later steps see the result."""
+
+    def load_adapter(self, slot: int, parts: list[np.ndarray]) -> None:
+        """Writes a `PackedAdapter`'s parts, after the steps that have started."""
 
     def reset(self) -> None:
         """Drops the device's state, which a failed step may have left in any condition."""

@@ -1,13 +1,15 @@
 """Continuous batching."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass
 from typing import cast
 
 from jax_engine.kv_cache.manager import KVCacheManager
-from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.lora_slots import LoraSlots
 from jax_engine.scheduler.sequence import Chunk, Decodes, SchedulerOutput, Sequence
+from jax_engine.scheduler.speculation import SpeculationConfig, Speculator
 from jax_engine.scheduler.waiting import WaitingQueue
 
 
@@ -18,7 +20,15 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int  # At least max_num_seqs.
     chunked_prefill: bool = True  # An encoder must see all of a prompt in one step.
-    lookup: PromptLookup | None = None
+    speculation: SpeculationConfig | None = None
+
+    @property
+    def most_drafts(self) -> int:
+        return self.speculation.most_drafts if self.speculation else 0
+
+    @property
+    def max_rows(self) -> int:
+        return self.speculation.max_rows if self.speculation else self.max_num_seqs
 
 
 class Scheduler:
@@ -28,9 +38,12 @@ class Scheduler:
     uses it, because the device runs steps in order.
     """
 
-    def __init__(self, config: SchedulerConfig, cache: KVCacheManager) -> None:
-        self.config, self.cache = config, cache
+    def __init__(
+        self, config: SchedulerConfig, cache: KVCacheManager, loras: LoraSlots | None = None
+    ) -> None:
+        self.config, self.cache, self._loras = config, cache, loras
         self.num_preemptions = 0
+        self.speculator = Speculator(config.speculation, cache) if config.speculation else None
         self._page_size = cache.config.page_size
         self.waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # By priority, and then oldest first.
@@ -47,6 +60,10 @@ class Scheduler:
     @property
     def caches(self) -> list[KVCacheManager]:
         return [self.cache]
+
+    @property
+    def replicas(self) -> list["Scheduler"]:
+        return [self]
 
     def add(self, seq: Sequence) -> None:
         self.waiting.add(seq)
@@ -77,16 +94,14 @@ class Scheduler:
                 budget -= chunk.end - chunk.start
         admitted = self._admit(budget) if preemptions == self.num_preemptions else []
         swaps = () if host is None else host.take_swaps()
-        if (lookup := self.config.lookup) is not None:  # Drafts take only what no real token wants.
-            budget -= sum(chunk.end - chunk.start for chunk in admitted)
-            for index, chunk in enumerate(chunks):
-                if drafts := self._draft(lookup, chunk, budget):
-                    chunks[index], budget = chunk._replace(drafts=drafts), budget - len(drafts)
+        drafter_chunks = self.speculator.add_drafts(chunks, admitted) if self.speculator else ()
         loaded = [chunk.seq for chunk in chunks if chunk.seq.needs_loading]
         loaded += (chunk.seq for chunk in admitted)
         for seq in loaded:
             seq.needs_loading = False
         chunks += admitted
+        if self._loras is not None:
+            chunks.sort(key=lambda x: math.inf if x.seq.lora_slot is None else x.seq.lora_slot)
         if (recurrent := self.cache.recurrent) is not None:
             for chunk in chunks:
                 assert chunk.seq.states is not None
@@ -95,24 +110,9 @@ class Scheduler:
                 assert seq.states is not None
                 recurrent.advance(seq.states, seq.num_computed)
         slots = cast(list[int], [seq.slot for seq in decoding])
-        return SchedulerOutput(
-            tuple(chunks), tuple(loaded), Decodes(decoding, slots, starts), swaps
-        )
-
-    def follow_drafts(self, done: SchedulerOutput) -> SchedulerOutput:
-        """The next position of each chunk of a complete step whose first draft was drawn."""
-        chunks = []
-        for seq, _, _, end, *_, drafts in done.chunks:
-            if (
-                drafts
-                and seq in self._running
-                and not seq.is_paused
-                and seq.tokens[-1] == drafts[0]
-            ):
-                seq.num_computed = end
-                chunks.append(self._cut_chunk(seq, 1)._replace(drafts=drafts[1:]))
-                seq.rewind(end + 1)
-        return SchedulerOutput(tuple(chunks), ())
+        decodes = Decodes(decoding, slots, starts)
+        loads = self._loras.take_loads() if self._loras else ()
+        return SchedulerOutput(tuple(chunks), tuple(loaded), decodes, swaps, drafter_chunks, loads)
 
     def pause(self, chunk: Chunk) -> Chunk:
         """Takes back the last position of a chunk in flight, whose token will be thrown away.
@@ -123,21 +123,29 @@ class Scheduler:
         seq.is_paused = seq.needs_loading = True
         seq.rewind(chunk.end - 1)
         seq.unread_tokens -= 1
-        return chunk._replace(end=chunk.end - 1, samples=False)
+        return chunk._replace(end=chunk.end - 1, samples=False, drafts=())
 
     def resume(self, seq: Sequence) -> None:
         seq.is_paused = False
 
-    def complete(self, chunk: Chunk, token: int | None) -> None:
-        """Records a chunk that came back finite."""
-        seq = chunk.seq
+    def complete(self, chunk: Chunk, tokens: list[int]) -> None:
+        """Records a chunk that came back finite. One with drafts must be the latest scheduled."""
+        seq, end = chunk.seq, chunk.end
         seq.unread_steps -= 1
-        if token is not None:
-            seq.unread_tokens -= 1
-            seq.tokens.append(token)
-        if chunk.end // self._page_size > seq.num_committed:  # Most steps fill no block.
+        seq.unread_tokens -= bool(tokens)
+        seq.tokens.extend(tokens)
+        if chunk.drafts and self.speculator is not None:
+            self.speculator.record(chunk, accepted := len(tokens) - 1)
+            seq.rewind(end := end + accepted)
+        if end // self._page_size > seq.num_committed:  # Most steps fill no block.
             # What will be computed again cannot be shared yet.
-            self.cache.commit(seq, min(chunk.end, seq.num_computed))
+            self.cache.commit(seq, min(end, seq.num_computed))
+
+    def retry_without_drafts(self, chunk: Chunk) -> None:
+        """For a chunk that gave NaN, which a wrong draft's keys spread to the positions before."""
+        seq = chunk.seq
+        seq.unread_steps, seq.unread_tokens, seq.may_draft = 0, 0, False
+        self._preempt(seq)
 
     def complete_decodes(self, decodes: Decodes, tokens: list[int]) -> list[int]:
         """Records those that only add a token, and returns the indexes of the others."""
@@ -163,6 +171,8 @@ class Scheduler:
         """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""
         self.waiting.discard(seq)
         self.cache.free(seq, tainted=tainted)
+        if self._loras is not None:
+            self._loras.release(seq)
         if seq.slot is not None:
             del self._running[seq]
             self._free_slots.append(seq.slot)
@@ -179,19 +189,10 @@ class Scheduler:
         seq.num_computed = end
         seq.unread_steps += 1
         seq.unread_tokens += samples
-        if samples and not (self.config.lookup or seq.may_pause or seq.params.logprobs is not None):
+        is_plain = not (self.speculator or self._loras or seq.may_pause)
+        if samples and is_plain and seq.params.logprobs is None:
             seq.decodes_until = min(seq.capacity, seq.max_length - 1, seq.valid_length)
         return Chunk(seq, seq.slot, start, end, samples, scored)
-
-    def _draft(self, lookup: PromptLookup, chunk: Chunk, budget: int) -> tuple[int, ...]:
-        seq = chunk.seq
-        longest = min(seq.max_length - 1, seq.valid_length)
-        room = min(lookup.most_drafts, budget, longest - chunk.end)
-        if room < 1 or not chunk.samples or (start := lookup.continuation(seq.tokens)) is None:
-            return ()
-        start += chunk.end - len(seq.tokens)  # A token in flight is taken to have matched.
-        drafts = tuple(seq.tokens[start : start + room])
-        return drafts if self.cache.allocate(seq, chunk.start, chunk.end + len(drafts)) else ()
 
     def _grow(self, seq: Sequence) -> bool:
         """Finds room for the next chunk. The last in rank are preempted, up to `seq` itself."""
@@ -215,6 +216,8 @@ class Scheduler:
                 break
             if not self.config.chunked_prefill and seq.length > budget:
                 break
+            if self._loras is not None and not self._loras.admits(seq):
+                continue
             if (num_cached := self.cache.match(seq, seq.num_reusable)) is None:
                 held_slots += 1
                 continue
@@ -233,6 +236,8 @@ class Scheduler:
         self._running[seq] = None
         if seq.priority < last.priority:
             self._running = dict.fromkeys(sorted(self._running, key=lambda each: each.priority))
-        seq.slot, seq.num_computed = self._free_slots.pop(), num_cached
+        seq.slot, seq.num_computed, seq.num_drafter_computed = self._free_slots.pop(), num_cached, 0
+        if self._loras is not None:
+            self._loras.hold(seq)
         if seq.num_cached_tokens is None:
             seq.num_cached_tokens, seq.admitted_at = num_cached, time.monotonic()

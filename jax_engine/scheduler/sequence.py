@@ -1,13 +1,30 @@
 """The scheduler's record of a sequence, and what it decides for a step."""
 
 import functools
-import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from jax_engine.kv_cache.manager import PagedSequence
 from jax_engine.kv_cache.offloading import Swap
 from jax_engine.sampling_params import SamplingParams
+
+# Stands for a token that the host has not read yet. The device has it in the sequence's slot.
+UNREAD_TOKEN = -1
+
+
+def unread_drafts(count: int) -> tuple[int, ...]:
+    """Likewise for a sequence's drafts."""
+    return tuple(UNREAD_TOKEN - 1 - depth for depth in range(count))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedAdapter:
+    """A LoRA adapter on the host, laid out as a slot holds it."""
+
+    digest: str
+    parts: list[np.ndarray]  # For each of the slots' parameters, [shards, layers, bytes].
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -26,12 +43,15 @@ class Sequence(PagedSequence):
     num_uncached: int = 0  # An estimate of its prompt's work, for routers.
     pools_all_tokens: bool = False  # Then none can come from the prefix cache.
     second_text: int | None = None  # Where the second text of a pair begins.
+    adapter: PackedAdapter | None = None
     # Its request need only hear of these tokens at once, and reads the others from `tokens` later.
     # None if it must hear of every token, as for streaming, logprobs, stop strings and grammars.
     ending_ids: frozenset[int] | None = None
 
     # Only the scheduler writes these.
     num_computed: int = 0  # Counts the steps in flight too.
+    num_drafter_computed: int = 0  # By a draft model.
+    may_draft: bool = True
     decodes_until: int = 0  # Before this position, it goes into `Decodes` with no other check.
     rank: tuple[int, int, int] = (0, 0, 0)  # In the queue: its priority, round and arrival.
     is_paused: bool = False  # While its mask is late.
@@ -40,6 +60,7 @@ class Sequence(PagedSequence):
     admitted_at: float | None = None  # Likewise, by the monotonic clock.
     replica: int | None = None  # With several, once it is routed.
     slot: int | None = None  # Its row of the device's state, while it runs.
+    lora_slot: int | None = None  # Its adapter's, likewise.
     unread_steps: int = 0
     unread_tokens: int = 0
 
@@ -78,6 +99,11 @@ class Chunk(NamedTuple):
         return range(self.start, self.end + len(self.drafts))
 
     @property
+    def num_rows(self) -> int:
+        """Of the sampler: one for its last position, and one for each draft."""
+        return self.samples + len(self.drafts)
+
+    @property
     def seq_len(self) -> int:
         """Of the whole sequence, without drafts."""
         return max(self.end, len(self.seq.tokens))
@@ -103,6 +129,8 @@ class SchedulerOutput:
     admitted: tuple[Sequence, ...]  # Those whose slot's tables are loaded in this step.
     decodes: Decodes = field(default_factory=lambda: Decodes([], [], []))
     swaps: tuple[Swap, ...] = ()
+    drafter_chunks: tuple[Chunk, ...] = ()  # What a draft model computes before it drafts.
+    adapter_loads: tuple[tuple[int, PackedAdapter], ...] = ()  # Each with its slot.
     parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, these have the work.
 
     @classmethod
@@ -127,16 +155,18 @@ class SchedulerOutput:
 
     @functools.cached_property
     def row_counts(self) -> list[int]:
-        """Each chunk that samples has a row of the sampler."""
-        return [len(x.decodes.seqs) + sum(c.samples for c in x.others) for x in self.by_replica]
+        return [len(x.decodes.seqs) + sum(c.num_rows for c in x.others) for x in self.by_replica]
 
     @functools.cached_property
     def other_rows(self) -> dict[int, Chunk]:
-        """The rows that are not those of `decodes`, counted through all the replicas."""
-        rows: dict[int, Chunk] = {}
-        for part, end in zip(self.by_replica, itertools.accumulate(self.row_counts), strict=True):
-            sampling = [chunk for chunk in part.others if chunk.samples]
-            rows.update(enumerate(sampling, end - len(sampling)))
+        """The other chunks that sample, by their first row, counted through all the replicas."""
+        rows, row = {}, 0
+        for part in self.by_replica:
+            row += len(part.decodes.seqs)
+            for chunk in part.others:
+                if chunk.samples:
+                    rows[row] = chunk
+                    row += chunk.num_rows
         return rows
 
     @property

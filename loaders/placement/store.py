@@ -74,6 +74,28 @@ class WeightStore:
                         patches = _find_patches(param, contents, shard, device, threads)
                         _apply(patches, param, shards, number, device)
 
+    def write_adapter(self, slot: int, parts: list[np.ndarray] | None) -> None:
+        """Takes a `PackedAdapter`'s parts, or None for zeros."""
+        indices = [index for index, param in enumerate(self._specs) if param.role == "adapter"]
+        for order, index in enumerate(indices):
+            param, shards, part = (
+                self._specs[index],
+                self._shards(index),
+                parts[order] if parts else None,
+            )
+            layers = len(set(param.sources[0].names))
+            rows = np.arange(slot, param.stack_size, param.stack_size // layers, dtype=np.int32)
+            for number, (place, device) in enumerate(self._places):
+                shape, dtype = (layers, *param.block.shape), param.block.dtype
+                if part is None:
+                    own = np.zeros(shape, dtype)
+                else:
+                    own = part[place % len(part)].view(dtype).reshape(shape)
+                if placer.adopts_host_arrays(device):
+                    _memory_of(shards[number])[rows] = own
+                else:
+                    shards[number] = _write_rows(shards[number], rows, own)
+
     def lost_names(self) -> set[str]:
         """Those of which a shard has been dropped, or was donated to a write that failed."""
         return {
@@ -85,8 +107,9 @@ class WeightStore:
 
     def leave_devices(self, *, keep: bool) -> None:
         for index, param in enumerate(self._specs):
-            # A trainer does not have the scales of an FP8 KV cache, so it could not replace them.
-            is_kept = keep or (isinstance(param, VectorSpec) and param.is_optional)
+            # A trainer could not replace a drafter, adapters or the scales of an FP8 KV cache.
+            is_scale = isinstance(param, VectorSpec) and param.is_optional
+            is_kept = keep or is_scale or param.role != "model"
             if is_kept and param.on_host:
                 continue
             shards = self._shards(index)
@@ -215,9 +238,14 @@ def _write(
     return jax.lax.dynamic_update_slice(stack, jnp.where(mask, part, old), corner)
 
 
-def _memory_of(shard: jax.Array | None) -> np.ndarray:
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_rows(stack: jax.Array, rows: jax.Array, part: jax.Array) -> jax.Array:
+    return stack.at[rows].set(part)
+
+
+def _memory_of(shard: Shard) -> np.ndarray:
     """A CPU's array, writable. XLA would copy all of a stack that it has adopted to change it."""
-    assert shard is not None
+    assert isinstance(shard, jax.Array)
     memory = (ctypes.c_uint8 * shard.nbytes).from_address(shard.unsafe_buffer_pointer())
     return np.frombuffer(memoryview(memory), shard.dtype).reshape(shard.shape)
 

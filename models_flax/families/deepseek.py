@@ -9,7 +9,7 @@ from jax_engine.models_flax.families import common
 from jax_engine.models_flax.families.llama import LlamaLayer, llama_layer
 from jax_engine.models_flax.layers.latent_attention import KV_UP, LatentAttentionSpec
 from jax_engine.models_flax.layers.moe import GroupedRouting, MoeSpec
-from jax_engine.models_flax.names import Names
+from jax_engine.models_flax.names import MtpNames, Names
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
@@ -118,5 +118,14 @@ def _model(config: Config, dense: LayerSpec, is_sparse: list[bool]) -> ModelSpec
     )
     # The layer after the last is for multi-token prediction. Kimi K2.5 has a vision tower.
     unused = rf"layers\.{len(is_sparse)}\.", r"(^|\.)(vision_tower|mm_projector)\."
+    extra = f"layers.{len(is_sparse)}."
+    mtp = MtpNames(
+        body=None,
+        layer=extra,
+        embedding_norm=f"{extra}enorm",
+        hidden_norm=f"{extra}hnorm",
+        projection=f"{extra}eh_proj",
+        final_norm=f"{extra}shared_head.norm",
+    )
     layers = [replace(dense, mlp=moe) if each else dense for each in is_sparse]
-    return common.read_model(config, layers, names=Names(dense=(KV_UP,), unused=unused))
+    return common.read_model(config, layers, names=Names(dense=(KV_UP,), unused=unused, mtp=mtp))

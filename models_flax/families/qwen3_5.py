@@ -9,7 +9,7 @@ from jax_engine.models_flax.families.llama import llama_layer
 from jax_engine.models_flax.families.qwen import with_experts
 from jax_engine.models_flax.layers.delta_net import DeltaNetSpec
 from jax_engine.models_flax.layers.moe import MoeSpec
-from jax_engine.models_flax.names import Names
+from jax_engine.models_flax.names import MtpNames, Names
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 _LINEAR, _SHARED_GATE = "linear_attention", "mlp.shared_expert_gate"
@@ -17,6 +17,14 @@ _NAMES = Names(
     shared_expert="mlp.shared_expert.",
     dense=(_SHARED_GATE, "in_proj_a", "in_proj_b", "in_proj_ba"),
     unused=(r"(^|\.)(visual|mtp)\.",),
+    mtp=MtpNames(
+        body="mtp.",
+        layer="layers.0.",
+        embedding_norm="pre_fc_norm_embedding",
+        hidden_norm="pre_fc_norm_hidden",
+        projection="fc",
+        final_norm="norm",
+    ),
 )
 _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25}
 

@@ -76,6 +76,7 @@ class AttentionSpec(PagedAttentionSpec):
     shares_kv: bool = False  # It reads an earlier layer's keys and values, and has none itself.
     sinks: bool = False
     output_gate: bool = False  # Each head's query is followed by a gate for its output.
+    input_size: int | None = None  # None is the hidden size.
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -118,7 +119,8 @@ class Attention(PagedAttention):
         query, key = heads.scaled(spec.head_dim), kv_heads.scaled(spec.head_dim)
         count = 1 if spec.shares_kv else 2 if spec.values_are_keys else 3
         outputs = [query.scaled(1 + spec.output_gate), key, key][:count]
-        self.qkv = Linear(scope, names.qkv[:count], outputs, scope.hidden, bias=spec.qkv_bias)
+        inputs = Axis(spec.input_size) if spec.input_size else scope.hidden
+        self.qkv = Linear(scope, names.qkv[:count], outputs, inputs, bias=spec.qkv_bias)
         self.out = Linear(scope, [names.attention_out], [scope.hidden], query, bias=spec.out_bias)
 
         def norm(letter: str, axis: Axis, exists: bool) -> Callable[[jax.Array], jax.Array] | None:

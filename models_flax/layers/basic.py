@@ -10,6 +10,7 @@ from flax import nnx
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.context import Scope
+from jax_engine.models_flax.layers.lora import Lora
 from jax_engine.models_flax.params import sharding
 from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_gather, all_reduce
 from jax_engine.models_flax.params.weights import Vector, Weight
@@ -71,6 +72,7 @@ class Linear(nnx.Module):
         self.weights = nnx.List(weights)
         biases = (scope.source(f"{name}.bias", axis) for name, axis in pairs)
         self.bias = nnx.data(Vector(*biases) if bias else None)
+        self.lora = nnx.data(scope.lora and Lora(scope, scope.lora, pairs, inputs))
         self.is_row_parallel = len(inputs.shards) > 1
         self.reduce_dtype = scope.context.reduce_dtype
 
@@ -88,7 +90,8 @@ class Linear(nnx.Module):
         return self._matmul(x) + jnp.where(adds_bias, self.bias.for_rows(len(x)), 0)
 
     def _matmul(self, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([weight.matmul(x) for weight in self.weights], axis=1)
+        out = jnp.concatenate([weight.matmul(x) for weight in self.weights], axis=1)
+        return out if self.lora is None else out + self.lora(x)
 
 
 class TokenTable(nnx.Module):

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
@@ -27,7 +27,8 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 class Metrics(Collector):
     """The Prometheus registry, and the collector of the engine's gauges."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, adapters_in_use: Callable[[], list[str]]) -> None:
+        self._adapters_in_use = adapters_in_use
         self.llm: AsyncLLM | None = None
         self.output_rate = self.hit_rate = 0.0  # Over the latest --log-stats-interval.
         self.labels = labels = {"model_name": model_name, "engine": "0"}
@@ -95,6 +96,29 @@ class Metrics(Collector):
         waits = HistogramMetricFamily(name, meaning, labels=list(labels))
         waits.add_metric(list(labels.values()), buckets, stats.queue_seconds)
         yield waits
+        if slots := self.llm.info.max_loras:  # The gateway routes by the latest sample's labels.
+            names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+            loras = GaugeMetricFamily("vllm:lora_requests_info", "Adapters in use", labels=names)
+            loras.add_metric([str(slots), ",".join(self._adapters_in_use()), ""], time.time())
+            yield loras
+        if stats.accepted_tokens:
+            yield from self._speculation(stats.drafts, stats.draft_tokens, stats.accepted_tokens)
+
+    def _speculation(self, drafts: int, tokens: int, accepted: tuple[int, ...]) -> Iterator[Metric]:
+        prefix, names, values = "vllm:spec_decode_num_", [*self.labels], [*self.labels.values()]
+        for name, meaning, value in (
+            ("drafts", "Times that a sequence had drafts", drafts),
+            ("draft_tokens", "Tokens drafted", tokens),
+            ("accepted_tokens", "Drafted tokens that were accepted", sum(accepted)),
+        ):
+            family = CounterMetricFamily(prefix + name, meaning, labels=names)
+            family.add_metric(values, value)
+            yield family
+        name, meaning = f"{prefix}accepted_tokens_per_pos", "The same, by position in the draft"
+        family = CounterMetricFamily(name, meaning, labels=[*names, "position"])
+        for position, count in enumerate(accepted):
+            family.add_metric([*values, str(position)], count)
+        yield family
 
 
 class Recorder:

@@ -46,6 +46,8 @@ class ServerOptions:
     ssl_keyfile: str | None = _option(None, "Its private key, unless the same file holds it")
 
     served_model_name: list[str] | None = _option(None, "The names that requests may use")
+    lora_modules: list[str] | None = _option(None, "Adapters to serve as models, each NAME=PATH")
+    lora_dir: str | None = _option(None, "Lets clients load and unload the adapters within it")
     chat_template: str | None = _option(None, "A Jinja file, or the template itself")
     default_chat_template_kwargs: dict[str, Any] | None = _option(
         None, "Variables for the chat template, which a request can override"
@@ -89,12 +91,18 @@ class ServerOptions:
             raise _refusal("default_chat_template_kwargs", f"cannot set {min(reserved)!r}")
         if self.allowed_origins is not None:
             object.__setattr__(self, "allowed_origins", _read_origins(self.allowed_origins))
+        if wrong := [name for name, path in self.adapters if not (name and path)]:
+            raise _refusal("lora_modules", f"takes NAME=PATH, not {wrong[0]!r}")
         if not self.host:
             raise _refusal("host", "is empty; 0.0.0.0 listens on every address")
         self._check_certificate()
         object.__setattr__(self, "api_key", read_keys(self.api_key))
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", _read_template(self.chat_template))
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        return [each.partition("=")[::2] for each in self.lora_modules or ()]
 
     def _check_certificate(self) -> None:
         if self.ssl_certfile is None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine import (
     CompletionOutput,
+    LoRARequest,
     OutputStream,
     PoolingParams,
     PoolingRequestOutput,
@@ -24,6 +25,7 @@ from jax_engine import (
 )
 from jax_engine.serving.chat.parser import AUTO, Parsers
 from jax_engine.serving.core import failures, limits
+from jax_engine.serving.core.adapters import Adapters
 from jax_engine.serving.core.failures import RequestError, invalid, logger, too_large, unavailable
 from jax_engine.serving.core.metrics import Metrics, Recorder
 from jax_engine.serving.core.options import ServerOptions
@@ -51,7 +53,8 @@ class Service:
         self.model, self.options = model, options
         self.tokenizer_name = tokenizer or model
         self.names = options.served_model_name or [model]
-        self.metrics = Metrics(self.names[0])
+        self.adapters = Adapters(options, self.names)
+        self.metrics = Metrics(self.names[0], self._adapters_in_use)
         self.responses, self.profiler = ResponseStore(options), Profiler(options.profiler_dir)
         self.started_at = self.last_request_at = time.time()
         self.why_not_ready: str | None = "the model is loading"
@@ -129,10 +132,12 @@ class Service:
         columns = params.returned_token_ids or range(width)
         return [str(names.get(str(column), f"LABEL_{column}")) for column in columns]
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
+    def check_model(self, name: str | None) -> LoRARequest | None:
+        """Returns the adapter, if the name is one's."""
+        if name and name not in self.names and name not in self.adapters.by_name:
             message = f"the model {name[:200]!r} is not served here; {self.names[0]!r} is"
             raise RequestError(HTTPStatus.NOT_FOUND, "model_not_found", message, "model")
+        return self.adapters.by_name.get(name or "")
 
     @contextlib.contextmanager
     def admit(self, tenant: int) -> Iterator["RequestHandle"]:
@@ -160,6 +165,9 @@ class Service:
         self.metrics.count_error(failure.status)
         return failure
 
+    def _adapters_in_use(self) -> list[str]:
+        return sorted({each.model_name for each in self.handles if each.adapter})
+
 
 class RequestHandle:
     """One admitted request: it enforces the limits, calls the engine and records metrics."""
@@ -171,12 +179,17 @@ class RequestHandle:
         self.tenant = tenant
         self.client_id: str | None = None  # The id by which its tenant can abort it.
         self.cache_salt: str | None = None
+        self.adapter: LoRARequest | None = None
         self.priority = 0
         self.sequences = self.size = 0  # What it counts against the queue; size is in bytes.
         self._recorder = Recorder(service.metrics, time.monotonic())
         self._is_aborted = False
         self._interruption: str | None = None
         self._abort: Callable[[], object] = lambda: None
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter.lora_name if self.adapter else self.service.names[0]
 
     @property
     def is_large(self) -> bool:
@@ -251,6 +264,7 @@ class RequestHandle:
             cache_salt=self.cache_salt,
             priority=self.priority,
             on_output=self._recorder.generated,
+            lora_request=self.adapter,
         )
         self._on_abort(stream.abort)
         return stream

@@ -34,6 +34,7 @@ class Inference:
         self, request: pb.GenerateRequest, handle: RequestHandle
     ) -> AsyncIterator[pb.Chunk]:
         _set_salt_and_priority(request, handle)
+        handle.adapter = self._service.check_model(request.model)
         prompt, sampling = await handle.prepare(
             lambda: (_prompt(request.prompt), set_fields(request.sampling_params))
         )
@@ -44,6 +45,7 @@ class Inference:
 
     async def Chat(self, request: pb.ChatRequest, handle: RequestHandle) -> AsyncIterator[pb.Chunk]:
         _set_salt_and_priority(request, handle)
+        handle.adapter = self._service.check_model(request.model)
         chat, sampling = await handle.prepare(
             lambda: (_chat_request(request), set_fields(request.sampling_params))
         )
@@ -76,12 +78,25 @@ class Inference:
         return _pooling_response(await handle.score(*texts, _pooling_params(request)))
 
     async def GetModel(self, _: pb.GetModelRequest) -> pb.Model:
+        return self._model()
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, handle: RequestHandle) -> pb.Model:
+        adapters = self._service.adapters
+        await adapters.load(handle.llm, request.name, request.path, replace=request.replace)
+        return self._model()
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest) -> pb.Model:
+        self._service.adapters.unload(request.name)
+        return self._model()
+
+    def _model(self) -> pb.Model:
         llm = self._service.llm
         return pb.Model(
             name=self._service.names[0],
             tasks=llm.supported_tasks,
             max_model_len=llm.max_model_len,
             vocab_size=llm.info.vocab_size,
+            adapters=self._service.adapters.by_name,
         )
 
 

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 import jax_engine
 from jax_engine.serving.core.failures import RequestError, unavailable
 from jax_engine.serving.core.service import RequestHandle, Service
-from jax_engine.serving.http import bodies, generation, messages, pooling, responses, tokens
+from jax_engine.serving.http import admin, bodies, generation, messages, pooling, responses, tokens
 from jax_engine.serving.http.encoding import Json, error_response
 from jax_engine.serving.http.gate import AdmissionMiddleware
 
@@ -34,6 +34,8 @@ _POSTS: dict[str, Route] = {
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), pooling.rerank),
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
+    "/v1/load_lora_adapter": admin.load_adapter,
+    "/v1/unload_lora_adapter": admin.unload_adapter,
 }
 
 
@@ -51,7 +53,8 @@ def make_app(service: Service) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [_model_card(service, name) for name in service.names]}
+        names = [*service.names, *service.adapters.by_name]
+        return {"object": "list", "data": [_model_card(service, name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
@@ -111,7 +114,7 @@ class _Post(APIRoute):
             handle: RequestHandle = request.scope["handle"]
             data = await request.body()
             body = await handle.prepare(lambda: bodies.parse(kind, data))
-            handle.service.check_model(body.model)
+            handle.adapter = handle.service.check_model(body.model)
             handle.cache_salt, handle.priority = body.cache_salt, body.priority
             return await route(handle, body)
 
@@ -132,6 +135,7 @@ def _model_card(service: Service, name: str) -> Json:
         "created": int(service.started_at),
         "owned_by": "jax-engine",
         "root": service.model,
+        "parent": service.names[0] if name in service.adapters.by_name else None,
         "max_model_len": service.llm.max_model_len,
         "vocab_size": service.llm.info.vocab_size,
     }

@@ -148,7 +148,7 @@ class _ResponseBuilder:
             "id": f"{id_prefix}-{self.handle.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.handle.service.names[0],
+            "model": self.handle.model_name,
         }
         if self.body.stream:
             return chunk_stream(self.handle.service, self._events(envelope))

@@ -115,7 +115,7 @@ def test_vllms_empty_arguments_are_accepted(llm):
     assert llm.generate("a", params, lora_request=None, priority=[1], use_tqdm=False)[0].finished
     with refused("logits_processors is not supported"):
         SamplingParams(logits_processors=[print])
-    with refused("lora_request is not supported"):
+    with refused("lora_request must be a LoRARequest"):
         llm.generate("a", lora_request="adapter")
 
 

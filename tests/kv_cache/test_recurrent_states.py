@@ -10,7 +10,6 @@ import jax_engine
 from jax_engine import ModelError
 from jax_engine.requests.generation.constraints import Constraints
 from jax_engine.requests.interface import PendingMask
-from jax_engine.scheduler.scheduler import Scheduler
 from tests.support import oracle
 from tests.support.configs import QWEN35_27B
 from tests.support.families import config_of, random_network
@@ -24,10 +23,10 @@ from tests.support.helpers import (
     seeded,
     tokens_of,
 )
-from tests.support.internals import kv_caches_of, preempted_once
+from tests.support.internals import draft_counts_of, kv_caches_of, preempted_once
 from tests.support.quantized import logits_llm
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
 
 
 @pytest.fixture(scope="module")
@@ -71,19 +70,13 @@ def test_a_second_turn_and_a_shared_system_prompt_hit(hybrid):
     "options", [{"tensor_parallel_size": 2}, {"attention_backend": "xla"}], ids=str
 )
 def test_drafts_preemption_samples_and_late_masks_at_once(hybrid, options, monkeypatch):
-    (folder, network), accepted, turns = hybrid, [], itertools.count()
-    follow = Scheduler.follow_drafts
+    (folder, network), turns = hybrid, itertools.count()
 
-    def count_accepted(scheduler, done):
-        accepted.extend((output := follow(scheduler, done)).chunks)
-        return output
-
-    def sometimes_late(constraints):
+    def sometimes_late(constraints, drafts):
         """Such a mask is not done in its step, and is by the next."""
         late = mock.Mock(**{"done.side_effect": itertools.chain([False], itertools.repeat(True))})
         return PendingMask(late, is_slow=True) if next(turns) % 3 == 0 else None
 
-    monkeypatch.setattr(Scheduler, "follow_drafts", count_accepted)
     monkeypatch.setattr(Constraints, "pending_mask", sometimes_late)
     monkeypatch.setattr("jax_engine.engine.core.futures", mock.Mock())
     # With so few tokens to choose from, about half of the drafts are right.
@@ -95,7 +88,7 @@ def test_drafts_preemption_samples_and_late_masks_at_once(hybrid, options, monke
         with preempted_once(llm, at_length=60):
             results = generate(llm, prompts, params)
         assert_no_page_is_held(llm)
-    assert len(accepted) > 20
+        assert draft_counts_of(llm)[1] > 20
     assert len({*map(tuple, tokens_of(results))}) == 6
     assert max(oracle.largest_error(network, result) for result in results) < 1e-4
 

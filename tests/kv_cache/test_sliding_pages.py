@@ -24,7 +24,7 @@ PARAMS = greedy(None, logprobs=0)  # Each grows to the full length.
 # In the first, all layers share a pool. The second has two sizes of head, and layers that read
 # other layers' keys. The third has no layer that keeps everything.
 GEMMA_3, GEMMA_4, MISTRAL = "gemma 3", "gemma 4, shared keys", "mistral"
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
 
 
 def engine(folder, **options):

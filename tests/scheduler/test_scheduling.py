@@ -19,9 +19,12 @@ from jax_engine.requests.generation.constraints import Constraints
 from jax_engine.requests.generation.defaults import GenerationDefaults
 from jax_engine.requests.generation.factory import GenerationFactory
 from jax_engine.requests.interface import PendingMask, set_priority
-from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.lora_slots import LoraSlots
+from jax_engine.scheduler.proposers import DeviceProposer, PromptLookup
 from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from jax_engine.scheduler.sequence import PackedAdapter
+from jax_engine.scheduler.speculation import SpeculationConfig, StepCost
 from tests.support import fake_runner
 from tests.support.fake_runner import EOS, POISON, FakeReplicas, FakeRunner
 
@@ -34,6 +37,23 @@ SLIDING = [
 ]
 
 
+def lookup(most_drafts, shortest, longest):
+    proposer = PromptLookup(shortest, longest)
+    return SpeculationConfig(proposer=proposer, most_drafts=most_drafts, max_rows=9)
+
+
+def draft_model(most_drafts, *, adaptive=False):
+    return SpeculationConfig(
+        proposer=DeviceProposer(),
+        most_drafts=most_drafts,
+        max_rows=12,
+        has_draft_model=True,
+        adaptive=adaptive,
+        target_cost=StepCost(dense_bytes=5, token_cost=1),
+        draft_cost=StepCost(dense_bytes=0.5, token_cost=0.1),
+    )
+
+
 class LateMasks:
     """Each mask is done only after the engine has asked about it so many times."""
 
@@ -41,9 +61,9 @@ class LateMasks:
 
     def __init__(self, lateness):
         self._lateness = self._left = lateness
+        self._num_masks = 0
 
-    @property
-    def pending_mask(self):
+    def pending_mask(self, drafts):
         return PendingMask(self, is_slow=True) if self._left > 0 else None
 
     def done(self):
@@ -51,11 +71,13 @@ class LateMasks:
         return self._left < 0
 
     def advance(self, token):
-        assert self._left <= 0, "a token was drawn before its mask was done"
-        self._left = self._lateness
+        assert self._num_masks, "a token was drawn before its mask was done"
+        self._left, self._num_masks = self._lateness, self._num_masks - 1
 
-    def mask(self):
-        return b""
+    def masks(self, drafts):
+        assert self._left <= 0
+        self._num_masks = 1 + len(drafts)
+        return [b""] * self._num_masks
 
     def cancel(self):
         pass
@@ -77,14 +99,17 @@ class Rig:
         page_size=4,
         spare_pages=40,
         caching=True,
-        lookup=None,
+        speculation=None,
         groups=FULL,
         recompute_lengths=(),
         has_states=False,
         host_times=0,
         replicas=1,
+        lora_slots=0,
     ):
         limits = {"max_num_batched_tokens": max(seqs, tokens)}
+        if speculation and speculation.has_draft_model:
+            groups = *groups, KVCacheGroup(pool=groups[-1].pool + 1)
         cache = KVCacheConfig(
             **limits,
             page_size=page_size,
@@ -98,10 +123,13 @@ class Rig:
         pages = tuple(least + spare_pages for least in cache.pages_for(MAX_LENGTH))
         host_pages = tuple(host_times * count for count in pages if host_times and caching)
         self.cache = dataclasses.replace(cache, num_pages=pages, host_pages=host_pages)
-        runners = [FakeRunner(seqs, self.cache) for _ in range(replicas)]
-        config = SchedulerConfig(**limits, max_num_seqs=seqs, lookup=lookup)
+        config = SchedulerConfig(**limits, max_num_seqs=seqs, speculation=speculation)
+        runners = [FakeRunner(config, self.cache) for _ in range(replicas)]
+        loras = LoraSlots(lora_slots, patience=seqs) if lora_slots else None
+        self.adapters = [PackedAdapter(str(n), [n]) if n and loras else None for n in range(5)]
         own = [
-            Scheduler(config, KVCacheManager(self.cache, prefix_caching=caching)) for _ in runners
+            Scheduler(config, KVCacheManager(self.cache, prefix_caching=caching), loras)
+            for _ in runners
         ]
         self.runner = runners[0] if replicas == 1 else FakeReplicas(runners)
         self.scheduler = own[0] if replicas == 1 else ReplicaSchedulers(own)
@@ -111,16 +139,18 @@ class Rig:
         self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
         self.open = []
 
-    def add(self, ids, *, priority=0, cache_salt=None, lateness=0, stream=False, **fields):
+    def add(
+        self, ids, *, priority=0, cache_salt=None, lateness=0, stream=False, adapter=0, **fields
+    ):
         prompt = self.factory.encoder.encode({"prompt_token_ids": ids, "cache_salt": cache_salt})
         params = SamplingParams(**{"ignore_eos": True, **fields})
         settings, most = self.factory.settings(params), self.factory.max_tokens(prompt, params)
-        generation = self.factory.create(prompt, settings, most)
+        generation = self.factory.create(prompt, settings, most, self.adapters[adapter])
         set_priority(generation, priority)
         for completion in generation.completions if lateness else ():
             late = LateMasks(lateness)
             completion.constraints = Constraints(
-                min_tokens=0, ending_ids=[], bad_words={}, matcher=late
+                min_tokens=0, ending_ids=[], bad_words={}, vocab_size=POISON + 1, matcher=late
             )
         self.engine.add(generation, Call([generation], stream=stream or bool(lateness)).record)
         self.open.append(generation)
@@ -189,6 +219,7 @@ fields = st.fixed_dictionaries(
         "ignore_eos": st.booleans(),
         "priority": st.sampled_from([0, 0, -1, 1]),
         "cache_salt": st.sampled_from([None, None, "a"]),
+        "adapter": st.integers(0, 4),
         "lateness": st.sampled_from([0, 0, 1, 3]),
         "stream": st.sampled_from([False, False, True]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
@@ -204,9 +235,13 @@ rigs = st.fixed_dictionaries(
         "page_size": st.sampled_from([1, 2, 4, 7]),
         "spare_pages": st.integers(0, 8),
         "caching": st.sampled_from([True, True, False]),
-        "lookup": st.sampled_from([None, None, PromptLookup(1, 2, 2), PromptLookup(5, 1, 3)]),
+        "speculation": st.sampled_from(
+            [None] * 3
+            + [lookup(1, 2, 2), lookup(5, 1, 3), draft_model(3), draft_model(4, adaptive=True)]
+        ),
         "recompute_lengths": st.sampled_from([(), (), (10,)]),
         "host_times": st.sampled_from([0, 1, 5]),
+        "lora_slots": st.sampled_from([0, 0, 1, 2]),
         "replicas": st.sampled_from([1, 1, 3]),
     }
 )
@@ -250,6 +285,25 @@ def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():
     assert_right(long)
 
 
+def test_an_adapter_is_not_starved_of_a_slot_by_a_stream_of_anothers_requests():
+    rig = Rig(lora_slots=1)
+    rig.add([2], max_tokens=6, adapter=1)
+    other = rig.add([1], max_tokens=2, adapter=2)
+    for _ in range(30):
+        rig.add([3], max_tokens=6, adapter=1)
+        rig.engine.step()
+    assert is_finished(other)
+
+
+def test_the_least_recently_used_adapter_gives_up_its_slot():
+    rig = Rig(lora_slots=2)
+    for adapter in (1, 2, 1, 3, 1):
+        rig.add([2], max_tokens=1, adapter=adapter)
+        rig.drain()
+    assert rig.runner.adapters == {0: [1], 1: [3]}
+    assert rig.runner.events.count("load") == 3
+
+
 def test_preempted_requests_are_recomputed():
     rig = Rig(spare_pages=1)
     generations = [rig.add([token] * 3, max_tokens=20, prompt_logprobs=0) for token in (1, 2, 3)]
@@ -269,16 +323,64 @@ def test_a_step_starts_before_the_one_before_it_is_read():
 def test_right_drafts_spare_steps_and_without_a_match_steps_still_overlap(monkeypatch):
     monkeypatch.setattr(fake_runner, "next_token", lambda context: context[-1] % 5 + 1)
 
-    def events_of(lookup, max_tokens):
-        rig = Rig(lookup=lookup)
+    def events_of(speculation, max_tokens):
+        rig = Rig(speculation=speculation)
         generation = rig.add([1, 2, 3, 4, 5, 1], max_tokens=max_tokens)
         rig.drain()
         assert_right(generation)
         return rig.runner.events
 
-    events = events_of(PromptLookup(4, 1, 2), 16)
-    assert (events.count("start"), events.count("follow")) == (4, 12)
-    assert events_of(PromptLookup(4, 9, 9), 5) == events_of(None, 5)
+    assert events_of(lookup(4, 1, 2), 16).count("start") == 4
+    assert events_of(lookup(4, 9, 9), 5) == events_of(None, 5)
+
+
+def test_accepted_drafts_are_detokenized_while_the_next_step_runs():
+    rig = Rig(speculation=draft_model(2))
+    generation = rig.add([1, 2], max_tokens=20)
+    told = mock.patch.object(rig.engine, "_deliver", side_effect=rig.engine._deliver)
+    with told as deliver:
+        rig.runner.events = mock.Mock(
+            append=lambda event: events.append((event, deliver.call_count))
+        )
+        events = []
+        rig.drain()
+    assert_right(generation)
+    # The second step has drafts. It is read, the third starts, and only then is it delivered.
+    assert events[3:5] == [("read", 1), ("start", 1)]
+
+
+@pytest.mark.parametrize(
+    ("is_right", "seqs", "drafts_per_step"),
+    [(True, 1, (2.5, 4)), (False, 1, (0.01, 0.2)), (True, 12, (0, 0))],
+    ids=["a good drafter", "a useless one", "a large batch"],
+)
+def test_the_number_of_drafts_follows_acceptance_and_load(
+    monkeypatch, is_right, seqs, drafts_per_step
+):
+    monkeypatch.setattr(
+        fake_runner, "draft_token", lambda x: fake_runner.next_token(x) ^ (not is_right)
+    )
+    rig = Rig(
+        seqs=seqs,
+        tokens=64,
+        spare_pages=99,
+        speculation=dataclasses.replace(draft_model(4, adaptive=True), max_rows=64),
+    )
+    for _ in range(12):
+        rig.add([1], n=seqs, max_tokens=22)
+        rig.drain()
+    rate = rig.scheduler.speculator.counts.draft_tokens / rig.runner.events.count("start")
+    assert drafts_per_step[0] <= rate <= drafts_per_step[1]
+
+
+def test_a_draft_model_does_not_compute_a_shared_prefix_again():
+    rig, spans = Rig(speculation=draft_model(2)), []
+    for token in (2, 3):
+        rig.add([1] * 13 + [token], max_tokens=4)
+        with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
+            rig.drain()
+        spans.append(next(c for call in start.call_args_list for c in call.args[0].drafter_chunks))
+    assert [(chunk.start, chunk.end) for chunk in spans] == [(0, 15), (12, 15)]
 
 
 def test_a_long_prompt_is_chunked_beside_a_decode():

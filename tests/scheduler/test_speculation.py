@@ -1,4 +1,4 @@
-"""Prompt lookup and its options. The sampler suite shows that outputs do not change with it."""
+"""Prompt lookup, and the options of speculation."""
 
 from array import array
 
@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_engine import EngineOptions
-from jax_engine.scheduler.prompt_lookup import PromptLookup
+from jax_engine.scheduler.proposers import PromptLookup
 from tests.support.helpers import refused, small_llm
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
@@ -29,7 +29,7 @@ def plain_continuation(tokens, shortest, longest):
     st.integers(0, 3),
 )
 def test_the_lookup_finds_the_first_of_the_longest_matches(tokens, shortest, more):
-    lookup = PromptLookup(4, shortest, shortest + more)
+    lookup = PromptLookup(shortest, shortest + more)
     for count in range(len(tokens) + 1):
         expected = plain_continuation(tokens[:count], shortest, shortest + more)
         assert lookup.continuation(array("i", tokens[:count])) == expected
@@ -45,7 +45,7 @@ def test_the_lookup_finds_the_first_of_the_longest_matches(tokens, shortest, mor
 )
 def test_the_lengths_default_to_fit_each_other(given, lengths):
     config = EngineOptions(speculative_config=NGRAM | given).speculative_config
-    assert PromptLookup.of(config) == PromptLookup(4, *lengths)
+    assert (config["prompt_lookup_min"], config["prompt_lookup_max"]) == lengths
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,10 @@ def test_the_lengths_default_to_fit_each_other(given, lengths):
     [
         ("ngram", "must be a dictionary"),
         ({}, "method must be one of 'ngram'"),
-        (NGRAM | {"method": "eagle"}, "method must be one of 'ngram', not 'eagle'"),
-        (NGRAM | {"model": "a/draft"}, "model must be one of 'ngram'"),
+        (NGRAM | {"method": "eagle"}, "method must be one of 'ngram', .*, not 'eagle'"),
+        (NGRAM | {"model": "a/draft"}, "method 'ngram' takes no model"),
+        (NGRAM | {"method": "eagle3"}, "model must be"),
+        (NGRAM | {"adaptive": "yes"}, "adaptive must be"),
         ({"method": "ngram"}, "num_speculative_tokens must be an integer"),
         (NGRAM | {"num_speculative_tokens": 65}, "at most 64"),
         (

@@ -13,6 +13,7 @@ import numpy as np
 from jax_engine import LLM, SamplingParams, StructuredOutputsParams
 from tests.serving.harness import Command, failing, generate_request
 from tests.support import quantized, tiny_models
+from tests.support.adapters import write_adapter
 from tests.support.helpers import generate, greedy, random_prompts, seeded, tokens_of
 from tests.support.hosts import HOST_VARIABLES, ON_LOOPBACK, free_address
 from tests.support.waiting import PATIENCE, eventually
@@ -128,10 +129,10 @@ def test_ranks_with_different_weights_both_end(tiny_model, tmp_path):
 
 SCRIPT = """
 import json, sys, jax, pytest
-from jax_engine import LLM, InvalidInputError, JaxEngineError, SamplingParams
+from jax_engine import LLM, InvalidInputError, JaxEngineError, LoRARequest, SamplingParams
 from safetensors.numpy import load_file
 
-model, options, prompts = sys.argv[1], *map(json.loads, sys.argv[2:])
+model, options, prompts, adapter = sys.argv[1], *map(json.loads, sys.argv[2:])
 params = SamplingParams(seed=2, max_tokens=6, logprobs=1, ignore_eos=True)
 with LLM(model, tensor_parallel_size=4, **options) as llm:
     rank = jax.process_index()
@@ -149,7 +150,8 @@ with LLM(model, tensor_parallel_size=4, **options) as llm:
     with jax.transfer_guard("disallow"):  # The caller's own settings.
         results = llm.generate(prompts, params, use_tqdm=False)
 
-options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3}
+options["speculative_config"] = {"model": model, "num_speculative_tokens": 3, "adaptive": False}
+options["enable_lora"] = True
 options |= {"data_parallel_size": 4, "enable_expert_parallel": True, "kv_offloading_size": 0.01}
 options |= {"max_num_seqs": 1, "max_model_len": 52, "block_size": 4}
 llm = LLM(model, **options)  # It is left to close at exit.
@@ -158,23 +160,32 @@ if rank == 0:  # The other rank follows.
     llm.update_weights(model)
     llm.wake_up()
 streamed = [token for item in llm.stream(prompts[0], params) for token in item.outputs[0].token_ids]
-# Two tokens must repeat, so some drafts are right and some are wrong.
 params = SamplingParams(seed=2, max_tokens=40, allowed_token_ids=[7, 8])
 others = [{"prompt_token_ids": [token] * 11} for token in range(3, 11)]
 llm.generate(others, params, use_tqdm=False)  # They fill every device's pool.
 results += llm.generate(others[:4] + prompts[:1], params, use_tqdm=False)
 assert [result.num_cached_tokens for result in results[2:6]] == [8] * 4
+# The drafter has no adapter, so some drafts are right and some are wrong.
+results += llm.generate(prompts[0], params, lora_request=LoRARequest("a", 1, adapter))
 print("tokens", json.dumps([*(result.outputs[0].token_ids for result in results), streamed]))
 """
 
 
-def test_a_script_runs_on_every_host_and_each_gets_the_results():
+def test_a_script_runs_on_every_host_and_each_gets_the_results(tmp_path):
     model, prompts = quantized.FOLDER / "awq-experts", random_prompts(11, 4, vocab_size=50)
     options = {"dtype": "float32", "skip_tokenizer_init": True, **LIMITS}
+    config = json.loads((model / "config.json").read_text())
+    shapes = {
+        "self_attn.k_proj": (
+            config["num_key_value_heads"] * config["head_dim"],
+            config["hidden_size"],
+        )
+    }
+    adapter = write_adapter(tmp_path, 0, shapes=shapes, layers=1)
     # As on GKE, where only the port differs from its default.
     slice_options = options | {"coordinator_address": free_address()}
     command = [sys.executable, "-c", ON_LOOPBACK + SCRIPT, model]
-    command += map(json.dumps, (slice_options, prompts))
+    command += map(json.dumps, (slice_options, prompts, str(tmp_path)))
     variables = {**os.environ, **HOST_VARIABLES, "TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1"}
     with contextlib.ExitStack() as stack:
         processes = []
@@ -182,10 +193,12 @@ def test_a_script_runs_on_every_host_and_each_gets_the_results():
             own = variables | {"TPU_WORKER_ID": rank}
             processes.append(subprocess.Popen(command, env=own, stdout=subprocess.PIPE, text=True))
             stack.callback(processes[-1].kill)
-        with LLM(model, **options) as llm:
+        with LLM(model, enable_lora=True, **options) as llm:
             expected = tokens_of(generate(llm, prompts, seeded(2, 6)))
             again = [*({"prompt_token_ids": [token] * 11} for token in range(3, 7)), prompts[0]]
-            expected += tokens_of(generate(llm, again, seeded(2, 40, allowed_token_ids=[7, 8])))
+            adapters, params = [*[None] * 5, adapter], seeded(2, 40, allowed_token_ids=[7, 8])
+            expected += tokens_of(llm.generate([*again, prompts[0]], params, lora_request=adapters))
+            assert expected[-1] != expected[-2]
         for process in processes:
             output, _ = process.communicate(timeout=PATIENCE)
             assert process.returncode == 0

@@ -6,15 +6,21 @@ A recurrent state is its whole context too.
 """
 
 import collections
-import copy
 import zlib
 
 import numpy as np
 
 from jax_engine.models_flax.layers.delta_net import StateSource, StateTarget
-from jax_engine.programs.batch import UNREAD_TOKEN, BatchFormat
+from jax_engine.programs.batch import BatchFormat
 from jax_engine.sampling.metadata import row_views
-from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT, StepResult, TokenScores
+from jax_engine.scheduler.runner_interface import (
+    NO_FAULT,
+    REJECTED,
+    UNTRACED_FAULT,
+    StepResult,
+    TokenScores,
+)
+from jax_engine.scheduler.sequence import UNREAD_TOKEN, SchedulerOutput
 
 VOCAB_SIZE = 6
 EOS = 0
@@ -30,16 +36,23 @@ def next_token(context):
     return digest(context) % VOCAB_SIZE
 
 
+def draft_token(context):
+    """A draft model that is right three times in four."""
+    return next_token(context) if digest(context) % 4 else 1
+
+
 def score(context):
     """Stands for the log-probability of the context's last token."""
     return -float(digest(context) % 1000)
 
 
 class FakeRunner:
-    def __init__(self, max_num_seqs, cache):
+    def __init__(self, config, cache):
         fields = (StateSource(), StateTarget()) if cache.has_states else ()
-        self.format, self.cache = BatchFormat(max_num_seqs, cache, fields), cache
-        self.events = []
+        self.format = BatchFormat(config.max_num_seqs, cache, fields, config.max_rows)
+        has_draft_model = bool(config.speculation and config.speculation.has_draft_model)
+        self.cache, self.groups = cache, range(len(cache.groups) - has_draft_model)
+        self.events, self.adapters = [], {}
         self.reset()
 
     def reset(self):
@@ -59,47 +72,52 @@ class FakeRunner:
             if self.cache.has_states and pool == len(self.cache.num_pages) - 1:
                 memory, places = self.states, [page]
             if to_host:
-                self.on_host[pool, host_page] = [memory[place] for place in places]
+                self.on_host[pool, host_page] = [memory.get(place) for place in places]
             else:
                 memory.update(zip(places, self.on_host[pool, host_page], strict=True))
 
+    def load_adapter(self, slot, parts):
+        self.events.append("load")
+        self.adapters[slot] = parts
+
     def start(self, output):
+        slots = [chunk.seq.lora_slot for chunk in output.chunks]
+        assert slots == sorted(slots, key=lambda slot: 99 if slot is None else slot)
+        for seq in (chunk.seq for chunk in output.chunks):
+            assert self.adapters.get(seq.lora_slot) == (seq.adapter and seq.adapter.parts)
         self.events.append("start")
         return FakeStep(self, output)
 
 
 class FakeStep:
     def __init__(self, runner, output):
-        self.output, self.runner, self.is_follower = output, runner, False
+        self.output, self.runner, self.drafted = output, runner, {}
         assert sum(len(c.positions) for c in output.chunks) <= runner.cache.max_num_batched_tokens
         assert len({chunk.slot for chunk in output.chunks}) == len(output.chunks)
-        self.words, _ = runner.format.pack(output)
-        self.batch = batch = runner.format.unpack(self.words)
-        # As on a device, all of a step's tokens are stored before any is read.
-        tokens = range(batch.query_starts[batch.num_seqs])
-        self.contexts = [self._store(index) for index in tokens]
-        for index in tokens:
-            self._attend(index)
+        if output.drafter_chunks:
+            self._draft()
+        self.batch = runner.format.pack(output)[1]
+        self._forward(runner.groups)
         if runner.cache.has_states:
             self._advance_states()
 
-    def sample(self, masks):
-        rows = row_views(self.batch.rows[:, : self.batch.num_rows])
-        self.tokens = [next_token(self.contexts[index]) for index in rows.tokens]
-        self.runner.last_tokens[rows.slots] = self.tokens
+    def drafts(self, chunk):
+        return tuple(self.drafted.get(chunk.slot, chunk.drafts))
 
-    def follow(self, output):
-        self.runner.events.append("follow")
-        step, batch_format = copy.copy(self), self.runner.format
-        step.output, step.is_follower = output, True
-        step.batch = batch_format.unpack(batch_format.pack_drafts(self.words, output))
-        return step
+    def sample(self, masks):
+        rows, self.tokens = row_views(self.batch.rows[:, : self.batch.num_rows]), []
+        for index, position, depth, slot in zip(*rows[:4], strict=True):
+            context = self.contexts[index]
+            assert len(context) == position
+            if depth and self.tokens[-1] != context[-1]:
+                self.tokens.append(REJECTED)
+            else:
+                self.tokens.append(next_token(context))
+                self.runner.last_tokens[slot] = self.tokens[-1]
 
     def read(self):
         self.runner.events.append("read")
         batch = self.batch
-        if self.is_follower:
-            return StepResult([NO_FAULT] * len(self.tokens), self.tokens, None, None)
         ends = batch.query_starts[1 : batch.num_seqs + 1]
         faults = [UNTRACED_FAULT if POISON in self.contexts[end - 1] else NO_FAULT for end in ends]
         pairs = zip(batch.scored_tokens, batch.scored_targets[: batch.num_scored], strict=False)
@@ -109,25 +127,42 @@ class FakeStep:
             faults, self.tokens, None, TokenScores(chosen, np.ones(len(chosen)), no_top, no_top)
         )
 
-    def _store(self, index):
-        batch, runner = self.batch, self.runner
-        seq, position, token = batch.token_seqs[index], batch.positions[index], batch.tokens[index]
-        if token == UNREAD_TOKEN:
-            token = runner.last_tokens[batch.slots[seq]]
-        earlier = runner.slots[self._places(0, seq, position - 1)[0]][1] if position else []
-        context = [*earlier, int(token)]
-        for group in range(len(runner.cache.groups)):
-            for layer, place in enumerate(self._places(group, seq, position)):
-                runner.slots[place] = (group, layer), context
-        return context
+    def _draft(self):
+        own = SchedulerOutput(self.output.drafter_chunks, ())
+        self.batch = self.runner.format.pack(own, with_fields=False)[1]
+        self._forward(groups := [len(self.runner.groups)])
+        counts = {chunk.slot: len(chunk.drafts) for chunk in self.output.chunks}
+        for seq, chunk in enumerate(own.chunks):
+            context = self.contexts[self.batch.query_starts[seq + 1] - 1]
+            for depth in range(counts[chunk.slot]):
+                if depth:
+                    self._store(groups, seq, context)
+                context = [*context, draft_token(context)]
+            self.drafted[chunk.slot] = context[chunk.end :]
 
-    def _attend(self, index):
-        seq, context = self.batch.token_seqs[index], self.contexts[index]
-        assert len(context) == self.batch.positions[index] + 1
-        for group, spec in enumerate(self.runner.cache.groups):
-            for position in range(len(context))[-(spec.window or 0) :]:
-                for layer, place in enumerate(self._places(group, seq, position)):
-                    assert self.runner.slots[place] == ((group, layer), context[: position + 1])
+    def _forward(self, groups):
+        """As on a device, all of a step's tokens are stored before any is read."""
+        batch, runner, self.contexts = self.batch, self.runner, []
+        tokens = batch.tokens[: batch.query_starts[batch.num_seqs]].tolist()
+        for seq, position, token in zip(batch.token_seqs, batch.positions, tokens, strict=False):
+            if token == UNREAD_TOKEN:
+                token = int(runner.last_tokens[batch.slots[seq]])
+            elif token < UNREAD_TOKEN:
+                token = self.drafted[batch.slots[seq]][UNREAD_TOKEN - 1 - token]
+            place = self._places(groups[0], seq, position - 1)[0]
+            self.contexts.append([*(runner.slots[place][1] if position else []), token])
+            assert len(self.contexts[-1]) == position + 1
+            self._store(groups, seq, self.contexts[-1])
+        for seq, context in zip(batch.token_seqs, self.contexts, strict=False):
+            for group in groups:
+                for position in range(len(context))[-(runner.cache.groups[group].window or 0) :]:
+                    for layer, place in enumerate(self._places(group, seq, position)):
+                        assert runner.slots[place] == ((group, layer), context[: position + 1])
+
+    def _store(self, groups, seq, context):
+        for group in groups:
+            for layer, place in enumerate(self._places(group, seq, len(context) - 1)):
+                self.runner.slots[place] = (group, layer), context
 
     def _advance_states(self):
         batch, states, users = self.batch, self.runner.states, {}
@@ -161,6 +196,10 @@ class FakeReplicas:
         for number, runner in enumerate(self.runners):
             runner.swap(swaps[swaps[:, 0] == number])
 
+    def load_adapter(self, slot, parts):
+        for runner in self.runners:
+            runner.load_adapter(slot, parts)
+
     def start(self, output):
         return JoinedStep(output, list(map(FakeRunner.start, self.runners, output.parts)))
 
@@ -177,8 +216,8 @@ class JoinedStep:
         for step in self.steps:
             step.sample({})
 
-    def follow(self, output):
-        return JoinedStep(output, list(map(FakeStep.follow, self.steps, output.parts)))
+    def drafts(self, chunk):
+        return self.steps[chunk.seq.replica].drafts(chunk)
 
     def read(self):
         results = [step.read() for step in self.steps]

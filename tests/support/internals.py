@@ -44,6 +44,12 @@ def scheduler_of(llm):
     return core_of(llm).scheduler
 
 
+def draft_counts_of(llm):
+    """How many drafts it has verified, and how many it has accepted."""
+    counts = [each.speculator.counts for each in scheduler_of(llm).replicas]
+    return sum(x.draft_tokens for x in counts), sum(sum(x.accepted) for x in counts)
+
+
 def factory_of(llm):
     """What makes its requests, whether it generates or pools."""
     return llm._requests

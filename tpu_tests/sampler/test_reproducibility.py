@@ -9,8 +9,7 @@ from jax_engine import SamplingParams, StructuredOutputsParams
 from jax_engine.pallas_kernels.attention import tpu
 from jax_engine.pallas_kernels.attention.tpu_blocks import Tuning
 from jax_engine.platforms import kernels
-from jax_engine.scheduler.prompt_lookup import PromptLookup
-from jax_engine.scheduler.scheduler import Scheduler
+from jax_engine.scheduler.proposers import PromptLookup
 from tests.support.helpers import (
     assert_no_page_is_held,
     assert_same_outputs,
@@ -23,7 +22,7 @@ from tests.support.helpers import (
     small_llm,
     tokens_of,
 )
-from tests.support.internals import scheduler_of
+from tests.support.internals import draft_counts_of, scheduler_of
 
 PROMPTS = random_prompts(3, 70, 16, 33, 9, 21)
 PARAMS = [
@@ -68,29 +67,33 @@ def test_after_preemption(llm, tiny_model, alone):
 def test_with_speculation(llm, tiny_model, alone, monkeypatch, pool_tokens):
     """A random model repeats nothing, so the drafts are its outputs, with every seventh wrong."""
     known = [[*each.prompt_token_ids, *out.token_ids] for each in alone for out in each.outputs]
-    propose, follow, followed = Scheduler._draft, Scheduler.follow_drafts, []
 
-    def draft(self, lookup, chunk, budget):
+    def propose(self, chunk, count):
         tokens = list(chunk.seq.tokens)
         own = next(each for each in known if each[: len(tokens)] == tokens)
-        places = range(chunk.end, chunk.end + len(propose(self, lookup, chunk, budget)))
+        places = range(chunk.end, chunk.end + count)
         return tuple(own[i] if i % 7 and i < len(own) else 5 for i in places)
 
-    def count_followed(self, plan):
-        followed.extend((following := follow(self, plan)).chunks)
-        return following
-
-    monkeypatch.setattr(PromptLookup, "continuation", lambda *_: 0)
-    monkeypatch.setattr(Scheduler, "_draft", draft)
-    monkeypatch.setattr(Scheduler, "follow_drafts", count_followed)
-    config = {"method": "ngram", "num_speculative_tokens": 4}
+    monkeypatch.setattr(PromptLookup, "propose", propose)
+    config = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
     pool = pool_bytes_for(llm, pool_tokens)
     with small_llm(tiny_model, speculative_config=config, kv_cache_memory_bytes=pool) as drafting:
         poison_device_memory(drafting)
         assert_same_outputs(generate(drafting, PROMPTS, PARAMS), alone)
         assert_no_page_is_held(drafting)
-    assert len({(chunk.seq.params.seed, chunk.seq.max_length) for chunk in followed}) == 6
-    assert len(followed) > sum(map(len, tokens_of(alone))) / 2
+        assert draft_counts_of(drafting)[1] > sum(map(len, tokens_of(alone))) / 2
+
+
+def test_with_a_draft_model_that_is_always_right(tiny_model, alone):
+    config = {"model": tiny_model, "num_speculative_tokens": 3, "adaptive": False}
+    with small_llm(tiny_model, speculative_config=config) as drafting:
+        poison_device_memory(drafting)
+        unmasked = [0, 1, 2, 5]  # A drafter does not know the grammar or the bad words.
+        results = generate(drafting, *([each[n] for n in unmasked] for each in (PROMPTS, PARAMS)))
+        assert_same_outputs(results, [alone[n] for n in unmasked])
+        drafted, accepted = draft_counts_of(drafting)
+        assert drafted == accepted > sum(map(len, tokens_of(results))) / 2
+        assert_same_outputs(generate(drafting, PROMPTS, PARAMS), alone)
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")

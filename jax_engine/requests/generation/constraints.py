@@ -35,21 +35,37 @@ class Constraints:
         if self.thinking is not None:
             self.thinking = self.thinking.after(token)
 
-    def pending_mask(self) -> PendingMask | None:
-        return None if self.matcher is None else self.matcher.pending_mask
+    def pending_mask(self, drafts: tuple[int, ...]) -> PendingMask | None:
+        return None if self.matcher is None else self.matcher.pending_mask(drafts)
 
-    def mask(self, seq: Sequence) -> TokenMask | None:
-        end, count = len(seq.tokens), len(seq.tokens) - seq.num_prompt_tokens
+    def masks(self, seq: Sequence, drafts: tuple[int, ...]) -> list[TokenMask | None]:
+        grammar = [b""] * (1 + len(drafts)) if self.matcher is None else self.matcher.masks(drafts)
+        count, thinking = len(seq.tokens) - seq.num_prompt_tokens, self.thinking
+        recent = tuple(seq.tokens[len(seq.tokens) - min(count, max(self.bad_words, default=0)) :])
+        masks = []
+        for depth, allowed in enumerate(grammar):
+            if depth and thinking is not None:
+                thinking = thinking.after(drafts[depth - 1])
+            banned = self._banned(count + depth, recent + drafts[:depth])
+            forced = None if thinking is None else thinking.forced
+            # A grammar may first need the rest of a character.
+            if forced is not None and (not allowed or allowed[forced // 8] >> forced % 8 & 1):
+                allowed = self._bitmask(1 << forced)
+            masks.append(TokenMask(allowed or None, banned) if banned or allowed else None)
+        if len(masks) <= len(drafts):
+            masks.append(TokenMask(self._bitmask(0), []))
+        return masks
+
+    def _banned(self, count: int, recent: tuple[int, ...]) -> list[int]:
+        """After an output of `count` tokens, which ends with `recent`."""
         banned = list(self.ending_ids) if count < self.min_tokens else []
         for length, endings in self.bad_words.items():
             if length <= count:
-                banned += endings.get(tuple(seq.tokens[end - length :]), ())
-        allowed = None if self.matcher is None else self.matcher.mask()
-        forced = None if self.thinking is None else self.thinking.forced
-        # A grammar may first need the rest of a character.
-        if forced is not None and (allowed is None or allowed[forced // 8] >> forced % 8 & 1):
-            allowed = (1 << forced).to_bytes(4 * -(-self.vocab_size // 32), "little")
-        return TokenMask(allowed, banned) if banned or allowed else None
+                banned += endings.get(recent[len(recent) - length :], ())
+        return banned
+
+    def _bitmask(self, bits: int) -> bytes:
+        return bits.to_bytes(4 * -(-self.vocab_size // 32), "little")
 
 
 def tokenize_bad_words(words: Iterable[str], tokenizer: "PreTrainedTokenizerBase") -> BadWords:

@@ -22,7 +22,7 @@ from jax_engine.requests.grammar.compiler import Grammar, GrammarCompiler
 from jax_engine.requests.grammar.matcher import GrammarMatcher
 from jax_engine.requests.vocabulary import Vocabulary
 from jax_engine.sampling_params import SamplingParams
-from jax_engine.scheduler.sequence import Sequence
+from jax_engine.scheduler.sequence import PackedAdapter, Sequence
 from jax_engine.utils import checks
 from jax_engine.utils.threads import SplitExecutor
 
@@ -98,7 +98,11 @@ class GenerationFactory:
         return most
 
     def create(
-        self, prompt: EncodedPrompt, settings: GenerationSettings, max_tokens: int
+        self,
+        prompt: EncodedPrompt,
+        settings: GenerationSettings,
+        max_tokens: int,
+        adapter: PackedAdapter | None = None,
     ) -> GenerationRequest:
         params, constraints, grammar, eos_ids, stop_ids = settings
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
@@ -120,6 +124,8 @@ class GenerationFactory:
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
                 parent_id=request_id if params.n > 1 else None,
                 cache_salt=prompt.cache_salt,
+                adapter=adapter,
+                adapter_digest=adapter.digest if adapter else None,
                 ending_ids=None if checks_each_token else eos_ids | stop_ids,
             )
             detokenizer = None

@@ -29,7 +29,7 @@ class GenerationRequest:
     _prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
 
     def receive(
-        self, completion: Completion, result: StepResult, row: int | None, scored: range
+        self, completion: Completion, result: StepResult, rows: range, scored: range
     ) -> None:
         if result.prompt_logprobs is not None:
             for index in scored:
@@ -39,13 +39,15 @@ class GenerationRequest:
                         token, result.prompt_logprobs, index, self.params.prompt_logprobs
                     )
                 )
-        if row is not None:
+        for row in rows:
             token, scores, count = result.tokens[row], result.logprobs, self.params.logprobs
             entry = None
             if scores is not None and count is not None:
                 is_first = self.starts_text and not completion.tokens
                 entry = self._logprobs_at(token, scores, row, count, starts_text=is_first)
             completion.add(token, entry)
+            if completion.finish_reason is not None:
+                break
 
     def take_output(self, completions: Iterable[Completion], *, finished: bool) -> RequestOutput:
         wants_scores = self.params.prompt_logprobs is not None

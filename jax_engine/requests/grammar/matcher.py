@@ -1,5 +1,6 @@
 """Follows each sample through its grammar, and computes the masks."""
 
+import functools
 import time
 from concurrent import futures
 
@@ -21,38 +22,55 @@ class GrammarMatcher:
         self._is_slow = False  # Whether the last mask was.
         self._threads = threads
         self._matcher: LLMatcher | None = None
-        self._token: int | None = None  # The last, until the matcher has taken it.
-        self._mask = b""
+        self._tokens: list[int] = []  # The latest, until the matcher takes them.
+        self._masks: list[bytes] = []  # For the next token, and after some of these drafts.
+        self._drafts: tuple[int, ...] = ()
 
     def advance(self, token: int) -> None:
-        self._token = token
-        if self._threads is not None:
-            self._pending = self._threads.submit(self._compute, is_slow=self._is_slow)
+        self._tokens.append(token)
 
-    @property
-    def pending_mask(self) -> PendingMask | None:
+    def pending_mask(self, drafts: tuple[int, ...]) -> PendingMask | None:
+        if self._tokens and self._threads is not None:
+            compute = functools.partial(self._compute, self._tokens, drafts)
+            self._tokens, self._pending = [], self._threads.submit(compute, is_slow=self._is_slow)
         if self._pending is None or self._pending.done():
             return None
         return PendingMask(self._pending, self._is_slow)
 
-    def mask(self) -> bytes:
+    def masks(self, drafts: tuple[int, ...]) -> list[bytes]:
         if self._pending is not None:
             self._pending.result()
-        elif self._token is not None:
-            self._compute()
-        return self._mask or self.grammar.first_mask
+        if self._tokens:
+            self._compute(self._tokens, drafts)
+            self._tokens = []
+        # After a pause, a sequence may have other drafts.
+        return self._masks[: None if drafts == self._drafts else 1] or [self.grammar.first_mask]
 
     def cancel(self) -> None:
         if self._pending is not None:
             self._pending.cancel()
 
-    def _compute(self) -> None:
+    def _compute(self, tokens: list[int], drafts: tuple[int, ...]) -> None:
         assert self.grammar.matcher is not None
-        assert self._token is not None
         start = time.thread_time()
         matcher = self._matcher = self._matcher or self.grammar.matcher.deep_copy()
-        matcher.consume_token(self._token)
-        self._token, self._mask = None, matcher.compute_bitmask()
+        for token in tokens:
+            matcher.consume_token(token)
+        self._masks, self._drafts = [matcher.compute_bitmask()], drafts
+        self._is_slow = time.thread_time() - start > MASK_SECONDS
         if matcher.is_error():
             self.problem = f"the structured output failed: {describe_error(matcher)}"
-        self._is_slow = time.thread_time() - start > MASK_SECONDS
+        elif drafts:
+            self._look_ahead(matcher.deep_copy(), start + MASK_SECONDS / 2)
+
+    def _look_ahead(self, matcher: LLMatcher, deadline: float) -> None:
+        """Drafts are not worth a pause. An error is left for the step that really reaches it."""
+        for draft in self._drafts:
+            is_late = self._threads is not None and time.thread_time() > deadline
+            if is_late or not self._masks[-1][draft // 8] >> draft % 8 & 1:
+                return
+            matcher.consume_token(draft)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                return
+            self._masks.append(mask)

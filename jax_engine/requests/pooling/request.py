@@ -55,14 +55,14 @@ class PoolingRequest:
     def completions(self) -> list["PoolingRequest"]:
         return [self]
 
-    def receive(self, _: object, result: StepResult, row: int | None, scored: range) -> None:
+    def receive(self, _: object, result: StepResult, rows: range, scored: range) -> None:
         if scored and result.token_vectors is not None:
             self._rows.append(result.token_vectors[scored.start : scored.stop].copy())
-        if row is None:
+        if not rows:
             return
         if self.kept is None and result.vectors is not None:
-            self._rows.append(result.vectors[row].copy())
-        if all(np.isfinite(rows).all() for rows in self._rows):
+            self._rows.append(result.vectors[rows[0]].copy())
+        if all(np.isfinite(each).all() for each in self._rows):
             self.finish_reason = "stop"
         else:
             self.fail("the model produced NaN or infinity in its pooling head")

@@ -40,7 +40,7 @@ def find_limits(config: EngineConfig, target: Target) -> SpeedLimits:
         served = chosen * (replicas if config.context.expert_parallel else 1)
         for param in jax.tree.leaves(stack):
             used.append((param, chosen, served) if expert in param.names[0] else (param, 1, 1))
-    used = [each for each in used if isinstance(each[0], MatrixSpec)]
+    used = [each for each in used if isinstance(each[0], MatrixSpec) and each[0].role == "model"]
     read = sum(part * each.device_bytes for each, part, _ in used)
     multiplied = sum(part * each.stack_size * each.outputs * each.inputs for each, _, part in used)
     return SpeedLimits(

@@ -48,7 +48,7 @@ class MessageBuilder:
             "id": f"msg_{self._chat.handle.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._chat.handle.service.names[0],
+            "model": self._chat.handle.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

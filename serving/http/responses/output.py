@@ -42,7 +42,7 @@ class ResponseBuilder:
             "id": f"resp_{handle.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": handle.service.names[0],
+            "model": handle.model_name,
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
