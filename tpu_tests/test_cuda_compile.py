@@ -18,7 +18,9 @@ from jax_engine.platforms.chips import GPUS
 from tests.support import families
 from tests.support.attention_cases import CASES, abstract_inputs
 from tests.support.configs import (
+    ADAPTERS,
     DEEPSEEK_V3,
+    DRAFTING,
     GEMMA_27B,
     GPT_OSS_120B,
     LLAMA_8B,
@@ -72,6 +74,14 @@ def assert_layers_are_straight_code(compiled):
     assert compiled.layer_loops
     for layer in compiled.layer_loops:
         assert not {"while", "conditional"} & {each.opcode for each in layer}
+
+
+def assert_no_matrix_is_copied(compiled):
+    """In a step of 16 tokens, only its own states, in float32, are as large as a matrix."""
+    assert compiled.temporary_bytes < 96 * MIB
+    operations = (each for layer in compiled.layer_loops for each in layer)
+    written = (x for x in operations if not re.search("mosaic_gpu|scatter|body=", x.details))
+    assert max(x.largest_array for x in written if not x.shape.startswith("f32")) < 2**21
 
 
 @pytest.mark.parametrize("name", KERNEL_CASES.values())
@@ -175,11 +185,8 @@ def test_a_step_copies_no_weight_cache_or_state(card, config, devices, tokens):
     assert_built_for(card, compiled)
     assert compiled.temporary_bytes <= plan.temporary_bytes
     assert compiled.aliased_bytes >= plan.kv_pool_bytes
-    if tokens == 16:  # Then only the step's own states, in float32, are as large as a matrix.
-        assert compiled.temporary_bytes < 96 * MIB
-        operations = (each for layer in compiled.layer_loops for each in layer)
-        written = (x for x in operations if not re.search("mosaic_gpu|scatter|body=", x.details))
-        assert max(x.largest_array for x in written if not x.shape.startswith("f32")) < 2**21
+    if tokens == 16:
+        assert_no_matrix_is_copied(compiled)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +216,36 @@ def test_the_host_tier_copies_only_its_pages(program):
     compiled, plan = compile_step(H100, LLAMA_8B, program, 8, kv_offloading_size=256, **OPTIONS)
     assert compiled.temporary_bytes <= plan.temporary_bytes / 4
     assert compiled.aliased_bytes >= plan.kv_pool_bytes
+
+
+@pytest.mark.parametrize(
+    ("method", "program", "size"),
+    [
+        ("eagle3", "forward", 2048),
+        ("eagle3", "draft_extend", 2048),
+        ("eagle3", "draft_sample", 128),
+        ("eagle3", "sample", 256),
+        ("draft model", "draft_forward", 16),
+        ("mtp", "draft_extend", 16),
+    ],
+)
+def test_speculation_fits_its_plan_and_copies_no_weight_or_cache(method, program, size):
+    config, options = DRAFTING[method]
+    compiled, plan = compile_step(H100, config, program, size, **OPTIONS, **options)
+    assert compiled.temporary_bytes <= plan.temporary_bytes
+    if size == 16:
+        assert_no_matrix_is_copied(compiled)
+    if "sample" not in program:
+        assert_built_for(H100, compiled)
+        assert compiled.aliased_bytes >= plan.kv_pool_bytes
+
+
+@pytest.mark.parametrize(("card", "tokens"), [(H100, 16), (A100, 2048)])
+def test_adapters_are_read_in_their_slots(card, tokens):
+    compiled, plan = compile_step(card, LLAMA_8B_GPTQ, "forward", tokens, **OPTIONS, **ADAPTERS)
+    assert_layers_are_straight_code(compiled)
+    assert_built_for(card, compiled)
+    assert compiled.temporary_bytes <= (plan.temporary_bytes if tokens > 16 else 40 * MIB)
 
 
 def test_16_bits_cross_between_cards():

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from tests.support.configs import (
+    ADAPTERS,
     DEEPSEEK_V3,
+    DRAFTING,
     GPT_OSS_120B,
     LLAMA_70B,
     QWEN3_8B,
@@ -84,6 +86,17 @@ def test_other_mixers_build_with_two_all_reduces_a_layer(tpu, config, topology, 
         memory = compiled.memory_analysis()
         assert memory.temp_size_in_bytes <= resolved.memory.temporary_bytes
         assert memory.alias_size_in_bytes >= resolved.memory.kv_pool_bytes
+
+
+@pytest.mark.parametrize("method", DRAFTING)
+def test_every_program_of_a_drafter_and_of_adapters_builds(tpu, method):
+    chips, (config, options) = tpu("v6e:2x2"), DRAFTING[method]
+    options = {"tensor_parallel_size": 4, "max_model_len": 8192, **options}
+    resolved = chips.resolve(config, **options, **ADAPTERS if method == "eagle3" else {})
+    chips.was_compiled = False
+    assert {"draft_extend", "draft_sample", "draft_forward"} < resolved.programs.by_name.keys()
+    if account := chips.analyze(resolved):
+        assert account.temporary_bytes <= resolved.memory.temporary_bytes
 
 
 def collectives_over(axis, lowered_text):

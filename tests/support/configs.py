@@ -1,6 +1,8 @@
 """The configs of real models. Only their sizes matter, because no weights are loaded."""
 
 # The sizes that Meta publishes for Llama 3.1 8B.
+from jax_engine.loaders.description import DRAFTER_KEY
+
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "vocab_size": 128_256,
@@ -156,3 +158,25 @@ MINILM = {
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": False}
 LLAMA_8B_GPTQ = {**LLAMA_8B, "quantization_config": GPTQ}
+
+LLAMA_1B = {
+    **LLAMA_8B,
+    **{"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64},
+    "tie_word_embeddings": True,
+}
+EAGLE3_8B = {**LLAMA_8B, "num_hidden_layers": 1, "draft_vocab_size": 32_000}
+
+
+def with_drafter(config, method, drafter=None):
+    """The config as the engine has it in memory, and the option."""
+    own = {"method": method, "config": drafter, "quantization": None}
+    option = {"method": method, "num_speculative_tokens": 3} | ({"model": "."} if drafter else {})
+    return {**config, DRAFTER_KEY: own}, {"speculative_config": option}
+
+
+DRAFTING = {
+    "eagle3": with_drafter(LLAMA_8B, "eagle3", EAGLE3_8B),
+    "draft model": with_drafter(LLAMA_8B, "draft_model", LLAMA_1B),
+    "mtp": with_drafter(QWEN35_35B_A3B, "mtp"),
+}
+ADAPTERS = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
