@@ -47,13 +47,14 @@ class Client:
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         *,
+        images: Iterable[bytes] = (),
         cache_salt: str | None = None,
         priority: int = 0,
         model: str | None = None,
     ) -> Generator[Chunk, None, None]:
         """`model` names an adapter. Closing or dropping the iterator aborts the request."""
         request = messages.GenerateRequest(
-            prompt=_prompt(prompt),
+            prompt=_prompt(prompt, images),
             sampling_params=_sampling(sampling_params),
             cache_salt=cache_salt,
             priority=priority,
@@ -173,10 +174,10 @@ def _listed(items: str | Iterable[Any]) -> list[Any]:
     return [items] if isinstance(items, str) else list(items)
 
 
-def _prompt(prompt: Prompt) -> messages.Prompt:
+def _prompt(prompt: Prompt, images: Iterable[bytes] = ()) -> messages.Prompt:
     if isinstance(prompt, str):
-        return messages.Prompt(text=prompt)
-    return messages.Prompt(tokens=messages.TokenIds(ids=prompt))
+        return messages.Prompt(text=prompt, images=images)
+    return messages.Prompt(tokens=messages.TokenIds(ids=prompt), images=images)
 
 
 def _chat_request(

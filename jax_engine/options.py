@@ -47,6 +47,7 @@ _QUANTIZATIONS = (
 )
 _KERNELS = ("auto", "tpu", "cuda", "cpu", "xla", "tpu_interpret")
 _DEVICE = re.compile(r"[a-z]+(:[0-9]{1,4})?")
+_MOST_IMAGES = 32
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -85,6 +86,15 @@ def _map_location(name: str, value: Any) -> str | dict[str, str]:
     if isinstance(value, Mapping):
         return {"" if saved == "" else device(saved): device(to) for saved, to in value.items()}
     return device(value)
+
+
+def _media_limits(name: str, value: Any) -> dict[str, int]:
+    limits = {
+        k: checks.integer(0)(f"{name}'s {k}", v) for k, v in checks.mapping(name, value).items()
+    }
+    if others := [kind for kind, count in limits.items() if kind != "image" and count]:
+        raise InvalidInputError(f"{name} allows {others[0]!r}, and only images are supported")
+    return limits
 
 
 def _token(name: str, value: Any) -> str | bool:
@@ -136,6 +146,19 @@ class EngineOptions:
     )
     hf_overrides: dict[str, Any] | None = _option(
         None, checks.mapping, "Values that replace those of config.json"
+    )
+    limit_mm_per_prompt: dict[str, int] | None = _option(
+        None, _media_limits, 'The most images in a prompt, such as {"image": 4}; 0 loads no tower'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _option(
+        None, checks.mapping, "Values that replace the settings of the model's image processor"
+    )
+    max_image_pixels: int = _option(2**26, _COUNT, "The most pixels in an image, before resizing")
+    allowed_media_domains: list[str] | None = _option(
+        None, checks.list_of(checks.nonempty_text), "The hosts from which images may be fetched"
+    )
+    allowed_local_media_path: str | None = _option(
+        None, checks.path, "The folder within which file: URLs of images may be read"
     )
     runner: str = _option(
         "auto",
@@ -219,6 +242,14 @@ class EngineOptions:
         return (
             self.pooler_config if isinstance(self.pooler_config, PoolerConfig) else PoolerConfig()
         )
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", _MOST_IMAGES)
+
+    @property
+    def asks_for_images(self) -> bool:
+        return bool((self.limit_mm_per_prompt or {}).get("image") or self.mm_processor_kwargs)
 
     def peers(self) -> Peers:
         """The three options for several hosts, completed from the environment."""

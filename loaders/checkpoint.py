@@ -7,15 +7,18 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders.containers.tensors import FLOATS, SAME_REVISION, Tensor, Tensors
 from jax_engine.loaders.matrices import DenseMatrix, Matrix, ModuleTensors
 from jax_engine.loaders.quantization.scheme import Scheme
-from jax_engine.models_flax.context import Layouts
+from jax_engine.models_flax.context import BuildContext, Layouts
 from jax_engine.models_flax.params.specs import Form, MatrixSpec, VectorSpec
 from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.pallas_kernels.attention.xla import XlaAttention
+from jax_engine.pallas_kernels.matmul.xla import XlaMatmul
 
 # For 8-bit attention. The keys' and values' scales are used if the KV cache is in FP8.
 _ATTENTION_SCALES = re.compile(
@@ -57,6 +60,15 @@ class Contents:
         if name in self.matrices:
             return Contents({name: self.matrices[name]}, {})
         return Contents({}, {name: self.vectors[name]})
+
+
+def naming_context(layouts: Layouts) -> BuildContext:
+    """For a model that names every tensor, FP8 KV cache scales included. Its kernels never run."""
+    dtype = np.dtype("float32")
+    attention = XlaAttention(dtype=dtype, page_size=1, head_dim=1, scale=1, codes="fp8")
+    return BuildContext(
+        tp_size=1, matmul=XlaMatmul(dtype=dtype), attention=attention, layouts=layouts
+    )
 
 
 def find_contents(

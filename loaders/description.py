@@ -9,26 +9,31 @@ from jax_engine.errors import ModelError
 from jax_engine.loaders.checkpoint import Checkpoint, StoredCheckpoint
 from jax_engine.loaders.containers.pytorch import MapLocation
 from jax_engine.loaders.containers.weight_files import open_tensors
-from jax_engine.loaders.drafters import joint_layouts, joint_spec, prepare_head
+from jax_engine.loaders.draft_heads import prepare_head
 from jax_engine.loaders.dummy import DummyCheckpoint
 from jax_engine.loaders.hub.model_files import ModelFiles
+from jax_engine.loaders.joint import joint_spec, split_name
 from jax_engine.loaders.latent import split_heads
 from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.naming import locate, unwrap
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.quantization import read_scheme
 from jax_engine.loaders.quantization.scheme import Scheme
+from jax_engine.loaders.vision import tower_tensors
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import Layouts
 from jax_engine.models_flax.drafters.registry import read_drafter
 from jax_engine.models_flax.registry import read_spec
-from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.models_flax.spec import ModelSpec, VisionSpec
+from jax_engine.models_flax.vision.registry import read_vision
+from jax_engine.pallas_kernels.matmul.quantization import Quantization
 
 # A converted checkpoint's config.json has its format's version under this key.
 FORMAT_KEY = "jax_engine_format"
 FORMAT_VERSION = 2
-# In memory, a config has its drafter's method, config and quantization under this key.
-DRAFTER_KEY = "jax_engine_drafter"
+# In memory, a config has its drafter's method, config and quantization, and its image processor's
+# settings, under these keys.
+DRAFTER_KEY, PROCESSOR_KEY = "jax_engine_drafter", "jax_engine_image_processor"
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,14 @@ class ModelDescription:
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        return joint_spec(self._own_spec, self.drafter.spec) if self.drafter else self._own_spec
+        parts = {"drafter": self.drafter and self.drafter.spec, "vision": self.vision}
+        return joint_spec(self._own_spec, **{name: each for name, each in parts.items() if each})
+
+    @functools.cached_property
+    def vision(self) -> VisionSpec | None:
+        if (processor := self.config.get(PROCESSOR_KEY)) is None:
+            return None
+        return read_vision(self.config, self._own_spec, processor)
 
     @functools.cached_property
     def drafter(self) -> "ModelDescription | None":
@@ -56,7 +68,7 @@ class ModelDescription:
             return None
         reader = functools.partial(read_drafter, own["method"], self._own_spec)
         if own["method"] == "mtp":
-            return ModelDescription({**self.config, DRAFTER_KEY: None}, self.quantization, reader)
+            return ModelDescription(without_parts(self.config), self.quantization, reader)
         return ModelDescription(own["config"], own["quantization"], reader)
 
     @functools.cached_property
@@ -65,8 +77,13 @@ class ModelDescription:
 
     @functools.cached_property
     def layout(self) -> Layouts:
-        own = functools.cache(self.scheme.expected_layout) if self.scheme else lambda _: None
-        return joint_layouts(own, self.drafter.layout) if self.drafter else own
+        def layout(name: str) -> Quantization | None:
+            part, own = split_name(name)
+            if part == "drafter" and self.drafter is not None:
+                return self.drafter.layout(own)
+            return self.scheme.expected_layout(own) if self.scheme and not part else None
+
+        return functools.cache(layout)
 
     @functools.cached_property
     def _own_spec(self) -> ModelSpec:
@@ -81,7 +98,7 @@ class ModelDescription:
         token_id: Callable[[str], int],
         adapter: Adapter | None,
     ) -> Checkpoint:
-        """Without its drafter."""
+        """Without its drafter and its tower."""
         if load_format == "dummy":
             return DummyCheckpoint(self._own_spec, self.layout)
         tensors = open_tensors(files, load_format, location)
@@ -98,6 +115,17 @@ class ModelDescription:
         scheme = read_scheme(self.config, spec, self.quantization)
         split_heads(spec, tensors, scheme, whole=True)
         return StoredCheckpoint(spec, tensors, scheme, may_hold_more=True)
+
+    def open_tower(self, files: ModelFiles, load_format: str, location: MapLocation) -> Checkpoint:
+        assert self.vision is not None
+        if load_format == "dummy":
+            return DummyCheckpoint(self.vision, lambda _: None)
+        named = open_tensors(files, load_format, location).by_name.items()
+        return StoredCheckpoint(self.vision, tower_tensors(self.vision, named), self.scheme)
+
+
+def without_parts(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in config.items() if key not in (DRAFTER_KEY, PROCESSOR_KEY)}
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ def split_experts(spec: ModelSpec, tensors: Tensors) -> None:
             modules, is_transposed = fused[own], names.interleaved_experts and not ending
             outputs, inputs = (moe.expert.size, spec.hidden_size)[:: 1 if len(modules) == 2 else -1]
             row = _row_shape(ending, inputs)
+            if not ending and len(modules) * outputs != inputs:  # Qwen3-VL's are transposed too.
+                is_transposed |= by_name[name].shape[1:] == (inputs, len(modules) * outputs)
             stored = (len(modules) * outputs, *row)[:: -1 if is_transposed else 1]
             dtypes = ["uint8"] if ending in ("_blocks", "_scales") else FLOATS
             whole = tensors.take(name, (moe.num_experts, *stored), dtypes=dtypes)

@@ -10,8 +10,10 @@ from jax_engine.loaders import naming
 from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
 from jax_engine.loaders.experts import split_experts
+from jax_engine.loaders.joint import JointCheckpoint
 from jax_engine.loaders.latent import split_heads
 from jax_engine.loaders.quantization.scheme import Scheme
+from jax_engine.loaders.vision import tower_tensors
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.spec import ModelSpec
@@ -57,3 +59,16 @@ def find_changes(
                     "cannot change that"
                 )
     return find_contents(params, checkpoint, given)
+
+
+def find_tower_changes(
+    model: Decoder, named: Iterable[tuple[str, Tensor]], scheme: Scheme | None
+) -> Contents:
+    assert model.spec.vision is not None
+    tensors = tower_tensors(model.spec.vision, named)
+    own = StoredCheckpoint(model.spec.vision, tensors, scheme)
+    given = {
+        f"vision:{x}" for name in tensors.by_name for x in (name, name.removesuffix(".weight"))
+    }
+    empty = StoredCheckpoint(model.spec, Tensors(), None)
+    return find_contents(model.tower, JointCheckpoint(empty, vision=own), given)

@@ -50,8 +50,9 @@ class Backbone(nnx.Module):
         trace_nans: bool = False,
         taps: tuple[int, ...] = (),
     ) -> Activations:
-        metadata = inputs.metadata
-        rotations = {rope: rope.at(metadata.positions, inputs.fields) for rope in self.spec.ropes}
+        metadata, images = inputs.metadata, inputs.images
+        positions = metadata.positions if inputs.rope_positions is None else inputs.rope_positions
+        rotations = {rope: rope.at(positions, inputs.fields) for rope in self.spec.ropes}
         prepared = {s.numbers: s.prepare(inputs, rotations, layer_inputs) for s in self.stacks}
 
         def count(stages: jax.Array, x: jax.Array) -> jax.Array:
@@ -66,6 +67,10 @@ class Backbone(nnx.Module):
                 rows = jnp.array([(*taps, number).index(number) for number in stack.numbers])
                 kept = jax.lax.dynamic_update_index_in_dim(kept, x, rows[first + index], 0)
             x, caches = stack(x, before.kv_caches, first + index, prepared[stack.numbers])
+            if images is not None and (levels := images.embeddings.shape[1]) > 1:
+                level = jnp.array(stack.numbers)[first + index] + 1
+                added = jax.lax.dynamic_index_in_dim(images.embeddings, level, 1, keepdims=False)
+                x += jnp.where(images.is_image[:, None] & (level < levels), added, 0)
             return Activations(x, caches, count(before.finite_stages, x), kept)
 
         def run_pattern(run: int, repeat: jax.Array, state: Activations) -> Activations:

@@ -95,6 +95,15 @@ class Scope:
         return layout
 
 
+class ImageInputs(NamedTuple):
+    """What a step with images has for each token."""
+
+    is_image: jax.Array  # [tokens]
+    # [tokens, 1 + deepstack, hidden]: in place of the token's embedding, and then what is added
+    # after each of the first layers.
+    embeddings: jax.Array
+
+
 class ModelInputs(NamedTuple):
     """The inputs of one forward pass."""
 
@@ -102,6 +111,8 @@ class ModelInputs(NamedTuple):
     fields: dict[str, jax.Array]  # The model's batch fields, each [tokens].
     metadata: AttentionMetadata  # With the first of the page tables.
     page_tables: tuple[jax.Array, ...]  # Each [seqs, pages_per_seq].
+    rope_positions: jax.Array | None = None  # [tokens] or [axes, tokens], if not the metadata's.
+    images: ImageInputs | None = None
 
 
 class LayerContext(NamedTuple):

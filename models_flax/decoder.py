@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_engine.models_flax.backbone import Activations, Backbone
@@ -39,6 +40,7 @@ class Decoder(Backbone):
             drafter = jax.tree.map(lambda x: replace(x, role="drafter"), spec.drafter.build(own))
             self.cache_layout = self.cache_layout.with_drafter(drafter.cache_layout)
         self.drafter: Any = nnx.data(drafter)
+        self.tower: Any = nnx.data(spec.vision and spec.vision.build(context))
 
     @property
     def output_head(self) -> LMHead | PoolerHead:
@@ -60,7 +62,12 @@ class Decoder(Backbone):
         embedding, embedding_norm, layer_inputs, norm = bind(
             unstacked, 0, inputs.metadata.num_tokens
         )
+        if (images := inputs.images) is not None and (vision := self.spec.vision) is not None:
+            ids = jnp.where(images.is_image, vision.pad_id, inputs.token_ids)
+            inputs = inputs._replace(token_ids=ids)
         x = embedding(inputs) if embedding_norm is None else embedding_norm(embedding(inputs))
+        if images is not None:
+            x = jnp.where(images.is_image[:, None], images.embeddings[:, 0], x)
         extra = None if layer_inputs is None else layer_inputs(inputs.token_ids, x)
         state = self.run_layers(x, inputs, kv_caches, extra, trace_nans=trace_nans, taps=taps)
         return state if norm is None else state._replace(hidden=norm(state.hidden))

@@ -35,6 +35,8 @@ from jax_engine.models_flax.spec import ModelSpec
 FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
     "Llama": (llama.llama, ("llama", "LLaMAForCausalLM")),  # The first converted checkpoints.
     "SmolLM3": (llama.smollm3, ("smollm3",)),
+    "Idefics3": (llama.smolvlm, ("idefics3",)),
+    "SmolVLM": (llama.smolvlm, ("smolvlm",)),
     "Mistral": (mistral.mistral, ("mistral",)),
     "Ministral": (mistral.mistral, ("ministral",)),
     "Ministral3": (mistral.ministral3, ("ministral3",)),
@@ -43,6 +45,8 @@ FAMILIES: dict[str, tuple[Callable[[Config], ModelSpec], tuple[str, ...]]] = {
     "Qwen2": (qwen.qwen2, ("qwen2",)),
     "Qwen3": (qwen.qwen3, ("qwen3",)),
     "Qwen3Moe": (qwen.qwen3_moe, ("qwen3_moe",)),
+    "Qwen3VL": (qwen.qwen3_vl, ("qwen3_vl", "qwen3_vl_text")),
+    "Qwen3VLMoe": (qwen.qwen3_vl_moe, ("qwen3_vl_moe", "qwen3_vl_moe_text")),
     "Qwen3Next": (qwen3_5.qwen3_next, ("qwen3_next",)),
     "Qwen3_5": (qwen3_5.qwen3_5, ("qwen3_5", "qwen3_5_text")),
     "Qwen3_5Moe": (qwen3_5.qwen3_5_moe, ("qwen3_5_moe", "qwen3_5_moe_text")),
@@ -131,6 +135,12 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
             f"generate: give runner='pooling', or set {key} in hf_overrides"
         )
     return spec
+
+
+def family_of_config(values: Mapping[str, Any]) -> str | None:
+    """None for a family that is not built in."""
+    name = _name_in(values)
+    return None if plugins.is_registered(name) else _architecture(values)[0]
 
 
 def _architecture(values: Mapping[str, Any]) -> tuple[str, str]:

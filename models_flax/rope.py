@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -50,18 +50,30 @@ class RopeSpec:
     # LongRoPE: a sequence longer than `switch` takes other frequencies, at all its positions.
     switch: int | None = None
     long_frequencies: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()  # Which of a token's positions turns each pair, if it has several.
 
     @property
     def batch_fields(self) -> tuple[BatchField, ...]:
         return () if self.switch is None else (IsLong(self.switch),)
 
-    def at(self, positions: jax.Array, fields: Mapping[str, jax.Array]) -> Rotation:  # [tokens]
+    def at(self, positions: jax.Array, fields: Mapping[str, jax.Array]) -> Rotation:
+        """`positions` is [tokens], or [axes, tokens]."""
         frequencies: Any = np.array(self.frequencies, np.float32).reshape(1, 1, -1)
         if self.long_frequencies:
             long = np.array(self.long_frequencies, np.float32).reshape(1, 1, -1)
             frequencies = jnp.where(fields[IsLong.name][:, None, None] > 0, long, frequencies)
-        angles = positions.astype(jnp.float32)[:, None, None] * frequencies
+        own = positions[:, None] if positions.ndim == 1 else positions[np.array(self.axes)].T
+        angles = own.astype(jnp.float32)[:, None] * frequencies
         return Rotation(self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
+
+
+def with_mrope(rope: RopeSpec, config: Config, default: list[int]) -> RopeSpec:
+    """Qwen's pairs follow time, height and width in turn, until a section is used up."""
+    sections = Config(rope_settings(config)).items("mrope_section", int) or default
+    if len(sections) != len(default):
+        raise ModelError("'mrope_section' in config.json must list 3 sizes")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in pairs))
 
 
 def rope_settings(config: Config) -> dict[str, Any]:

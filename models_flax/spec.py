@@ -18,6 +18,7 @@ from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.rope import RopeSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
+from jax_engine.scheduler.images import ImageFormat
 
 
 class Layer(nnx.Module):
@@ -83,6 +84,7 @@ class ModelSpec:
     pooler: PoolerSpec | None = None  # None generates.
     default_length: int | None = None  # If the model is meant for fewer than max_positions.
     drafter: "DrafterSpec | None" = None
+    vision: "VisionSpec | None" = None
 
     @property
     def is_causal(self) -> bool:
@@ -140,4 +142,23 @@ class DrafterSpec(ModelSpec):
 
     def build(self, context: BuildContext) -> Any:
         """Its `Drafter`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec(ModelSpec):
+    """An encoder of an image's patches. See models_flax/vision/."""
+
+    format: ImageFormat
+    modules: tuple[str, ...]  # The outermost ones that its tensors are in.
+    patch_features: int
+    output_size: int
+    deepstack: tuple[int, ...] = ()  # The layers whose outputs go to the text model's first ones.
+    has_fixed_size: bool = True  # Or nearly, so that one bucket serves.
+    channels_last: bool = False  # Within a patch.
+    pad_id: int = 0  # What the text model's tables look up in place of an image's token.
+    is_causal_if_full: bool = False  # Images are two-way only in the text model's sliding layers.
+
+    def build(self, context: BuildContext) -> Any:
+        """Its `Tower`."""
         raise NotImplementedError

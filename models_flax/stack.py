@@ -46,6 +46,7 @@ class LayerStack(nnx.Module):
         self.page_tables = tuple(place.page_table if place else 0 for place in own)
         self.on_host = numbers[0] < context.offloaded_layers
         self.lora = context.lora
+        self.is_causal_if_full = bool(spec.vision and spec.vision.is_causal_if_full)
         self.layer: Layer = jax.tree.map(
             lambda param: replace(param, on_host=self.on_host and param.role == "model"),
             _build(spec, context, numbers),
@@ -104,6 +105,8 @@ class LayerStack(nnx.Module):
         windows = tuple(min(spec.window or NO_WINDOW, NO_WINDOW) for spec in self.specs)
         own = None if layer_inputs is None else layer_inputs[:, _look_up(self.numbers, index)]
         window, cache_index = _look_up(windows, index), _look_up(self.cache_indices, index)
+        if metadata.ends is not None and self.is_causal_if_full:
+            metadata = metadata._replace(ends=jnp.where(window < NO_WINDOW, metadata.ends, 0))
         return LayerContext(index, fields, metadata, rotation, window, cache_index, own)
 
     def _fetch(self, stack: jax.Array, index: jax.Array) -> jax.Array:

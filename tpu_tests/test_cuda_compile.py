@@ -31,6 +31,7 @@ from tests.support.configs import (
     QWEN35_27B,
     QWEN35_35B_A3B,
     QWEN_30B_A3B,
+    VISION,
 )
 from tests.support.cuda_compiler import compile_function, compile_kernel, compile_step
 from tests.support.helpers import refused
@@ -238,6 +239,26 @@ def test_speculation_fits_its_plan_and_copies_no_weight_or_cache(method, program
     if "sample" not in program:
         assert_built_for(H100, compiled)
         assert compiled.aliased_bytes >= plan.kv_pool_bytes
+
+
+@pytest.mark.parametrize(
+    ("model", "program", "size"),
+    [
+        ("qwen3-vl", "encode_image", 8192),
+        ("qwen3-vl", "image_forward", 2048),
+        ("gemma 3", "encode_image", 256),
+        ("gemma 3", "image_forward", 2048),
+        ("gemma 4", "encode_image", 280),
+    ],
+)
+def test_towers_and_steps_with_images_fit_their_plan(model, program, size):
+    compiled, plan = compile_step(H100, VISION[model], program, size, **OPTIONS)
+    assert compiled.temporary_bytes <= plan.temporary_bytes
+    if program == "image_forward":
+        assert compiled.aliased_bytes >= plan.kv_pool_bytes
+    else:
+        assert_built_for(H100, compiled)
+        assert_layers_are_straight_code(compiled)
 
 
 @pytest.mark.parametrize(("card", "tokens"), [(H100, 16), (A100, 2048)])

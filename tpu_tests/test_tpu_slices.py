@@ -15,6 +15,7 @@ from tests.support.configs import (
     QWEN35_27B,
     QWEN35_35B_A3B,
     QWEN_30B_A3B,
+    VISION,
 )
 
 pytestmark = [pytest.mark.deviceless, pytest.mark.newest_only]
@@ -97,6 +98,17 @@ def test_every_program_of_a_drafter_and_of_adapters_builds(tpu, method):
     assert {"draft_extend", "draft_sample", "draft_forward"} < resolved.programs.by_name.keys()
     if account := chips.analyze(resolved):
         assert account.temporary_bytes <= resolved.memory.temporary_bytes
+
+
+@pytest.mark.parametrize("model", VISION)
+def test_towers_and_steps_with_images_build(tpu, model):
+    chips = tpu("v6e:2x2")
+    resolved = chips.resolve(VISION[model], tensor_parallel_size=4, max_model_len=8192)
+    chips.was_compiled = False
+    for program in (resolved.programs.images.encode, resolved.programs.images.forward):
+        _, compiled = chips.build(resolved, program.name, program.buckets[-1])
+        if compiled:
+            assert compiled.memory_analysis().temp_size_in_bytes <= resolved.memory.temporary_bytes
 
 
 def collectives_over(axis, lowered_text):

@@ -8,10 +8,11 @@ from typing import Protocol
 import jax
 
 from jax_engine.config.speculation import with_speculation
+from jax_engine.config.vision import image_programs, with_images
 from jax_engine.errors import InvalidInputError
 from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.memory.plan import MemoryPlan, plan_memory
-from jax_engine.models_flax.context import BuildContext, LoraConfig
+from jax_engine.models_flax.context import BuildContext, Layouts, LoraConfig
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
@@ -33,6 +34,10 @@ from jax_engine.programs.swapping import swap_programs
 from jax_engine.sampling.sampler import Sampler
 from jax_engine.scheduler.scheduler import SchedulerConfig
 
+TOWER_LEFT_OUT = (
+    "the vision tower is left out, because it would leave less room for text: lower max_model_len, "
+    'or give limit_mm_per_prompt={"image": N}'
+)
 # The page table is sent with every step, so the default page size keeps it below this.
 _PAGE_TABLE_BYTES = 512 * 2**10
 
@@ -73,18 +78,34 @@ class EngineConfig:
     @functools.cached_property
     def batch_format(self) -> BatchFormat:
         scheduler, programs = self.scheduler, self.programs.by_name.values()
-        fields = *self.spec.batch_fields, *(x for each in programs for x in each.batch_fields)
+        fields = (
+            *self.spec.batch_fields,
+            *dict.fromkeys(x for each in programs for x in each.batch_fields),
+        )
         return BatchFormat(scheduler.max_num_seqs, self.cache, fields, scheduler.max_rows)
 
 
 def resolve_config(
     model: QuantizedModel, options: EngineOptions, hardware: Hardware
 ) -> EngineConfig:
-    slides = model.spec.is_causal and any(layer.window for layer in model.spec.layers)
-    config = _resolve(model, options, hardware, hybrid=False)
+    spec = model.spec
+    config = _choose_cache(spec, model.layout, options, hardware)
+    if spec.vision is not None and not options.asks_for_images:
+        # A tower that no one has asked for must not keep any text from fitting.
+        text_only = _choose_cache(replace(spec, vision=None), model.layout, options, hardware)
+        if config.problem or config.max_model_len < text_only.max_model_len:
+            return text_only
+    return config
+
+
+def _choose_cache(
+    spec: ModelSpec, layouts: Layouts, options: EngineOptions, hardware: Hardware
+) -> EngineConfig:
+    slides = spec.is_causal and any(layer.window for layer in spec.layers)
+    config = _resolve(spec, layouts, options, hardware, hybrid=False)
     if slides and not options.disable_hybrid_kv_cache_manager:
         # Its padding and its larger page tables pay only if a sequence then needs less memory.
-        hybrid = _resolve(model, options, hardware, hybrid=True)
+        hybrid = _resolve(spec, layouts, options, hardware, hybrid=True)
         length = options.max_model_len or hybrid.max_model_len
         if hybrid.cache.bytes_for(length) < config.cache.bytes_for(length):
             return hybrid
@@ -113,9 +134,9 @@ def make_sampler(options: EngineOptions, vocab_size: int, platform: Platform) ->
 
 
 def _resolve(
-    source: QuantizedModel, options: EngineOptions, hardware: Hardware, *, hybrid: bool
+    spec: ModelSpec, layouts: Layouts, options: EngineOptions, hardware: Hardware, *, hybrid: bool
 ) -> EngineConfig:
-    spec, platform = source.spec, get_platform(hardware.platform)
+    platform = get_platform(hardware.platform)
     topology = Topology.of(options)
     if options.enable_expert_parallel:
         _check_experts(spec, topology.num_devices)
@@ -123,6 +144,8 @@ def _resolve(
         raise InvalidInputError("enable_lora is for models that generate: `lora` merges an adapter")
     length = options.max_model_len or spec.usual_length
     scheduler = _scheduler_config(spec, options, platform, length)
+    if spec.vision is not None:
+        scheduler = with_images(scheduler, spec.vision, options, length)
     page_size = options.block_size or _page_size(platform, scheduler.max_num_seqs, length)
     dtype = kernels.choose_dtype(options.dtype, spec.checkpoint_dtype, platform)
     attention = kernels.choose_attention(options, dtype, page_size, spec.largest_head, hardware)
@@ -133,7 +156,7 @@ def _resolve(
         matmul=kernels.choose_matmul(options, dtype, hardware),
         attention=attention,
         delta_net=kernels.choose_delta_net(attention),
-        layouts=source.layout,
+        layouts=layouts,
         expert_parallel=options.enable_expert_parallel,
         hybrid_kv_cache=hybrid,
         # Rounding the partial sums pays only where they cross a link.
@@ -151,6 +174,10 @@ def _resolve(
     if options.speculative_config:
         scheduler = with_speculation(scheduler, options.speculative_config, model, platform)
     programs = _programs(spec, context, scheduler, options, platform)
+    if spec.vision is not None:
+        programs.add_images(
+            image_programs(programs.forward, spec.vision, scheduler, platform, length)
+        )
     if options.kv_offloading_size:
         if not (options.enable_prefix_caching and spec.is_causal):
             raise InvalidInputError("kv_offloading_size needs prefix caching, and a causal model")
@@ -257,6 +284,7 @@ def _programs(
         most_drafts=scheduler.most_drafts,
         taps=spec.drafter.taps if spec.drafter else (),
         has_adapters=context.lora is not None,
+        has_mrope=spec.vision is not None and spec.vision.format.has_mrope,
     )
     if spec.pooler is not None:
         pooling = options.pooling.seq_pooling_type or spec.pooler.sequence_pooling

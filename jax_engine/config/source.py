@@ -1,19 +1,30 @@
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax_engine.config.info import ModelInfo
 from jax_engine.console import notice, someone_is_watching
 from jax_engine.errors import InvalidInputError, ModelError
-from jax_engine.loaders.checkpoint import Checkpoint
-from jax_engine.loaders.description import DRAFTER_KEY, FORMAT_KEY, ModelDescription, overridden
-from jax_engine.loaders.drafters import JointCheckpoint
+from jax_engine.loaders.checkpoint import Checkpoint, find_contents, naming_context
+from jax_engine.loaders.description import (
+    DRAFTER_KEY,
+    FORMAT_KEY,
+    PROCESSOR_KEY,
+    ModelDescription,
+    overridden,
+    without_parts,
+)
 from jax_engine.loaders.hub.json_files import read_json
 from jax_engine.loaders.hub.model_files import ADAPTER_CONFIG, TOKENIZER_FILES, ModelFiles
 from jax_engine.loaders.hub.sentence_transformers import read_embedder
 from jax_engine.loaders.hub.tokenizer import has_tokenizer_files, load_tokenizer
+from jax_engine.loaders.joint import JointCheckpoint
 from jax_engine.loaders.lora import Adapter
+from jax_engine.loaders.vision import read_processor_settings
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.families.poolers import EMBEDDER_KEY
 from jax_engine.models_flax.registry import by_model_type
@@ -52,6 +63,10 @@ class ModelSource:
                     "speculative_config is for models that generate, and this one pools"
                 )
             self._add_drafter(options.speculative_config)
+        self.why_no_images: str | None = "limit_mm_per_prompt allows none"
+        if options.max_images:
+            with self._unless_unusable():
+                self._add_tower()
         if options.runner == "generate" and not generates:
             raise InvalidInputError(
                 "runner='generate' needs a generative model, and this one pools"
@@ -93,13 +108,19 @@ class ModelSource:
                 f"the adapter ({ADAPTER_CONFIG}) beside the weights of {self.files.name} is left "
                 "out: unless it is merged into them already, give the same name as `lora`"
             )
-        if (drafter := self.description.drafter) is None:
-            return checkpoint
-        files, load_format = self._drafter_files, options.load_format
-        if files is not self.files and load_format != "dummy":
-            load_format = "auto"
-        own = drafter.open(files, files, load_format, location, self.token_id, None)
-        return JointCheckpoint(checkpoint, own)
+        parts, load_format = {}, options.load_format
+        if self.description.vision is not None:
+            with self._unless_unusable():
+                tower = self.description.open_tower(self.files, load_format, location)
+                find_contents(self.description.vision.build(naming_context(tower.layout)), tower)
+                parts["vision"] = tower
+        if (drafter := self.description.drafter) is not None:
+            if (files := self._drafter_files) is not self.files and load_format != "dummy":
+                load_format = "auto"
+            parts["drafter"] = drafter.open(
+                files, files, load_format, location, self.token_id, None
+            )
+        return JointCheckpoint(checkpoint, **parts) if parts else checkpoint
 
     def remove_partial_files(self) -> None:
         for files in (self.files, self._drafter_files):
@@ -115,7 +136,7 @@ class ModelSource:
                     if path.is_file():
                         files[path.relative_to(folder).as_posix()] = path.absolute()
         return ModelInfo(
-            config={k: v for k, v in self.description.config.items() if k != DRAFTER_KEY},
+            config=without_parts(self.description.config),
             eos_token_ids=tuple(sorted(defaults.eos_ids)),
             tokenizer_files=files,
         )
@@ -151,6 +172,31 @@ class ModelSource:
             max_positions=self.description.spec.max_positions,
             has_tokenizer=tokenizer is not None,
         )
+
+    @contextlib.contextmanager
+    def _unless_unusable(self) -> Iterator[None]:
+        """Unless images were asked for, a model whose tower cannot be used still serves text."""
+        try:
+            yield
+        except ModelError as error:
+            if self._options.asks_for_images:
+                raise
+            config = {k: v for k, v in self.description.config.items() if k != PROCESSOR_KEY}
+            self.description = dataclasses.replace(self.description, config=config)
+            self.why_no_images = str(error)
+
+    def _add_tower(self) -> None:
+        if not self.description.config.get("vision_config"):
+            raise ModelError("config.json has no vision_config")
+        if find_spec("PIL") is None:
+            raise ModelError("Pillow is not installed, which the `images` extra adds")
+        settings = read_processor_settings(self.files.folder) | (
+            self._options.mm_processor_kwargs or {}
+        )
+        config = {**self.description.config, PROCESSOR_KEY: settings}
+        self.description = dataclasses.replace(self.description, config=config)
+        if self.description.vision is not None:
+            self.why_no_images = None
 
     def _add_drafter(self, settings: dict[str, Any]) -> None:
         drafter = {"method": settings["method"], "quantization": settings.get("quantization")}

@@ -25,6 +25,7 @@ from jax_engine.version import __version__
 _PER_HOST_OPTIONS = (
     *("coordinator_address", "process_id", "join_timeout", "hf_token", "download_dir"),
     *("use_tqdm_on_load", "pt_load_map_location", "tokenizer", "generation_config", "lora"),
+    *("allowed_media_domains", "allowed_local_media_path"),
 )
 # Each host compiles its own copy of a program, and the copies must match.
 _COMPILERS = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jax_engine.config.advice import require_fit
 from jax_engine.config.engine_config import (
+    TOWER_LEFT_OUT,
     EngineConfig,
     QuantizedModel,
     make_sampler,
@@ -28,9 +29,11 @@ from jax_engine.engine.group_weights import GroupWeightManager
 from jax_engine.engine.lora_cache import LoraCache
 from jax_engine.engine.weight_manager import WeightManager
 from jax_engine.errors import InvalidInputError
+from jax_engine.inputs.images import ImageReader
 from jax_engine.inputs.prompts import PromptEncoder
 from jax_engine.kv_cache.manager import KVCacheManager
 from jax_engine.loaders.checkpoint import Contents, find_contents
+from jax_engine.loaders.description import PROCESSOR_KEY
 from jax_engine.loaders.placement.placer import Placer, reading_threads
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.settings import own_settings
@@ -119,6 +122,9 @@ def _build(
             "is what the KV pool holds; kv_cache_memory_bytes sets its size"
         )
 
+    if spec.vision is not None and config.spec.vision is None:
+        notice(TOWER_LEFT_OUT)
+
     relay = functools.partial(relay_to_followers, group) if group and group.is_leader else None
     # Importing transformers takes a second, which reading the weights can hide.
     with ThreadPoolExecutor(1, "jax-engine-tokenizer") as helper:
@@ -161,12 +167,27 @@ def _text_side(
 ) -> tuple[ModelInfo, PromptEncoder, GenerationFactory | PoolingFactory]:
     spec, defaults = config.spec, source.generation_defaults()
     info = source.model_info(defaults)
-    prompts = PromptEncoder(source.tokenizer, spec.vocab_size, config.max_model_len)
+    prompts = PromptEncoder(
+        source.tokenizer,
+        spec.vocab_size,
+        config.max_model_len,
+        _image_reader(source, options, config),
+    )
     if spec.pooler is not None:
         factory = PoolingFactory(prompts, spec.pooler, options.pooling, spec.hidden_size)
         return info, prompts, factory
     most = make_sampler(options, spec.vocab_size, config.platform).max_logprobs
     return info, prompts, GenerationFactory(prompts, defaults, max_logprobs=most, seed=options.seed)
+
+
+def _image_reader(
+    source: ModelSource, options: EngineOptions, config: EngineConfig
+) -> ImageReader | str:
+    """Or why there is none."""
+    if (vision := config.spec.vision) is None:
+        return source.why_no_images or TOWER_LEFT_OUT
+    step = config.scheduler.max_num_batched_tokens
+    return ImageReader(vision.format, source.description.config[PROCESSOR_KEY], options, step)
 
 
 def _load(

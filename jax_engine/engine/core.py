@@ -76,8 +76,9 @@ class EngineCore:
                 self._report(owner)
 
     def reset_prefix_cache(self) -> None:
-        for cache in self.scheduler.caches:
-            cache.reset_prefix_cache()
+        for replica in self.scheduler.replicas:
+            replica.cache.reset_prefix_cache()
+            replica.encoder_cache.reset()
 
     def forget(self) -> None:
         """Drops all that an idle engine has left of its requests."""

@@ -147,7 +147,7 @@ class WeightManager:
         return self._check(tensors.by_name.items(), description, whole=is_model)
 
     def _check(
-        self, named: Iterable[tuple[str, Tensor]], description: ModelDescription, *, whole: bool
+        self, named: Collection[tuple[str, Tensor]], description: ModelDescription, *, whole: bool
     ) -> Contents:
         model = self._runner.config.model
         tensors = updates.as_loaded(model.spec, named)
@@ -156,7 +156,11 @@ class WeightManager:
             scheme.prepare(tensors)
         if model.spec.pooler is not None:
             locate_pooler(model.spec, tensors, self._source.token_id)
-        return updates.find_changes(model, tensors, scheme, whole=whole)
+        contents = updates.find_changes(model, tensors, scheme, whole=whole)
+        if model.tower is None:
+            return contents
+        tower = updates.find_tower_changes(model, named, scheme)
+        return Contents(contents.matrices | tower.matrices, contents.vectors | tower.vectors)
 
 
 def _as_mapping(piece: Any) -> Mapping[Any, Any]:
@@ -170,7 +174,7 @@ def _as_mapping(piece: Any) -> Mapping[Any, Any]:
 def _check_same_model(name: str, new: ModelDescription, loaded: ModelDescription) -> None:
     for field in dataclasses.fields(new.spec):
         # The tensors have the last word on the first two.
-        if field.name in ("checkpoint_dtype", "tied_head", "drafter"):
+        if field.name in ("checkpoint_dtype", "tied_head", "drafter", "vision"):
             continue
         if getattr(new.spec, field.name) != getattr(loaded.spec, field.name):
             raise ModelError(

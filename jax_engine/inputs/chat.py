@@ -4,6 +4,7 @@ A template skips what it does not know. So each conversation is also rendered wi
 every text, which shows what is left out. That is then put in a form that the template does know.
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jax_engine.console import notice
 from jax_engine.errors import InvalidInputError, first_line
 from jax_engine.inputs import rewrites
-from jax_engine.inputs.messages import Message, read_messages
+from jax_engine.inputs.messages import IMAGE_MARK, Message, as_parts, read_messages
 from jax_engine.inputs.prompt_types import ChatPrompt
 from jax_engine.inputs.rewrites import as_json, function_of
 from jax_engine.inputs.special_tokens import MARK, Escaper
@@ -51,7 +52,8 @@ def render_chat(
     has_room: Callable[[str], bool],  # Whether a prompt leaves room for a reply.
     escaper: Escaper | None = None,  # Keeps the caller's text from becoming special tokens.
 ) -> ChatPrompt:
-    messages = read_messages(conversation)
+    images: list[Any] = []
+    messages = read_messages(conversation, images)
     if not (source := options.get("chat_template") or tokenizer.chat_template):
         raise InvalidInputError("the model has no chat template: pass one, or use generate")
     if escaper is not None:
@@ -61,7 +63,9 @@ def render_chat(
         messages = [_as_system(each) if each["role"] == "developer" else each for each in messages]
     if _KIMI_MARKER in str(source):
         messages = rewrites.with_kimi_ids(messages)
-    template = _Template(tokenizer, options)
+    template = _Template(tokenizer, options, has_images=bool(images))
+    if "image" in str(source) and template.ignores_plain_text():
+        template = dataclasses.replace(template, needs_parts=True)
     messages, text = template.accepted_form(messages)
     if (whole := template.with_nothing_left_out(messages)) != messages:
         text = template.render(whole)
@@ -74,6 +78,7 @@ def render_chat(
             notice("the chat template ignores tools, and max_model_len has no room to list them")
     plain = checks.text("the prompt", text if escaper is None else text.replace(MARK, ""))
     prompt = ChatPrompt(plain)
+    prompt.images = images
     prompt.opens_reply = bool(options.get("add_generation_prompt"))
     prompt.escaped = None if plain == text else text
     return prompt
@@ -85,8 +90,16 @@ class _Template:
 
     tokenizer: "PreTrainedTokenizerBase"
     options: dict[str, Any]
+    has_images: bool = False
+    needs_parts: bool = False
 
     def render(self, messages: list[Message], **changes: Any) -> str:
+        messages = [
+            each | {"content": as_parts(each["content"])}
+            if self.needs_parts or (self.has_images and IMAGE_MARK in each["content"])
+            else each
+            for each in messages
+        ]
         try:
             options = {**self.options, **changes, "tokenize": False}
             return str(self.tokenizer.apply_chat_template(messages, **options))
@@ -128,6 +141,13 @@ class _Template:
         if lost:  # As Llama's does beside a tool call, and a guard model's with earlier turns.
             notice("the chat template leaves out the text of some messages")
         return messages
+
+    def ignores_plain_text(self) -> bool:
+        """As SmolVLM's does, which knows only lists of parts."""
+        probe = [{"role": "user", "content": "text"}]
+        return not self._shown(probe) and bool(
+            dataclasses.replace(self, needs_parts=True)._shown(probe)
+        )
 
     def ignores_tools(self, messages: list[Message], text: str) -> bool:
         return bool(self.options.get("tools")) and self._try(messages, tools=None) == text

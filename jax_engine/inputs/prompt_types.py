@@ -1,7 +1,10 @@
 """The forms that a prompt takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+
+if TYPE_CHECKING:
+    from jax_engine.scheduler.images import ImageSpan
 
 
 class TextPrompt(TypedDict):
@@ -9,6 +12,7 @@ class TextPrompt(TypedDict):
 
     prompt: str
     cache_salt: NotRequired[str | None]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -16,6 +20,7 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str | None]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 Prompt = str | TextPrompt | TokensPrompt
@@ -27,6 +32,7 @@ class ChatPrompt(str):
 
     opens_reply = False  # Whether the output is a new message.
     escaped: str | None = None  # The same, if some special tokens in it are to stay text.
+    images: Sequence[Any] = ()  # As they were given.
 
 
 class EncodedPrompt(NamedTuple):
@@ -36,3 +42,4 @@ class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     cache_salt: str | None = None
     opens_reply: bool = False
+    images: "tuple[ImageSpan, ...]" = ()

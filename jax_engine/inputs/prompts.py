@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine.errors import InvalidInputError, PromptTooLongError
 from jax_engine.inputs import chat, clipping
+from jax_engine.inputs.images import ImageReader, images_in
 from jax_engine.inputs.prompt_types import ChatPrompt, EncodedPrompt
 from jax_engine.inputs.special_tokens import Escaper
+from jax_engine.scheduler.images import ImageSpan
 from jax_engine.utils import checks
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class PromptEncoder:
     tokenizer: "PreTrainedTokenizerBase | None"
     vocab_size: int
     max_model_len: int
+    images: ImageReader | str = "it has no vision tower"  # Or why it takes none.
 
     def encode(
         self, prompt: object, *, add_special_tokens: bool = True, keep_last: int | None = None
@@ -36,8 +39,22 @@ class PromptEncoder:
         """`keep_last` is the request's `truncate_prompt_tokens`."""
         if checks.optional(checks.token_limit)("truncate_prompt_tokens", keep_last) == -1:
             keep_last = self.max_model_len - 1
-        text, ids, salt = parse_prompt(prompt)
+        text, ids, salt = parse_prompt(prompt, "multi_modal_data")
         opens_reply = isinstance(text, ChatPrompt) and text.opens_reply
+        data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+        if given := [*getattr(text, "images", ()), *images_in(data)]:
+            if ids is None:
+                self._check_characters(text, whole=True)
+            own = text if ids is None else checks.token_ids("prompt_token_ids", ids)
+            ids, spans = self._with_images(own, given, add_special_tokens)
+            if keep_last is not None and len(ids) > keep_last:
+                raise InvalidInputError(
+                    "truncate_prompt_tokens cannot cut a prompt that has images"
+                )
+            self._check_length(len(ids))
+            return EncodedPrompt(
+                text and str(checks.text("prompt", text)), ids, salt, opens_reply, spans
+            )
         if ids is None:
             ids = self._tokenize_what_is_kept(text, add_special_tokens, keep_last)
         elif isinstance(ids, list):  # Before the slower check of each id.
@@ -72,8 +89,25 @@ class PromptEncoder:
         return self.tokenizer
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        if isinstance(text, ChatPrompt) and text.images:
+            return self._with_images(text, [*text.images], add_special_tokens)[0]
         spelling, tokenize = self._spelled(checks.text("the prompt", text))
         return tokenize(spelling, add_special_tokens)
+
+    def _with_images(
+        self, prompt: str | list[int], given: list[Any], adds: bool
+    ) -> tuple[list[int], tuple[ImageSpan, ...]]:
+        if isinstance(reader := self.images, str):
+            raise InvalidInputError(f"this engine takes no images: {reader}")
+        tokenizer = self.require_tokenizer("an image")
+        spelling, tokenize = self._spelled(prompt if isinstance(prompt, str) else "")
+        own = spelling if isinstance(prompt, str) else prompt
+        ids, spans = reader.expand(
+            own, given, tokenizer, lambda x: tokenize(x, adds), self.max_model_len
+        )
+        # Gemma 3's token for images may lie outside its vocabulary.
+        checks.in_vocabulary("the prompt", set(ids) - {reader.format.token_id}, self.vocab_size)
+        return ids, spans
 
     def _spelled(self, text: str) -> tuple[str, Callable[[str, bool], list[int]]]:
         """The text to tokenize, and the function that does it."""
@@ -123,13 +157,13 @@ class PromptEncoder:
         return Escaper(self.require_tokenizer("chat"))
 
 
-def parse_prompt(prompt: object) -> tuple[Any, Any, str | None]:
+def parse_prompt(prompt: object, *other_keys: str) -> tuple[Any, Any, str | None]:
     """Its text and its token ids, unchecked, and its cache_salt. Any may be None."""
     if isinstance(prompt, str):
         return prompt, None, None
     if not isinstance(prompt, Mapping) or not prompt:
         checks.refuse("the prompt", "a string or {'prompt_token_ids': [...]}", prompt)
-    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+    if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt", *other_keys}:
         raise InvalidInputError(f"the prompt's key {unknown.pop()!r} is not supported")
     if prompt.get("prompt_token_ids", ()) is None:
         checks.refuse("prompt_token_ids", "a list", None)

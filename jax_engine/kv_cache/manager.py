@@ -22,6 +22,8 @@ class PagedSequence:
     tokens: "array[int]"
     cache_salt: str | None = None  # Only sequences with the same one share blocks.
     adapter_digest: str | None = None  # Likewise.
+    # By where each starts. Every image has the same placeholder tokens.
+    image_digests: dict[int, bytes] = field(default_factory=dict)
     # Set for the `n` samples of a prompt, which share its blocks even without prefix caching.
     parent_id: str | None = None
     may_pause: bool = False  # Whether the scheduler may take back a step in flight.
@@ -216,6 +218,9 @@ class KVCacheManager:
         hashes, size = seq.block_hashes, self.config.page_size
         for start in range(len(hashes) * size, len(seq.tokens) - size + 1, size):
             previous = hashes[-1] if hashes else self._salt(seq)
+            for place, digest in seq.image_digests.items():
+                if start <= place < start + size:
+                    previous += b"image %d:" % (place - start) + digest
             hashes.append(block_hash(previous, seq.tokens[start : start + size]))
         return hashes
 

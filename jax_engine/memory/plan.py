@@ -36,6 +36,7 @@ class MemoryPlan(Shown):
     recurrent_state_bytes: int = 0  # Of all those. They are a part of the KV pool.
     kv_offloaded_bytes: int = 0  # The device's share of the prefix cache's host tier.
     drafter_bytes: int = 0  # A part of the weights. Its keys and values are in the KV pool.
+    tower_bytes: int = 0  # Of a vision tower, likewise. Its encoder cache is among the tables.
     adapter_bytes: int = 0  # Of the LoRA slots, which are a part of the weights too.
     device_bytes: int = field(compare=False)
     held_bytes: int = field(compare=False)  # Before the engine started.
@@ -61,7 +62,11 @@ class MemoryPlan(Shown):
         rows = [
             ("weights", self.weight_bytes, ""),
             ("KV pool", self.kv_pool_bytes, capacity),
-            ("sampler tables", self.step_bytes - self.temporary_bytes, ""),
+            (
+                "sampler tables",
+                self.step_bytes - self.temporary_bytes,
+                "with images' embeddings" * bool(self.tower_bytes),
+            ),
             ("step temporaries", self.temporary_bytes, "an estimate"),
             ("held already", self.held_bytes, ""),
             ("headroom", self.headroom_bytes, ""),
@@ -76,6 +81,7 @@ class MemoryPlan(Shown):
         for name, count in {
             "LoRA slots": self.adapter_bytes,
             "drafter": self.drafter_bytes,
+            "vision tower": self.tower_bytes,
         }.items():
             if count:
                 rows.insert(1, (name, count, "in the weights"))
@@ -129,6 +135,7 @@ def plan_memory(
         recurrent_state_bytes=states * cache.page_bytes[-1],
         kv_offloaded_bytes=cache.bytes_of(cache.host_pages) if cache.host_pages else 0,
         drafter_bytes=sum(param.device_bytes for param in params if param.role == "drafter"),
+        tower_bytes=sum(param.device_bytes for param in params if param.role == "tower"),
         adapter_bytes=sum(param.device_bytes for param in params if param.role == "adapter"),
         device_bytes=total,
         held_bytes=held,

@@ -1,16 +1,19 @@
 """The interface of a program: a function that is compiled ahead of time, once for each bucket."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from jax_engine.models_flax.batch_fields import BatchField
 from jax_engine.models_flax.context import BuildContext
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.pallas_kernels.numerics import pad_axis
 from jax_engine.platforms.platform import Platform
+from jax_engine.programs.batch import BatchFormat
 
 # What stays on the device from step to step: "kv_caches", and the arrays that programs declare.
 State = dict[str, Any]
@@ -86,6 +89,18 @@ class Program(ABC):
         Returns the arrays of the state that it has changed, and its result. The host gets the
         replicas' results one after another, on axis 0.
         """
+
+
+class Dispatcher(Protocol):
+    """What a step needs of `ModelRunner`."""
+
+    format: BatchFormat
+
+    def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any: ...
+
+    def prefetch(self, results: Any) -> None: ...
+
+    def guard(self) -> AbstractContextManager[None]: ...
 
 
 def rows_from(array: jax.Array, start: jax.Array, count: int) -> jax.Array:  # [tokens] -> [count]

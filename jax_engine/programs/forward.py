@@ -14,8 +14,18 @@ from jax_engine.models_flax.temporaries import forward_bytes
 from jax_engine.platforms.platform import Platform
 from jax_engine.programs.base import Program, State
 from jax_engine.programs.batch import Batch, model_inputs
+from jax_engine.scheduler.images import rope_shift
 from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT
-from jax_engine.scheduler.sequence import UNREAD_TOKEN
+from jax_engine.scheduler.sequence import UNREAD_TOKEN, Chunk
+
+
+class RopeShift(BatchField):
+    """What M-RoPE adds to the positions of a chunk of text, for the images before it."""
+
+    name, per = "rope_shift", "sequence"
+
+    def fill(self, chunk: Chunk) -> int:
+        return rope_shift(chunk.seq.images, chunk.start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +39,11 @@ class Forward(Program):
     most_drafts: int = 0
     taps: tuple[int, ...] = ()  # The layers whose inputs it also leaves.
     has_adapters: bool = False
+    has_mrope: bool = False
 
     @property
     def batch_fields(self) -> tuple[BatchField, ...]:
-        return (LoraSlot(),) if self.has_adapters else ()
+        return (*[LoraSlot()] * self.has_adapters, *[RopeShift()] * self.has_mrope)
 
     def weights(self, model: Decoder) -> Decoder:
         return model
@@ -56,9 +67,18 @@ class Forward(Program):
         return pass_bytes(model, context, platform, self.buckets[-1], self.slots) + taps
 
     def __call__(
-        self, tokens: int, model: Decoder, state: State, batch: Batch[jax.Array]
+        self, tokens: int, model: Decoder, state: State, batch: Batch[jax.Array], *_: jax.Array
     ) -> tuple[State, jax.Array]:  # [slots]
         inputs = model_inputs(batch, tokens)
+        if self.has_mrope:
+            shifted = inputs.metadata.positions + inputs.fields[RopeShift.name]
+            inputs = inputs._replace(rope_positions=shifted)
+        return self._run(model, state, batch, inputs)
+
+    def _run(
+        self, model: Decoder, state: State, batch: Batch[jax.Array], inputs: ModelInputs
+    ) -> tuple[State, jax.Array]:
+        tokens = len(inputs.token_ids)
         ids, seqs = read_tokens(inputs, state, batch), inputs.metadata.token_seqs
         caches = state["kv_caches"]
         out = model(

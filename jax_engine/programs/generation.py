@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jax_engine.programs.base import SCORE_ROWS
+from jax_engine.programs.base import SCORE_ROWS, Dispatcher
 from jax_engine.programs.forward import Forward
 from jax_engine.programs.sampling import LoadSlot, Sample, Score
-from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet, used_rows
+from jax_engine.programs.steps import DeviceStep, ProgramSet, used_rows
 from jax_engine.sampling.metadata import uses_slot_tables
 from jax_engine.sampling.slot_tables import SlotLoader
 from jax_engine.scheduler.runner_interface import Step, StepResult, TokenMask

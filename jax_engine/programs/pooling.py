@@ -14,10 +14,10 @@ from jax_engine.models_flax.params.weights import bind
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
 from jax_engine.pallas_kernels.numerics import einsum
 from jax_engine.platforms.platform import Platform
-from jax_engine.programs.base import SCORE_ROWS, Program, State, rows_from
+from jax_engine.programs.base import SCORE_ROWS, Dispatcher, Program, State, rows_from
 from jax_engine.programs.batch import Batch, model_inputs
 from jax_engine.programs.forward import Forward
-from jax_engine.programs.steps import DeviceStep, Dispatcher, ProgramSet, used_rows
+from jax_engine.programs.steps import DeviceStep, ProgramSet, used_rows
 from jax_engine.scheduler.runner_interface import Step, StepResult, TokenMask
 from jax_engine.scheduler.sequence import SchedulerOutput
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_engine.programs.base import ProgramKey
+from jax_engine.programs.base import Dispatcher, ProgramKey
 from jax_engine.programs.drafting import DraftExtend, DraftForward, DraftSample
 from jax_engine.programs.forward import Forward
 from jax_engine.programs.generation import GenerationPrograms, GenerationStep
 from jax_engine.programs.sampling import Sample
-from jax_engine.programs.steps import Dispatcher, num_tokens
+from jax_engine.programs.steps import num_tokens
 from jax_engine.scheduler.runner_interface import TokenMask
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
 
@@ -69,7 +69,7 @@ class DraftingStep(GenerationStep):
         with self._runner.guard():
             return np.asarray(self._drafts)
 
-    def _forward(self, key: ProgramKey, words: np.ndarray) -> jax.Array:
+    def _forward(self, key: ProgramKey, words: np.ndarray, *inputs: np.ndarray) -> jax.Array:
         runner, programs, parts = self._runner, self._programs, self.output.by_replica
         if any(part.drafter_chunks for part in parts):
             outputs = (SchedulerOutput(part.drafter_chunks, ()) for part in parts)
@@ -78,7 +78,7 @@ class DraftingStep(GenerationStep):
             )
             runner.run(programs.draft_extend.key(num_tokens(batches)), batch=np.concatenate(own))
         if not self.output.has_drafts:
-            return super()._forward(key, words)
+            return super()._forward(key, words, *inputs)
         counts = [[len(chunk.drafts) for chunk in part.others if chunk.drafts] for part in parts]
         seqs = max(map(len, counts))
         sample = programs.draft_sample.key(seqs)
@@ -86,4 +86,4 @@ class DraftingStep(GenerationStep):
         for depth in range(1, max(max(own, default=0) for own in counts)):
             runner.run(programs.draft_forward.key(seqs), np.int32(depth - 1))
             self._drafts = runner.run(sample, np.int32(depth))
-        return runner.run(key)
+        return runner.run(key, *inputs)

@@ -2,29 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_engine.programs.base import Program, ProgramKey
-from jax_engine.programs.batch import Batch, BatchFormat
+from jax_engine.programs.base import Dispatcher, Program, ProgramKey
+from jax_engine.programs.batch import Batch
 from jax_engine.programs.forward import Forward
+from jax_engine.programs.images import ImagePrograms
 from jax_engine.scheduler.runner_interface import Step
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
-
-
-class Dispatcher(Protocol):
-    """What a step needs of `ModelRunner`."""
-
-    format: BatchFormat
-
-    def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any: ...
-
-    def prefetch(self, results: Any) -> None: ...
-
-    def guard(self) -> AbstractContextManager[None]: ...
 
 
 class ProgramSet(ABC):
@@ -34,6 +22,11 @@ class ProgramSet(ABC):
         self.forward = forward
         self.token_head = token_head  # For single tokens of prompts.
         self.by_name = {program.name: program for program in (forward, token_head, *others)}
+        self.images: ImagePrograms | None = None
+
+    def add_images(self, images: ImagePrograms) -> None:
+        self.images = images
+        self.add([images.encode, images.forward])
 
     def add(self, programs: list[Program]) -> None:
         self.by_name |= {program.name: program for program in programs}
@@ -60,7 +53,12 @@ class DeviceStep:
         self.output, self._runner = output, runner
         words, batches = zip(*map(runner.format.pack, output.by_replica), strict=True)
         self._num_tokens = num_tokens(batches)
-        self._faults = self._forward(programs.forward.key(self._num_tokens), np.concatenate(words))
+        batch = np.concatenate(words)
+        if programs.images is not None and any(part.images for part in output.by_replica):
+            key, inputs = programs.images.prepare(runner, output, batch, self._num_tokens)
+            self._faults = self._forward(key, batch, *inputs)
+        else:
+            self._faults = self._forward(programs.forward.key(self._num_tokens), batch)
         head, self._num_scored = programs.token_head.key(), [int(x.num_scored) for x in batches]
         starts = range(0, max(self._num_scored), head.size)
         self._pieces = [runner.run(head, np.int32(start)) for start in starts]
@@ -69,8 +67,8 @@ class DeviceStep:
     def drafts(self, chunk: Chunk) -> tuple[int, ...]:
         return chunk.drafts
 
-    def _forward(self, key: ProgramKey, words: np.ndarray) -> jax.Array:
-        return self._runner.run(key, batch=words)
+    def _forward(self, key: ProgramKey, words: np.ndarray, *inputs: np.ndarray) -> jax.Array:
+        return self._runner.run(key, *inputs, batch=words)
 
     def _finish(self, results: Any) -> None:
         self._results = results

@@ -36,7 +36,7 @@ def find_faults(config: EngineConfig, device: jax.Device) -> dict[str, str]:
     """What went wrong, by the option that chooses the kernel."""
     checks = dict[str, list[Callable[[], None]]]()
     if config.context.attention.name.split()[0] in CHECKED_KERNELS:
-        models = filter(None, (config.model, config.model.drafter))
+        models = filter(None, (config.model, config.model.drafter, config.model.tower))
         mixers = (stack.layer.attention for model in models for stack in model.stacks)
         cases = {
             (m.kernel, m.heads, m.kv_heads, getattr(m, "sinks", None) is not None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from jax_engine.kv_cache.manager import KVCacheManager
+from jax_engine.scheduler.encoder_cache import EncoderCache
 from jax_engine.scheduler.lora_slots import LoraSlots
 from jax_engine.scheduler.sequence import Chunk, Decodes, SchedulerOutput, Sequence
 from jax_engine.scheduler.speculation import SpeculationConfig, Speculator
@@ -21,6 +22,8 @@ class SchedulerConfig:
     max_num_batched_tokens: int  # At least max_num_seqs.
     chunked_prefill: bool = True  # An encoder must see all of a prompt in one step.
     speculation: SpeculationConfig | None = None
+    encoder_cache_rows: int = 0  # With a vision tower.
+    has_two_way_images: bool = False
 
     @property
     def most_drafts(self) -> int:
@@ -44,6 +47,9 @@ class Scheduler:
         self.config, self.cache, self._loras = config, cache, loras
         self.num_preemptions = 0
         self.speculator = Speculator(config.speculation, cache) if config.speculation else None
+        self.encoder_cache = EncoderCache(
+            config.encoder_cache_rows, is_two_way=config.has_two_way_images
+        )
         self._page_size = cache.config.page_size
         self.waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # By priority, and then oldest first.
@@ -75,6 +81,7 @@ class Scheduler:
         decoding: list[Sequence] = []
         starts: list[int] = []
         budget, preemptions = self.config.max_num_batched_tokens, self.num_preemptions
+        may_admit = True
         for seq in list(self._running):
             if (start := seq.num_computed) < seq.decodes_until and budget:
                 seq.num_computed = start + 1
@@ -90,9 +97,12 @@ class Scheduler:
             if length > seq.valid_length:
                 self._preempt(seq)
             elif budget and not seq.is_paused and (length <= seq.capacity or self._grow(seq)):
-                chunks.append(chunk := self._cut_chunk(seq, budget))
-                budget -= chunk.end - chunk.start
-        admitted = self._admit(budget) if preemptions == self.num_preemptions else []
+                if (end := self._chunk_end(seq, seq.num_computed, budget)) == seq.num_computed:
+                    may_admit = False  # Or its image might never find room.
+                    continue
+                chunks.append(chunk := self._cut_chunk(seq, end))
+                budget -= end - chunk.start
+        admitted = self._admit(budget) if may_admit and preemptions == self.num_preemptions else []
         swaps = () if host is None else host.take_swaps()
         drafter_chunks = self.speculator.add_drafts(chunks, admitted) if self.speculator else ()
         loaded = [chunk.seq for chunk in chunks if chunk.seq.needs_loading]
@@ -110,9 +120,15 @@ class Scheduler:
                 assert seq.states is not None
                 recurrent.advance(seq.states, seq.num_computed)
         slots = cast(list[int], [seq.slot for seq in decoding])
-        decodes = Decodes(decoding, slots, starts)
-        loads = self._loras.take_loads() if self._loras else ()
-        return SchedulerOutput(tuple(chunks), tuple(loaded), decodes, swaps, drafter_chunks, loads)
+        return SchedulerOutput(
+            tuple(chunks),
+            tuple(loaded),
+            Decodes(decoding, slots, starts),
+            swaps,
+            drafter_chunks,
+            self._loras.take_loads() if self._loras else (),
+            self.encoder_cache.take_step(),
+        )
 
     def pause(self, chunk: Chunk) -> Chunk:
         """Takes back the last position of a chunk in flight, whose token will be thrown away.
@@ -178,11 +194,13 @@ class Scheduler:
             self._free_slots.append(seq.slot)
             seq.slot, seq.decodes_until = None, 0
 
-    def _cut_chunk(self, seq: Sequence, budget: int) -> Chunk:
+    def _chunk_end(self, seq: Sequence, start: int, budget: int) -> int:
+        end = min(seq.length, start + budget)
+        return self.encoder_cache.chunk_end(seq.images, start, end) if seq.images else end
+
+    def _cut_chunk(self, seq: Sequence, end: int) -> Chunk:
         assert seq.slot is not None
-        start, length = seq.num_computed, seq.length
-        samples = length - start <= budget
-        end = length if samples else start + budget
+        start, samples = seq.num_computed, end == seq.length
         if scored := seq.unscored:
             scored = scored[: max(0, end - scored.start)]
             seq.unscored = seq.unscored[len(scored) :]
@@ -224,9 +242,12 @@ class Scheduler:
             # All of its pages at once: a prompt that could not finish would only be preempted.
             if not self.cache.allocate(seq, num_cached, seq.length):
                 break
+            if (end := self._chunk_end(seq, num_cached, budget)) == num_cached:
+                self.cache.free(seq)
+                break
             self._start(seq, num_cached)
-            chunks.append(self._cut_chunk(seq, budget))
-            budget -= chunks[-1].end - chunks[-1].start
+            chunks.append(self._cut_chunk(seq, end))
+            budget -= end - num_cached
         for chunk in chunks:
             self.waiting.admit(chunk.seq)
         return chunks

@@ -9,6 +9,8 @@ import numpy as np
 from jax_engine.kv_cache.manager import PagedSequence
 from jax_engine.kv_cache.offloading import Swap
 from jax_engine.sampling_params import SamplingParams
+from jax_engine.scheduler.encoder_cache import StepImages
+from jax_engine.scheduler.images import ImageSpan
 
 # Stands for a token that the host has not read yet. The device has it in the sequence's slot.
 UNREAD_TOKEN = -1
@@ -44,6 +46,7 @@ class Sequence(PagedSequence):
     pools_all_tokens: bool = False  # Then none can come from the prefix cache.
     second_text: int | None = None  # Where the second text of a pair begins.
     adapter: PackedAdapter | None = None
+    images: tuple[ImageSpan, ...] = ()
     # Its request need only hear of these tokens at once, and reads the others from `tokens` later.
     # None if it must hear of every token, as for streaming, logprobs, stop strings and grammars.
     ending_ids: frozenset[int] | None = None
@@ -131,6 +134,7 @@ class SchedulerOutput:
     swaps: tuple[Swap, ...] = ()
     drafter_chunks: tuple[Chunk, ...] = ()  # What a draft model computes before it drafts.
     adapter_loads: tuple[tuple[int, PackedAdapter], ...] = ()  # Each with its slot.
+    images: StepImages | None = None
     parts: tuple["SchedulerOutput", ...] = ()  # With several replicas, these have the work.
 
     @classmethod

@@ -11,17 +11,14 @@ from jax_engine.config.source import ModelSource
 from jax_engine.console import progress_bar
 from jax_engine.errors import InvalidInputError
 from jax_engine.loaders import conversion
-from jax_engine.loaders.checkpoint import Checkpoint, find_contents
+from jax_engine.loaders.checkpoint import find_contents, naming_context
 from jax_engine.loaders.description import FORMAT_KEY
 from jax_engine.loaders.hub.model_files import TOKENIZER_FILES
 from jax_engine.loaders.hub.tokenizer import require_tokenizer_files
 from jax_engine.loaders.placement.placer import reading_threads
 from jax_engine.loaders.quantization import converted
-from jax_engine.models_flax.context import BuildContext
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.options import LOADING_OPTIONS, EngineOptions
-from jax_engine.pallas_kernels.attention.xla import XlaAttention
-from jax_engine.pallas_kernels.matmul.xla import XlaMatmul
 from jax_engine.utils import checks
 
 
@@ -38,13 +35,14 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
             )
     target = Path(checks.path("output", output)).expanduser().resolve()
     conversion.check_is_free(target)
-    source = ModelSource(checks.path("model", model), chosen)
+    text_only = dataclasses.replace(chosen, limit_mm_per_prompt={"image": 0})
+    source = ModelSource(checks.path("model", model), text_only)
     scheme = source.description.scheme
     if not chosen.skip_tokenizer_init:
         require_tokenizer_files(source.tokenizer_files)
 
     checkpoint = source.open_checkpoint()
-    decoder = _decoder_of(checkpoint)
+    decoder = Decoder(checkpoint.spec, naming_context(checkpoint.layout))
     contents, modules = find_contents(decoder, checkpoint), conversion.modules_of(decoder)
     config = _without_quantization(source.description.config)
     config.pop("transformers_weights", None)  # It names the source's file.
@@ -70,18 +68,6 @@ def convert(model: str | os.PathLike[str], output: str | os.PathLike[str], **opt
             conversion.copy_files(source.tokenizer_files.folder, TOKENIZER_FILES, folder)
         conversion.write_weights(folder, modules, contents, dtypes, threads, bar.update)
     return target
-
-
-def _decoder_of(checkpoint: Checkpoint) -> Decoder:
-    """A model that names every tensor, FP8 KV cache scales included. Its kernels never run."""
-    dtype = jnp.dtype("float32")
-    context = BuildContext(
-        tp_size=1,
-        matmul=XlaMatmul(dtype=dtype),
-        attention=XlaAttention(dtype=dtype, page_size=1, head_dim=1, scale=1, codes="fp8"),
-        layouts=checkpoint.layout,
-    )
-    return Decoder(checkpoint.spec, context)
 
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:

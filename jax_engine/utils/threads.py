@@ -35,8 +35,10 @@ def is_large(inputs: object) -> bool:
 
 def _size_of(value: object, depth: int = 5) -> int:
     """A quick estimate, in characters, token ids or items."""
-    if isinstance(value, str):
-        return len(value)
+    if isinstance(value, str | bytes):
+        return len(value) + _size_of(getattr(value, "images", ()))
+    if hasattr(value, "getexif"):  # A PIL image.
+        return _LARGE + 1
     if isinstance(value, Mapping) and len(value) > _MANY:
         return 10 * len(value)
     value = vars(value) if dataclasses.is_dataclass(value) else value

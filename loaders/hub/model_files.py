@@ -53,6 +53,8 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "pytorch_model.bin.index.json",
     _MODELOPT_FILE,
     *QUANTIZER_FILES,

@@ -107,7 +107,7 @@ class WeightStore:
 
     def leave_devices(self, *, keep: bool) -> None:
         for index, param in enumerate(self._specs):
-            # A trainer could not replace a drafter, adapters or the scales of an FP8 KV cache.
+            # A trainer of text has no drafter, tower, adapters or scales of an FP8 KV cache.
             is_scale = isinstance(param, VectorSpec) and param.is_optional
             is_kept = keep or is_scale or param.role != "model"
             if is_kept and param.on_host:

@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and SmolLM3. Most other families have the same forward pass."""
+"""Llama 2 and 3, SmolLM3 and SmolVLM. Most other families have the same forward pass."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import LayerContext
 from jax_engine.models_flax.families import common
+from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
@@ -45,6 +46,12 @@ def layer_with_biases(config: Config, **differences: Any) -> LayerSpec:
 
 def llama(config: Config) -> ModelSpec:
     return common.read_model(config, [layer_with_biases(config)] * config.size("num_hidden_layers"))
+
+
+def smolvlm(config: Config) -> ModelSpec:
+    """SmolVLM's and Idefics3's text model."""
+    Config(config.section("text_config")).choice("model_type", ["llama"], "llama")
+    return replace(llama(config), names=Names(unused=(r"(^|\.)(vision_model|connector)\.",)))
 
 
 def smollm3(config: Config) -> ModelSpec:

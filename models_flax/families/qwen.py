@@ -1,5 +1,6 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2, Qwen3, Qwen3-MoE, and the text models of Qwen3-VL."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from jax_engine.models_flax.families.common import (
 )
 from jax_engine.models_flax.families.llama import llama_layer
 from jax_engine.models_flax.layers.moe import MoeSpec
+from jax_engine.models_flax.names import Names
+from jax_engine.models_flax.rope import with_mrope
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
@@ -38,6 +41,23 @@ def qwen3_moe(config: Config) -> ModelSpec:
     )
     layers = _layers(config, 0, qk_norm=True, **attention_biases(config))
     return read_model(config, with_experts(config, layers, moe))
+
+
+def qwen3_vl(config: Config) -> ModelSpec:
+    return _for_vision(qwen3, config.with_defaults(num_key_value_heads=32))
+
+
+def qwen3_vl_moe(config: Config) -> ModelSpec:
+    defaults = {"num_local_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+    config = config.with_defaults(num_key_value_heads=16, **defaults)
+    return _for_vision(qwen3_moe, Config({**config.values, "norm_topk_prob": True}))
+
+
+def _for_vision(read: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:
+    spec = read(config.with_defaults(rope_theta=5e5, max_position_embeddings=128_000))
+    rope = with_mrope(spec.ropes[0], config, [24, 20, 20])
+    names = Names(body="model.language_model.", unused=(r"(^|\.)visual\.",))
+    return replace(spec, layers=tuple(replace(x, rope=rope) for x in spec.layers), names=names)
 
 
 def with_experts(config: Config, layers: list[LayerSpec], moe: MoeSpec) -> list[LayerSpec]:

@@ -10,6 +10,7 @@ from jax_engine.models_flax.families.qwen import with_experts
 from jax_engine.models_flax.layers.delta_net import DeltaNetSpec
 from jax_engine.models_flax.layers.moe import MoeSpec
 from jax_engine.models_flax.names import MtpNames, Names
+from jax_engine.models_flax.rope import with_mrope
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
 
 _LINEAR, _SHARED_GATE = "linear_attention", "mlp.shared_expert_gate"
@@ -54,6 +55,8 @@ def _layers(config: Config, *, is_fused_by_head: bool = False) -> list[LayerSpec
     config.choice("attn_output_gate", [True], True)
     biases = common.attention_biases(config)
     full = llama_layer(config, partial_rope=True, qk_norm=True, output_gate=True, **biases)
+    assert full.rope is not None
+    full = replace(full, rope=with_mrope(full.rope, config, [11, 11, 10]))
     delta_net = DeltaNetSpec(
         key_heads=config.size("linear_num_key_heads", 16),
         value_heads=config.size("linear_num_value_heads", 32),

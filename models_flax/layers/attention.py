@@ -159,10 +159,9 @@ class Attention(PagedAttention):
             queries *= jnp.repeat(key_scale, group, axis=1)
             new = new and (new[0] / key_scale, new[1] / value_scale)
         place = kv_cache, context.cache_index, context.metadata
+        kernel = self.kernel if context.metadata.ends is None else self.kernel.portable()
         with jax.named_scope("attention"):
-            attended, kv_cache = self.kernel(
-                queries, new, *place, context.window, self.score_bias()
-            )
+            attended, kv_cache = kernel(queries, new, *place, context.window, self.score_bias())
         if self.cache_scales is not None:
             attended *= jnp.repeat(value_scale, group, axis=1)
         if gates is not None:

@@ -43,7 +43,7 @@ class ParamSpec:
 
     sources: tuple[Source, ...]
     on_host: bool = False
-    role: Literal["model", "drafter", "adapter"] = "model"  # update_weights changes only the first.
+    role: Literal["model", "drafter", "tower", "adapter"] = "model"
 
     @property
     def block(self) -> jax.ShapeDtypeStruct:

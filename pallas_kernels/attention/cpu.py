@@ -73,6 +73,7 @@ class CpuAttention(AttentionKernel):
             metadata.query_starts,
             metadata.kv_lens,
             metadata.page_table,
+            jnp.zeros(0, jnp.int32) if metadata.ends is None else metadata.ends,
             *(nothing if each is None else each for each in bias),
             isa=self.instruction_set,
             dtype=self.dtype.name,

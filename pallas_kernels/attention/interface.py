@@ -44,6 +44,9 @@ class AttentionMetadata(NamedTuple):
     token_seqs: jax.Array  # [tokens]
     positions: jax.Array  # [tokens]
     schedule: Any = None  # What the kernel's `prepare` has added.
+    # [tokens]: a causal token also sees the positions before its end, as within Gemma's images.
+    # Only a `portable` kernel takes it.
+    ends: jax.Array | None = None
 
     @property
     def num_tokens(self) -> jax.Array:

@@ -142,7 +142,10 @@ class XlaAttention(AttentionKernel):
         block_pages = max(1, self.kv_block // self.page_size)
         block_size = block_pages * self.page_size
         begin = jnp.maximum(tiles.positions[:, 0] + 1 - window, 0)
-        end = jnp.where(tiles.is_live, tiles.positions + 1, 0).max(axis=1)
+        ends = tiles.positions + 1
+        if metadata.ends is not None:
+            ends = jnp.maximum(ends, metadata.ends[tiles.tokens])
+        end = jnp.where(tiles.is_live, ends, 0).max(axis=1)
         if not self.causal:
             end = jnp.where(end > 0, jnp.minimum(end - 1 + window, metadata.kv_lens[tiles.seqs]), 0)
         first_block = begin // block_size
@@ -170,8 +173,11 @@ class XlaAttention(AttentionKernel):
                 keys, values = keys * key_scales, values * value_scales
             keys, values = keys.astype(self.dtype), values.astype(self.dtype)
             distance = tiles.positions[:, :, None] - positions[:, None, :]
-            is_reached = distance >= 0 if self.causal else is_used[:, None]
-            is_visible = (is_reached & (abs(distance) < window))[:, :, None, None]
+            if self.causal:
+                is_reached = positions[:, None, :] < ends[:, :, None]
+            else:
+                is_reached = is_used[:, None] & (-distance < window)
+            is_visible = (is_reached & (distance < window))[:, :, None, None]
             scores = self._scores(queries, keys, distance, bias.by_distance)
             return self._add_block(softmax, jnp.where(is_visible, scores, -jnp.inf), values)
 

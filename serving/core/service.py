@@ -322,7 +322,8 @@ class RequestHandle:
             raise invalid("the request has no input")
         self.claim(sequences)
         if self.options.enable_log_requests:
-            logger.info("jax-engine: request %s: %r", self.log_id, inputs)
+            shown = [x.get("prompt", x) if isinstance(x, dict) else x for x in inputs]
+            logger.info("jax-engine: request %s: %r", self.log_id, shown)
 
     def _checked(self, defaults: SamplingParams, sampling: Sampling) -> SamplingParams:
         fields = dict(sampling)

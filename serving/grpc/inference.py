@@ -107,9 +107,10 @@ def _set_salt_and_priority(
 
 
 def _prompt(prompt: pb.Prompt) -> Any:
-    return (
-        {"prompt_token_ids": list(prompt.tokens.ids)} if prompt.HasField("tokens") else prompt.text
-    )
+    given: dict[str, Any] = {"prompt": prompt.text}
+    if prompt.HasField("tokens"):
+        given = {"prompt_token_ids": list(prompt.tokens.ids)}
+    return given | {"multi_modal_data": {"image": list(prompt.images)}} if prompt.images else given
 
 
 def _chat_request(request: pb.ChatRequest) -> ChatRequest:
@@ -118,7 +119,11 @@ def _chat_request(request: pb.ChatRequest) -> ChatRequest:
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in given.tool_calls
         ]
-        return {"content": "", **set_fields(given), "tool_calls": calls}
+        fields = {"content": "", **set_fields(given), "tool_calls": calls}
+        if fields.pop("parts", None):
+            parts = [*[pb.Part(text=given.content)] * bool(given.content), *given.parts]
+            fields["content"] = [{"type": x.WhichOneof("form"), **set_fields(x)} for x in parts]
+        return fields
 
     def tool(given: pb.Tool) -> dict[str, Any]:
         schema = _json_object("a tool's parameters", given.parameters)

@@ -18,7 +18,7 @@ RUN_TESTS = """
 import sys, pytest
 from jax_engine.pallas_kernels.cpu import library
 library.library_path = lambda: sys.argv[1]
-assert library.instruction_sets()[:2] == ("avx512_bf16", "avx512")
+assert library.instruction_sets()[:4] == ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni")
 sys.exit(pytest.main(sys.argv[2:]))
 """
 
@@ -27,7 +27,7 @@ sys.exit(pytest.main(sys.argv[2:]))
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="x86 Linux")
 def test_every_instruction_set_passes_under_the_sanitizer(tmp_path):
     built = tmp_path / "kernels.so"
-    flags = ["-std=c++20", "-O1", "-fsanitize=address", "-DEMULATE_AVX512", "-Wno-psabi"]
+    flags = ["-std=c++20", "-O1", "-fsanitize=address", "-DEMULATE_X86", "-Wno-psabi"]
     sources = sorted((Path(library.__file__).parent / "src").glob("*.cc"))
     link = ["-isystem", jax.ffi.include_dir(), "-shared", "-fPIC", "-pthread", "-o", built]
     subprocess.run(["g++", *flags, *sources, *link], check=True)

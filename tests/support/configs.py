@@ -1,7 +1,7 @@
 """The configs of real models. Only their sizes matter, because no weights are loaded."""
 
 # The sizes that Meta publishes for Llama 3.1 8B.
-from jax_engine.loaders.description import DRAFTER_KEY
+from jax_engine.loaders.description import DRAFTER_KEY, PROCESSOR_KEY
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -180,3 +180,26 @@ DRAFTING = {
     "mtp": with_drafter(QWEN35_35B_A3B, "mtp"),
 }
 ADAPTERS = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
+
+# The towers' sizes are the published ones, or their configs' defaults.
+VISION = {
+    "qwen3-vl": {
+        "model_type": "qwen3_vl",
+        "text_config": {**QWEN3_8B, "max_position_embeddings": 262_144, "architectures": None},
+        "vision_config": {"out_hidden_size": 4096},
+        PROCESSOR_KEY: {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "patch_size": 16},
+    },
+    "gemma 3": {
+        "model_type": "gemma3",
+        "text_config": {**GEMMA_27B, "architectures": None},
+        "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "image_size": 896}
+        | {"num_attention_heads": 16, "num_hidden_layers": 27, "patch_size": 14},
+        PROCESSOR_KEY: {},
+    },
+    "gemma 4": {
+        "model_type": "gemma4",
+        "text_config": {"use_bidirectional_attention": "vision", "dtype": "bfloat16"},
+        "vision_config": {"use_clipped_linears": True},
+        PROCESSOR_KEY: {},
+    },
+}

@@ -124,6 +124,8 @@ class GenerationFactory:
                 unscored=range(len(ids) - 1 if scores_prompt else 0),
                 parent_id=request_id if params.n > 1 else None,
                 cache_salt=prompt.cache_salt,
+                images=prompt.images,
+                image_digests={span.start: span.image.digest for span in prompt.images},
                 adapter=adapter,
                 adapter_digest=adapter.digest if adapter else None,
                 ending_ids=None if checks_each_token else eos_ids | stop_ids,

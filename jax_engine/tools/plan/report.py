@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_engine.config import advice
-from jax_engine.config.engine_config import EngineConfig, resolve_config
+from jax_engine.config.engine_config import TOWER_LEFT_OUT, EngineConfig, resolve_config
 from jax_engine.config.source import ModelSource
 from jax_engine.errors import InvalidInputError
 from jax_engine.loaders.description import ModelDescription
@@ -123,7 +123,8 @@ def plan(
         memory=config.memory,
         speed_limits=find_limits(config, found),
         compiled=compiled,
-        notes=_notes(config, chosen, found),
+        notes=_notes(config, chosen, found)
+        + [f"Note: {TOWER_LEFT_OUT}."] * bool(description.vision and not config.spec.vision),
         data_parallel_size=chosen.data_parallel_size,
         splits=find_splits(description, chosen, found.hardware) if can_split else [],
     )

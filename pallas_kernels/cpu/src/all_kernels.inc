@@ -1,15 +1,14 @@
-// The kernels' source, which each isa_*.cc compiles for its own instruction set after defining:
+// The kernels' source, which an isa_*.cc compiles for its own instruction set after defining:
 //   kLanes          floats in a vector
 //   kTileRows       the most rows whose sums for one panel fit in registers
 //   kWideTileRows   the same for two panels
 //   kHasBf16Dot     whether it defines bf16_dot(sums, left pairs, right pairs)
-//   kByteTileRows   the same for byte_dot<Bits>(sums, codes, signed bytes), or 0 if it has none
 //   NARROW_LANES    a macro, if one instruction rounds a vector to bfloat16
 #include "simd.inc"
 #include "tasks.inc"
 #include "strip.inc"
+#include "groups.inc"
 #include "codes.inc"
-#include "bytes.inc"
 #include "matmul.inc"
 #include "pages.inc"
 #include "coded_pages.inc"
@@ -18,5 +17,5 @@
 #include "delta_net.inc"
 #include "cutoff.inc"
 
-template <typename Element>
-constexpr Kernels kKernels{matmul<Element>, attention<Element>, delta_net, cutoff};
+constexpr FloatKernels kKernels{{matmul<float>, attention<float>, delta_net, cutoff},
+                                {matmul<bf16>, attention<bf16>, delta_net, cutoff}};

@@ -73,12 +73,14 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
     if (args.sinks) softmax[row] = {Floats{1}, args.sinks[head_of(row)]};
   }
 
-  // One past the last position that a token sees.
-  const auto end_of = [&](int64_t position) {
-    return std::min<int64_t>(position + (args.causal ? 1 : args.window), args.kv_lens[paged.seq]);
-  };
   const int64_t first_position = paged.position_of(first_token);
-  const int64_t end = end_of(first_position + tokens - 1);
+  // One past the last position that the tile's nth token sees.
+  const auto end_of = [&](int64_t n) {
+    const int64_t own = first_position + n + (args.causal ? 1 : args.window);
+    const int64_t given = args.ends ? args.ends[first_token + n] : 0;
+    return std::min<int64_t>(std::max(own, given), args.kv_lens[paged.seq]);
+  };
+  const int64_t end = end_of(tokens - 1);
   int64_t start = std::max<int64_t>(0, first_position + 1 - args.window) / kPanel * kPanel;
   while (start < end) {
     const int64_t stop = std::min(end, (start / kKvBlock + 1) * kKvBlock);
@@ -90,7 +92,7 @@ void attend_tile(const Head& paged, int64_t first_token, int64_t tokens) {
       float *row_scores = scores + row * kKvBlock, bias[kKvBlock];
       if (args.by_distance) read_bias(args, head_of(row), start - position, width, bias);
       const float shrink = update_softmax(args, row_scores, bias, width, visible_begin,
-                                          end_of(position) - start, softmax[row]);
+                                          end_of(row / args.group) - start, softmax[row]);
       paged.scale_weights(row_scores, start, stop);
       if (kNarrows) narrow_all(row_scores, width, weights + row * kKvBlock);
       for (float* sum = sums + row * value_dim; sum < sums + (row + 1) * value_dim; sum += kLanes) {

@@ -2,6 +2,11 @@
 //
 // A word of a panel already holds the four bytes that a lane of byte_dot takes. Narrower codes are
 // masked out of it field by field, and the activations are stored in the order that this gives.
+//
+// An isa_*.cc defines kLanes and byte_dot<Bits>(sums, codes, signed bytes), and:
+//   kByteTileRows   the rows of a tile, which is two vectors wide
+//   kCentersBytes   whether byte_dot<8> takes 128 off each code itself
+//   kSumsHalves     whether narrower codes are summed in each 16-bit half of a lane
 
 // A block of one row's activations is `scale` times its bytes.
 struct ByteBlock {
@@ -36,17 +41,21 @@ void round_row(const float* x, int64_t depth, int64_t block_size, int8_t* bytes,
     }
     const float top = load<float>(&top_bits), inverse = top > 1e-30f ? 127 / top : 0;
     int8_t rounded[kLargestBlock];
-    int32_t sum = 0;
     for (int i = 0; i < count; ++i) {
       const float biased = x[start + i] * inverse + kRoundingBias;
-      sum += rounded[i] = load<int32_t>(&biased);
+      rounded[i] = load<int32_t>(&biased);
     }
+    int32_t halves[2] = {};
     for (int line = 0; line < count; line += kLine) {
       UNROLL for (int i = 0; i < kLine; ++i) {
-        bytes[start + line + i] = rounded[line + i % 4 * kFields + i / 4];
+        halves[i / 2 % 2] += bytes[start + line + i] = rounded[line + i % 4 * kFields + i / 4];
       }
     }
-    *blocks = {top / 127, static_cast<float>(sum), -sum * (1 << (Bits - 1))};
+    const int32_t sum = halves[0] + halves[1], middle = 1 << (Bits - 1);
+    uint32_t first = Bits == 8 && kCentersBytes ? 0 : -middle * sum;
+    // A half may wrap around on the way. Centered, its 32 products end within 16 bits.
+    if (Bits < 8 && kSumsHalves) first = (-middle * halves[0] & 0xffff) | -middle * halves[1] << 16;
+    *blocks = {top / 127, static_cast<float>(sum), static_cast<int32_t>(first)};
   }
 }
 
@@ -71,7 +80,9 @@ INLINE void add_block(Floats (&sums)[Rows][Vectors], const Ints (&dots)[Rows][Ve
     const auto [scale, zero, offset] = read_group<Bits>(Kind, groups[v]);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const ByteBlock& block = blocks[r * stride];
-      Floats dot = __builtin_convertvector(dots[r][v], Floats);
+      Ints whole = dots[r][v];
+      if (Bits < 8 && kSumsHalves) whole = (whole >> 16) + (whole << 16 >> 16);
+      Floats dot = __builtin_convertvector(whole, Floats);
       if (Kind == Zeros::kPoint) dot -= (zero - (1 << (Bits - 1))) * block.sum;
       dot *= scale;
       if (Kind == Zeros::kOffset) dot += offset * block.sum;
@@ -91,7 +102,7 @@ void multiply_byte_tile(const MatmulArgs& args, const ByteRows& left, const Tile
   // The second vector is in the same panel or the next.
   const int64_t next = kLanes == kPanel ? panel_words : kLanes;
   const auto* strip = static_cast<const uint32_t*>(args.weight) + column / kStrip * 2 * panel_words;
-  const uint32_t* codes = strip + column % kStrip / kPanel * panel_words;
+  const uint32_t* codes = strip + column % kStrip / kPanel * panel_words + column % kPanel;
   const uint32_t* group = codes + code_words;
   const int8_t* bytes = left.bytes + tile.row * depth;
   const ByteBlock* blocks = left.blocks + tile.row * left.row_blocks;
@@ -160,5 +171,13 @@ void multiply_bytes(const MatmulArgs& args) {
     case Zeros::kNone: return multiply_bytes<Bits, Zeros::kNone>(args);
     case Zeros::kPoint: return multiply_bytes<Bits, Zeros::kPoint>(args);
     case Zeros::kOffset: return multiply_bytes<Bits, Zeros::kOffset>(args);
+  }
+}
+
+void integer_matmul(const MatmulArgs& args) {
+  switch (bits_of(args.coding.codes)) {
+    case 2: return multiply_bytes<2>(args);
+    case 4: return multiply_bytes<4>(args);
+    default: return multiply_bytes<8>(args);
   }
 }

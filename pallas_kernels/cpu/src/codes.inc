@@ -23,23 +23,6 @@ INLINE Floats code_values(Words codes, const float* table) {
   }
 }
 
-// An integer code's weight is (code - zero) * scale + offset.
-struct Group {
-  Floats scale, zero, offset;
-};
-
-template <int Bits>
-INLINE Group read_group(Zeros zeros, Words words) {
-  constexpr uint32_t kMask = (1u << Bits) - 1;
-  const Floats middle = splat(1 << (Bits - 1));
-  if (zeros == Zeros::kNone) return {(Floats)words, middle, Floats{}};
-  if (zeros == Zeros::kOffset) {
-    return {(Floats)(words & 0xffff0000u), middle, (Floats)(words << 16)};
-  }
-  const Floats zero = __builtin_convertvector((Ints)(words & kMask), Floats);
-  return {(Floats)(words & ~kMask), zero, Floats{}};
-}
-
 // Writes a group's line of float32 scales, from the `lines` of 8-bit ones that end a panel.
 INLINE void widen_scales(Scales kind, const uint32_t* scales, int64_t lines, int64_t group,
                          float* out) {

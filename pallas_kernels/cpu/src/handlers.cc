@@ -15,39 +15,55 @@ namespace {
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 
+struct InstructionSet {
+  const char* name;
+  const FloatKernels* floats;
+  IntegerMatmul integer_matmul;  // Or null.
+};
+
 // What this processor can run, fastest first.
-std::vector<const InstructionSet*> detect_instruction_sets() {
-  std::vector<const InstructionSet*> sets;
-#if defined(EMULATE_AVX512)
-  sets = {&kAvx512Bf16, &kAvx512};
-#endif
+std::vector<InstructionSet> detect_instruction_sets() {
+  std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  if (avx512 && sets.empty()) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-      sets.push_back(&kAvx512Bf16);
-    }
-    sets.push_back(&kAvx512);
-  }
-  if (avx2) sets.push_back(&kAvx2);
+#if defined(EMULATE_X86)
+#define HAS(feature) true
+#else
+#define HAS(feature) __builtin_cpu_supports(feature)
 #endif
-  sets.push_back(&kBaseline);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) {
+    if (HAS("avx512vnni")) {
+      if (HAS("avx512bf16")) sets.push_back({"avx512_bf16", &kAvx512Bf16, kAvx512Vnni});
+      sets.push_back({"avx512_vnni", &kAvx512, kAvx512Vnni});
+    }
+    sets.push_back({"avx512", &kAvx512, kAvx512Bytes});
+  }
+#if HAS_AVX_VNNI
+  if (avx2 && HAS("avxvnni")) sets.push_back({"avx_vnni", &kAvx2, kAvxVnni});
+#endif
+  if (avx2) sets.push_back({"avx2", &kAvx2, kAvx2Bytes});
+#elif defined(__aarch64__)
+  if (has_neon_dot()) sets.push_back({"neon_dot", &kBaseline, kNeonDot});
+#endif
+  sets.push_back({"baseline", &kBaseline, nullptr});
   return sets;
 }
 
-const std::vector<const InstructionSet*>& instruction_sets() {
+const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = detect_instruction_sets();
   return sets;
 }
 
-const Kernels* find_kernels(std::string_view name, std::string_view dtype) {
-  for (const InstructionSet* set : instruction_sets()) {
-    if (name == set->name) return dtype == "float32" ? &set->float32 : &set->bfloat16;
+const InstructionSet* find_set(std::string_view name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (name == set.name) return &set;
   }
   return nullptr;
+}
+
+const Kernels* find_kernels(std::string_view name, std::string_view dtype) {
+  const InstructionSet* set = find_set(name);
+  return !set ? nullptr : dtype == "float32" ? &set->floats->float32 : &set->floats->bfloat16;
 }
 
 // The value of an enumeration that has `name`, given the names of all but its first value.
@@ -80,14 +96,20 @@ ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Resul
   const Kernels* kernels = find_kernels(isa, dtype);
   const Coding coding{codes_named(codes), named<Zeros>(zeros, {"point", "offset"}), group_size,
                       table.begin(), named<Scales>(scales, {"e8m0", "e4m3"})};
+  if (!kernels) return ffi::Error::InvalidArgument("no such instruction set");
+  // In float32 the activations are never rounded.
+  const bool takes_bytes = codes.starts_with("int") && dtype != "float32";
+  const IntegerMatmul integer = takes_bytes ? find_set(isa)->integer_matmul : nullptr;
+  const auto multiply = integer ? integer : kernels->matmul;
   const int64_t depth = x.dimensions()[1], columns = out->dimensions()[1];
   int64_t row = 0;
   for (size_t i = 0; i < counts.element_count(); ++i) {
     const void* weight = layer_of(stack, *first.typed_data() + i);
-    if (!kernels || !weight) return ffi::Error::InvalidArgument("no such instruction set or entry");
+    if (!weight) return ffi::Error::InvalidArgument("no such entry");
     const int64_t rows = std::clamp<int64_t>(counts.typed_data()[i], 0, x.dimensions()[0] - row);
-    kernels->matmul({x.typed_data() + row * depth, weight, out->typed_data() + row * columns, rows,
-                     depth, columns, coding});
+    if (rows == 0) continue;
+    multiply({x.typed_data() + row * depth, weight, out->typed_data() + row * columns, rows, depth,
+              columns, coding});
     row += rows;
   }
   zero_from(out, row);
@@ -115,7 +137,7 @@ const float* unless_empty(const F32& array) {
 
 ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased to pool*/,
                      S32 layer, S32 window, S32 seqs, S32 query_starts, S32 kv_lens, S32 page_table,
-                     F32 sinks, F32 by_distance, ffi::Result<F32> out,
+                     S32 ends, F32 sinks, F32 by_distance, ffi::Result<F32> out,
                      ffi::Result<ffi::AnyBuffer> pool, std::string_view isa, std::string_view dtype,
                      std::string_view codes, int64_t causal, int64_t is_latent, int64_t page_size,
                      float scale, float soft_cap) {
@@ -131,6 +153,7 @@ ffi::Error attention(F32 queries, F32 keys, F32 values, ffi::AnyBuffer /*aliased
       .query_starts = query_starts.typed_data(),
       .kv_lens = kv_lens.typed_data(),
       .page_table = page_table.typed_data(),
+      .ends = ends.element_count() ? ends.typed_data() : nullptr,
       .sinks = unless_empty(sinks),
       .by_distance = unless_empty(by_distance),
       .out = out->typed_data(),
@@ -240,7 +263,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_attention, jax_engine::attention,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>()
-        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
         .Arg<F32>().Arg<F32>().Ret<F32>().Ret<ffi::AnyBuffer>()
         .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
         .Attr<std::string_view>("codes").Attr<int64_t>("causal").Attr<int64_t>("is_latent")
@@ -263,7 +286,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_engine_reserve, jax_engine::reserve,
 // The name of the index-th usable instruction set, or null past the last.
 extern "C" const char* jax_engine_instruction_set(size_t index) {
   const auto& sets = jax_engine::instruction_sets();
-  return index < sets.size() ? sets[index]->name : nullptr;
+  return index < sets.size() ? sets[index].name : nullptr;
 }
 
 extern "C" void jax_engine_start_threads(int count) { jax_engine::start_threads(count); }

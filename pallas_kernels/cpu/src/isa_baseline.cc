@@ -3,7 +3,7 @@
 
 namespace jax_engine {
 namespace {
-constexpr int kLanes = 4, kWideTileRows = 1, kByteTileRows = 0;
+constexpr int kLanes = 4, kWideTileRows = 1;
 #if defined(__aarch64__)
 constexpr int kTileRows = 5;
 #else
@@ -13,5 +13,5 @@ constexpr bool kHasBf16Dot = false;
 #include "all_kernels.inc"
 }  // namespace
 
-const InstructionSet kBaseline{"baseline", kKernels<float>, kKernels<bf16>};
+const FloatKernels kBaseline = kKernels;
 }  // namespace jax_engine

@@ -23,6 +23,11 @@
 #define TARGET_END PRAGMA(GCC pop_options)
 #endif
 
+// Whether the compiler can both detect AVX-VNNI and compile for it.
+#if defined(__x86_64__) && (defined(__clang__) ? __clang_major__ >= 19 : __GNUC__ >= 11)
+#define HAS_AVX_VNNI 1
+#endif
+
 namespace jax_engine {
 
 using bf16 = uint16_t;
@@ -36,7 +41,8 @@ constexpr int kStrip = 2 * kPanel;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Adds to each lane the products of its four unsigned codes and four signed bytes.
+// EMULATE_X86 builds the code for AVX-512 and VNNI from older instructions, for the tests. It uses
+// this, which adds to each lane the products of its four unsigned codes and four signed bytes.
 template <typename Sums, typename Bytes>
 Sums plain_byte_dot(const Sums& sums, const Bytes& codes, const Bytes& left) {
   Sums total = sums;
@@ -84,6 +90,7 @@ struct AttentionArgs {
   const int32_t* query_starts;  // [seqs + 1]
   const int32_t* kv_lens;       // [seqs]
   const int32_t* page_table;    // [seqs][pages_per_seq]
+  const int32_t* ends;          // [tokens], or null: a token sees at least up to its end
   const float* sinks;           // [kv_heads * group], or null
   const float* by_distance;     // [kv_heads * group][2 * reach + 1], or null
   float* out;                   // [tokens][kv_heads * group][value_dim]
@@ -129,14 +136,16 @@ struct Kernels {
   void (*cutoff)(const CutoffArgs&);
 };
 
-struct InstructionSet {
-  const char* name;
+struct FloatKernels {
   Kernels float32, bfloat16;
 };
 
-extern const InstructionSet kBaseline;
-#if defined(__x86_64__)
-extern const InstructionSet kAvx2, kAvx512, kAvx512Bf16;
-#endif
+// Integer codes times activations that it rounds to 8 bits.
+using IntegerMatmul = void (*)(const MatmulArgs&);
+
+// The two families of instructions come apart: many processors have only one of them.
+extern const FloatKernels kBaseline, kAvx2, kAvx512, kAvx512Bf16;
+extern const IntegerMatmul kAvx2Bytes, kAvxVnni, kAvx512Bytes, kAvx512Vnni, kNeonDot;
+bool has_neon_dot();
 
 }  // namespace jax_engine

@@ -63,13 +63,6 @@ void multiply_coded(const MatmulArgs& args, int64_t strip, const Left* left, flo
 
 template <typename Element>
 void matmul(const MatmulArgs& args) {
-  if (args.rows == 0) return;
-  // In float32 the activations are never rounded.
-  if constexpr (kByteTileRows > 0 && std::is_same_v<Element, bf16>) {
-    if (args.coding.codes == Codes::kInt2) return multiply_bytes<2>(args);
-    if (args.coding.codes == Codes::kInt4) return multiply_bytes<4>(args);
-    if (args.coding.codes == Codes::kInt8) return multiply_bytes<8>(args);
-  }
   const Operand<Element>* left = left_operand<Element>(args);
   const bool is_plain = args.coding.codes == Codes::kNone;
   const auto multiply = is_plain ? multiply_plain<Element> : multiply_coded<Operand<Element>>;

@@ -1,58 +1,14 @@
-"""A drafter's checkpoint, beside its target's. Its names get a prefix, so that none is in both."""
+"""The tensors of MTP and EAGLE-3 heads."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from jax_engine.errors import ModelError
-from jax_engine.loaders.checkpoint import Checkpoint
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
-from jax_engine.loaders.matrices import Matrix
-from jax_engine.models_flax.context import Layouts
 from jax_engine.models_flax.drafters.eagle3 import HEAD_ROWS, Eagle3Spec
 from jax_engine.models_flax.drafters.mtp import MtpSpec
-from jax_engine.models_flax.params.specs import Form
 from jax_engine.models_flax.spec import ModelSpec
-
-_PREFIX = "drafter:"
-
-
-def joint_spec(target: ModelSpec, drafter: Any) -> ModelSpec:
-    names = drafter.names
-    names = dataclasses.replace(names, body=_PREFIX + names.body, head=_PREFIX + names.head)
-    return dataclasses.replace(target, drafter=dataclasses.replace(drafter, names=names))
-
-
-def joint_layouts(target: Layouts, drafter: Layouts) -> Layouts:
-    return lambda name: (drafter if name.startswith(_PREFIX) else target)(
-        name.removeprefix(_PREFIX)
-    )
-
-
-class JointCheckpoint(Checkpoint):
-    """Sends each name to the checkpoint that has it."""
-
-    def __init__(self, target: Checkpoint, drafter: Checkpoint) -> None:
-        spec = joint_spec(target.spec, drafter.spec)
-        super().__init__(spec, joint_layouts(target.layout, drafter.layout))
-        self._target, self._drafter = target, drafter
-
-    def matrix(self, name: str, shape: tuple[int, ...], form: Form) -> Matrix:
-        return self._of(name).matrix(name.removeprefix(_PREFIX), shape, form)
-
-    def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._of(name).vector(name.removeprefix(_PREFIX), shape)
-
-    def cache_scale(self, name: str, heads: int) -> Tensor | None:
-        return self._of(name).cache_scale(name.removeprefix(_PREFIX), heads)
-
-    def check_all_used(self) -> None:
-        self._target.check_all_used()
-        self._drafter.check_all_used()
-
-    def _of(self, name: str) -> Checkpoint:
-        return self._drafter if name.startswith(_PREFIX) else self._target
 
 
 def prepare_head(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
