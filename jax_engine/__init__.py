@@ -16,6 +16,7 @@ from jax_engine.lora_request import LoRARequest
 from jax_engine.options import EngineOptions
 from jax_engine.outputs import (
     CompletionOutput,
+    ForwardOutput,
     Logprob,
     PoolingOutput,
     PoolingRequestOutput,
@@ -24,6 +25,7 @@ from jax_engine.outputs import (
 from jax_engine.pooling_params import PoolerConfig, PoolingParams
 from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.version import __version__ as __version__
+from jax_engine.weight_rule import WeightRule
 
 if TYPE_CHECKING:
     from jax_engine.api.async_llm import AsyncLLM
@@ -40,6 +42,7 @@ __all__ = [
     "CompletionOutput",
     "EngineDeadError",
     "EngineOptions",
+    "ForwardOutput",
     "InvalidInputError",
     "JaxEngineError",
     "LoRARequest",
@@ -58,6 +61,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "WeightRule",
     "convert",
     "doctor",
     "plan",

@@ -140,6 +140,16 @@ class Client:
         request = messages.UnloadAdapterRequest(name=name)
         return Model.FromString(self._call("UnloadAdapter", request))
 
+    def sleep(self, level: int = 1) -> Model:
+        return Model.FromString(self._call("Sleep", messages.SleepRequest(level=level)))
+
+    def wake_up(self) -> Model:
+        return Model.FromString(self._call("WakeUp", messages.WakeUpRequest()))
+
+    def reload_weights(self, path: str, *, mapping: str | None = None) -> Model:
+        request = messages.ReloadWeightsRequest(path=path, mapping=mapping)
+        return Model.FromString(self._call("ReloadWeights", request))
+
     def close(self) -> None:
         self._channel.close()
 

@@ -15,6 +15,7 @@ from jax_engine.speculative_config import check_speculative_config
 from jax_engine.utils import checks
 from jax_engine.utils.checks import Check, optional
 from jax_engine.utils.peers import Peers, check_address, find_peers
+from jax_engine.weight_rule import WeightRule, check_mapping
 
 # vLLM's options that are accepted only at its defaults. Any other value is an error.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -38,7 +39,7 @@ _NO_EFFECT = (
 LOADING_OPTIONS = (
     *("tokenizer", "revision", "tokenizer_revision", "hf_token", "download_dir", "load_format"),
     *("skip_tokenizer_init", "trust_remote_code", "pt_load_map_location", "hf_overrides"),
-    *("dtype", "quantization", "lora", "use_tqdm_on_load"),
+    *("dtype", "quantization", "lora", "weight_mapping", "use_tqdm_on_load"),
 )
 _QUANTIZATIONS = (
     *("int8", "int4", "fp8"),
@@ -126,6 +127,9 @@ class EngineOptions:
         "auto",
         checks.one_of("auto", "safetensors", "pt", "orbax", "dummy"),
         "auto, safetensors, pt, orbax or dummy (random)",
+    )
+    weight_mapping: str | list[WeightRule | str] | None = _option(
+        None, check_mapping, "The names and layouts of a trainer's weights: flax, tunix or maxtext"
     )
     pt_load_map_location: str | dict[str, str] = _option(
         "cpu", _map_location, "Where torch.load puts tensors: a device, or a JSON map of devices"
@@ -225,6 +229,12 @@ class EngineOptions:
     )
     max_logprobs: int = _option(
         20, checks.integer(-1), "The most logprobs a request may ask for; -1 allows all"
+    )
+    hidden_state_layers: list[int] | None = _option(
+        None, checks.list_of(checks.integer()), "The layers whose hidden states `forward` can give"
+    )
+    batch_invariant: bool = _option(
+        False, checks.flag, "Give a request the same bits in any batch, at some cost in speed"
     )
     debug_nans: bool = _option(False, checks.flag, "Name the first layer that gives a NaN")
     enforce_eager: bool = _option(False, checks.flag, "Skip the warm-up")

@@ -91,3 +91,21 @@ class PoolingRequestOutput(Tabular):
         values += " ..." * (data.size > _SHOWN_VALUES)
         shown = values if self.error is None else f"error: {self.error}"
         return [{"tokens": len(self.prompt_token_ids), "shape": list(data.shape), "data": shown}]
+
+
+@dataclass(eq=False, kw_only=True)
+class ForwardOutput(Tabular):
+    """A prompt's arrays, in float32, with a row for each of its positions from `start` on."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    logprobs: "np.ndarray"  # [positions - 1]: of the token after each
+    logits: "np.ndarray | None"  # [positions, vocab]
+    hidden_states: "dict[int, np.ndarray]"  # [positions, hidden], by layer
+    finished: bool
+    error: str | None  # If the request failed, the cause. Its arrays are then NaN.
+
+    def _rows(self) -> list[dict[str, object]]:
+        total = f"{self.logprobs.sum():.4g}" if self.error is None else f"error: {self.error}"
+        return [{"tokens": len(self.prompt_token_ids), "log-probability": total}]

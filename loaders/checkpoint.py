@@ -26,6 +26,14 @@ _ATTENTION_SCALES = re.compile(
 )
 
 
+class UnknownTensorError(ModelError):
+    """A tensor has no place in the model."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Checkpoint(ABC):
     """A source of weights. `spec` has the module names that it uses."""
 
@@ -146,9 +154,10 @@ class StoredCheckpoint(Checkpoint):
                 and not self.tensors.take(name, dtypes=[*FLOATS, "int8", "float8_e4m3fn"])[()].any()
             ):
                 continue
-            raise ModelError(
+            raise UnknownTensorError(
                 f"the checkpoint has tensor {name} (in {tensor.file.name}), which config.json does "
-                f"not explain: {SAME_REVISION}"
+                f"not explain: {SAME_REVISION}",
+                name,
             )
         if others:
             notice(
@@ -164,7 +173,10 @@ class StoredCheckpoint(Checkpoint):
             )
         for other in self.tensors.by_name:
             if other.startswith(f"{module}.") and not other.endswith(".bias"):
-                raise ModelError(
+                is_flax = other.removesuffix(".value").endswith((".kernel", ".embedding"))
+                advice = "give a weight_mapping" if is_flax else "check its quantization_config"
+                raise UnknownTensorError(
                     f"the checkpoint lacks tensor {module}.weight and has {other}, which "
-                    "config.json does not explain: check its quantization_config"
+                    f"config.json does not explain: {advice}",
+                    other,
                 )

@@ -1,11 +1,12 @@
 """From a model's name to its spec, and then to its checkpoint."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jax_engine.errors import ModelError
+from jax_engine.loaders import known_mappings
 from jax_engine.loaders.checkpoint import Checkpoint, StoredCheckpoint
 from jax_engine.loaders.containers.pytorch import MapLocation
 from jax_engine.loaders.containers.weight_files import open_tensors
@@ -15,6 +16,7 @@ from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.loaders.joint import joint_spec, split_name
 from jax_engine.loaders.latent import split_heads
 from jax_engine.loaders.lora import Adapter
+from jax_engine.loaders.mapping import Mapper
 from jax_engine.loaders.naming import locate, unwrap
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.quantization import read_scheme
@@ -27,6 +29,7 @@ from jax_engine.models_flax.registry import read_spec
 from jax_engine.models_flax.spec import ModelSpec, VisionSpec
 from jax_engine.models_flax.vision.registry import read_vision
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
+from jax_engine.weight_rule import WeightRule
 
 # A converted checkpoint's config.json has its format's version under this key.
 FORMAT_KEY = "jax_engine_format"
@@ -97,11 +100,14 @@ class ModelDescription:
         location: MapLocation,
         token_id: Callable[[str], int],
         adapter: Adapter | None,
+        mapping: Iterable[WeightRule | str] = (),
     ) -> Checkpoint:
         """Without its drafter and its tower."""
         if load_format == "dummy":
             return DummyCheckpoint(self._own_spec, self.layout)
         tensors = open_tensors(files, load_format, location)
+        if rules := known_mappings.resolve(mapping, self.config):
+            tensors = Mapper(self._own_spec, rules)(tensors.by_name.items())
         if FORMAT_KEY not in self.config:  # A converted one lists its modules by their names.
             unwrap(tensors)
         if self.scheme is not None:

@@ -1,5 +1,6 @@
 """Checks new tensors against the model that is loaded."""
 
+import difflib
 from collections.abc import Iterable
 
 import jax
@@ -7,16 +8,23 @@ import jax
 from jax_engine.console import notice
 from jax_engine.errors import ModelError
 from jax_engine.loaders import naming
-from jax_engine.loaders.checkpoint import Contents, StoredCheckpoint, find_contents
+from jax_engine.loaders.checkpoint import (
+    Contents,
+    StoredCheckpoint,
+    UnknownTensorError,
+    find_contents,
+)
 from jax_engine.loaders.containers.tensors import Tensor, Tensors
 from jax_engine.loaders.experts import split_experts
 from jax_engine.loaders.joint import JointCheckpoint
 from jax_engine.loaders.latent import split_heads
+from jax_engine.loaders.mapping import expected_tensors
 from jax_engine.loaders.quantization.scheme import Scheme
 from jax_engine.loaders.vision import tower_tensors
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.spec import ModelSpec
+from jax_engine.weight_rule import KNOWN_MAPPINGS
 
 
 def as_loaded(spec: ModelSpec, named: Iterable[tuple[str, Tensor]]) -> Tensors:
@@ -58,7 +66,10 @@ def find_changes(
                     f"{name} is {new} in the new weights, and {loaded} in this engine, which "
                     "cannot change that"
                 )
-    return find_contents(params, checkpoint, given)
+    try:
+        return find_contents(params, checkpoint, given)
+    except UnknownTensorError as error:
+        raise ModelError(_nearest(model.spec, error.name, tensors.find(error.name))) from None
 
 
 def find_tower_changes(
@@ -72,3 +83,13 @@ def find_tower_changes(
     }
     empty = StoredCheckpoint(model.spec, Tensors(), None)
     return find_contents(model.tower, JointCheckpoint(empty, vision=own), given)
+
+
+def _nearest(spec: ModelSpec, name: str, tensor: Tensor) -> str:
+    expected = expected_tensors(spec)
+    nearest = difflib.get_close_matches(name, expected, n=3, cutoff=0)
+    return (
+        f"the model has no tensor {name} {list(tensor.shape)}; the nearest are "
+        f"{', '.join(f'{each} {list(expected[each].shape)}' for each in nearest)}. For other names "
+        f"and layouts, give `mapping`: {', '.join(map(repr, KNOWN_MAPPINGS))} or WeightRules"
+    )

@@ -8,7 +8,7 @@ import jax
 
 from jax_engine.errors import ModelError
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.params.sharding import Axis
+from jax_engine.models_flax.params.sharding import AllReduce, Axis
 from jax_engine.models_flax.params.specs import Form, Source
 from jax_engine.models_flax.rope import Rotation
 from jax_engine.pallas_kernels.attention.interface import AttentionKernel, AttentionMetadata
@@ -41,7 +41,7 @@ class BuildContext:
     offloaded_layers: int = 0  # The first ones keep their weights on the host.
     expert_parallel: bool = False  # Or else each device has a shard of every expert.
     hybrid_kv_cache: bool = False  # Whether sliding layers free the pages that they no longer see.
-    reduce_dtype: str = "float32"  # In which devices send each other their partial sums.
+    all_reduce: AllReduce = field(default_factory=AllReduce)
     nests_loops: bool = True  # As in Platform.
     lora: LoraConfig | None = None
 

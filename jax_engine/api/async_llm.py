@@ -29,7 +29,7 @@ from jax_engine.inputs.chat import template_options
 from jax_engine.inputs.prompt_types import Conversation, Prompt
 from jax_engine.inputs.prompts import naming_prompt
 from jax_engine.lora_request import LoRARequest
-from jax_engine.outputs import PoolingRequestOutput, RequestOutput
+from jax_engine.outputs import ForwardOutput, PoolingRequestOutput, RequestOutput
 from jax_engine.requests.call import Call
 from jax_engine.requests.generation.factory import GenerationFactory
 from jax_engine.requests.generation.request import GenerationRequest
@@ -40,6 +40,7 @@ from jax_engine.sampling_params import SamplingParams, StructuredOutputsParams
 from jax_engine.utils import checks
 from jax_engine.utils.deadlines import DeadlineIterator
 from jax_engine.utils.threads import SplitExecutor, is_large
+from jax_engine.weight_rule import WeightMapping
 
 T = TypeVar("T")
 
@@ -209,6 +210,20 @@ class AsyncLLM(LoadedModel):
         )
         return scoring.scores(results)
 
+    async def forward(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        logits: bool = False,
+        hidden_states: Sequence[int] = (),
+        start: int | Sequence[int] = 0,
+        priority: int = 0,
+        lora_request: Adapters = None,
+    ) -> list[ForwardOutput]:
+        wanted = {"logits": logits, "hidden_states": hidden_states}
+        prepare = functools.partial(self._prepare_forward, prompts, start, lora_request, **wanted)
+        return await self._pool(prepare, prompts, priority)
+
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now. Otherwise its first request does."""
         await self._off_the_loop(lambda: self._loras.get(lora_request))
@@ -237,13 +252,13 @@ class AsyncLLM(LoadedModel):
         self._thread.reset_prefix_cache()
         return True
 
-    async def update_weights(self, source: Any) -> None:
+    async def update_weights(self, source: Any, *, mapping: WeightMapping | None = None) -> None:
         """It works as `LLM`'s does, as do `sleep` and `wake_up`. Later calls wait for it."""
         with contextlib.ExitStack() as stack:
             is_lazy = isinstance(source, Iterable) and not isinstance(source, Collection)
             if is_lazy and not hasattr(source, "state_dict"):
                 source = stack.enter_context(DeadlineIterator(source, self._step_timeout))
-            task = await self._off_the_loop(lambda: self._weights.update(source))
+            task = await self._off_the_loop(lambda: self._weights.update(source, mapping))
             await asyncio.wrap_future(self._thread.when_idle(task))
 
     async def sleep(self, level: int = 1) -> None:
@@ -298,8 +313,8 @@ class AsyncLLM(LoadedModel):
         return await asyncio.wrap_future(self._input_threads.submit(work, is_slow=is_large(given)))
 
     async def _pool(
-        self, prepare: Callable[[], Sequence[Request[Any]]], prompts: object, priority: int
-    ) -> list[PoolingRequestOutput]:
+        self, prepare: Callable[[], Sequence[Request[T]]], prompts: object, priority: int
+    ) -> list[T]:
         with await self._start(prepare, prompts, priority, None, None) as stream:
             return await stream.finish()
 

@@ -15,6 +15,7 @@ from jax_engine.inputs.prompts import check_each, once_per_object, one_for_each,
 from jax_engine.lora_request import LoRARequest
 from jax_engine.memory.plan import MemoryPlan
 from jax_engine.options import EngineOptions
+from jax_engine.requests.forward import ForwardFactory, ForwardRequest
 from jax_engine.requests.generation.factory import GenerationFactory, GenerationSettings
 from jax_engine.requests.generation.request import GenerationRequest
 from jax_engine.requests.pooling import calls as pooling
@@ -55,6 +56,9 @@ class LoadedModel:
         self._prompts, self._requests = built.prompts, built.factory
         self._loras = built.loras
         self._runner, self._weights, self._member = built.runner, built.weights, built.member
+        spec = self._config.spec
+        kept = *self._config.programs.forward.taps, len(spec.layers)
+        self._forwards = ForwardFactory(spec.vocab_size, spec.hidden_size, kept)
         return built.engine
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -141,6 +145,19 @@ class LoadedModel:
         return [
             factory.create(*own, adapter) for own, adapter in zip(checked, [*adapters], strict=True)
         ]
+
+    def _prepare_forward(
+        self, prompts: Any, start: object, lora_request: Adapters, **wanted: object
+    ) -> list[ForwardRequest]:
+        items, encoder = as_list(prompts), self._factory.encoder
+        adapter_of = once_per_object(self._loras.get)
+
+        def create(item: Any, own: tuple[object, object]) -> ForwardRequest:
+            return self._forwards.create(encoder.encode(item), own[0], adapter_of(own[1]), **wanted)
+
+        starts = one_for_each(items, start, "starts")
+        adapters = one_for_each(items, lora_request, "lora_request")
+        return check_each(create, items, list(zip(starts, adapters, strict=True)))
 
     def _prepare_any(
         self,

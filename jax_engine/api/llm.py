@@ -14,12 +14,13 @@ from jax_engine.engine.driver import Driver
 from jax_engine.inputs.chat import template_options
 from jax_engine.inputs.prompt_types import Conversation, EncodedPrompt, Prompt
 from jax_engine.inputs.prompts import one_for_each, with_salt
-from jax_engine.outputs import PoolingRequestOutput, RequestOutput
+from jax_engine.outputs import ForwardOutput, PoolingRequestOutput, RequestOutput
 from jax_engine.requests.call import Progress
-from jax_engine.requests.generation.factory import GenerationFactory
+from jax_engine.requests.generation.request import GenerationRequest
 from jax_engine.requests.interface import Request, set_priority
 from jax_engine.requests.pooling import calls as pooling
 from jax_engine.utils.display import Results, Tabular
+from jax_engine.weight_rule import WeightMapping
 
 Output = TypeVar("Output", bound=Tabular)
 
@@ -103,6 +104,24 @@ class LLM(LoadedModel):
         requests = self._prepare_any(prompts, sampling_params, cache_salt, lora_request)
         steps = self._run(requests, stream=True)
         return (output for progress in steps for output in progress.outputs)
+
+    def forward(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        logits: bool = False,
+        hidden_states: Sequence[int] = (),
+        start: int | Sequence[int] = 0,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+    ) -> list[ForwardOutput]:
+        """Each prompt's log-probabilities as an array, from position `start` on.
+
+        `hidden_states` has layers, numbered as in transformers: 0 is the embeddings, and -1 is the
+        final norm's output. All but that one must be in the engine's `hidden_state_layers`.
+        """
+        wanted = {"logits": logits, "hidden_states": hidden_states}
+        return self._finish(self._prepare_forward(prompts, start, lora_request, **wanted), use_tqdm)
 
     def embed(
         self,
@@ -196,13 +215,14 @@ class LLM(LoadedModel):
             engine.reset_prefix_cache()
         return True
 
-    def update_weights(self, source: Any) -> None:
+    def update_weights(self, source: Any, *, mapping: WeightMapping | None = None) -> None:
         """Replaces the weights that `source` has, once the open requests have ended.
 
-        It is a mapping from Hugging Face's names to arrays, an iterable of such mappings or of
-        pairs, a torch module, or a folder. The values are copied.
+        It is a mapping from names to arrays, an iterable of such mappings or of pairs, a Flax or
+        torch module, or a folder. The values are copied. Names and layouts are Hugging Face's,
+        unless `mapping` is "flax", "tunix", "maxtext" or a list of `WeightRule`s.
         """
-        self._driver.when_idle(self._weights.update(source))
+        self._driver.when_idle(self._weights.update(source, mapping))
 
     def sleep(self, level: int = 1) -> None:
         """Frees the devices. Level 1 keeps the weights on the host, and level 2 drops them."""
@@ -238,12 +258,12 @@ class LLM(LoadedModel):
 
     def _finish(self, requests: Sequence[Request[Output]], use_tqdm: bool) -> list[Output]:
         results: dict[str, Output] = {}
-        generates = isinstance(self._requests, GenerationFactory)
+        generates = any(isinstance(each, GenerationRequest) for each in requests[:1])
         tokens, start = 0, time.perf_counter()
         with (
             contextlib.closing(self._run(requests, stream=False)) as steps,
             progress_bar(
-                "Generating" if generates else "Pooling",
+                "Generating" if generates else "Processing",
                 len(requests),
                 show=use_tqdm,
                 unit="prompt",

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import jax
 
+from jax_engine.config import invariance
 from jax_engine.config.speculation import with_speculation
 from jax_engine.config.vision import image_programs, with_images
 from jax_engine.errors import InvalidInputError
@@ -14,10 +15,11 @@ from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.memory.plan import MemoryPlan, plan_memory
 from jax_engine.models_flax.context import BuildContext, Layouts, LoraConfig
 from jax_engine.models_flax.decoder import Decoder
+from jax_engine.models_flax.params.sharding import AllReduce
 from jax_engine.models_flax.spec import ModelSpec
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.matmul.quantization import Quantization
-from jax_engine.pallas_kernels.numerics import ceil_div
+from jax_engine.pallas_kernels.numerics import ceil_div, round_up
 from jax_engine.platforms import kernels
 from jax_engine.platforms.chips import GIB
 from jax_engine.platforms.hardware import Hardware
@@ -82,13 +84,17 @@ class EngineConfig:
             *self.spec.batch_fields,
             *dict.fromkeys(x for each in programs for x in each.batch_fields),
         )
-        return BatchFormat(scheduler.max_num_seqs, self.cache, fields, scheduler.max_rows)
+        sample = self.programs.by_name.get(Sample.name)
+        rows = sample.buckets[-1] if sample else scheduler.max_rows
+        return BatchFormat(scheduler.max_num_seqs, self.cache, fields, rows)
 
 
 def resolve_config(
     model: QuantizedModel, options: EngineOptions, hardware: Hardware
 ) -> EngineConfig:
     spec = model.spec
+    if options.batch_invariant and not options.asks_for_images:
+        spec = replace(spec, vision=None)
     config = _choose_cache(spec, model.layout, options, hardware)
     if spec.vision is not None and not options.asks_for_images:
         # A tower that no one has asked for must not keep any text from fitting.
@@ -137,6 +143,8 @@ def _resolve(
     spec: ModelSpec, layouts: Layouts, options: EngineOptions, hardware: Hardware, *, hybrid: bool
 ) -> EngineConfig:
     platform = get_platform(hardware.platform)
+    if options.batch_invariant:
+        platform = invariance.platform_like(platform)
     topology = Topology.of(options)
     if options.enable_expert_parallel:
         _check_experts(spec, topology.num_devices)
@@ -149,6 +157,8 @@ def _resolve(
     page_size = options.block_size or _page_size(platform, scheduler.max_num_seqs, length)
     dtype = kernels.choose_dtype(options.dtype, spec.checkpoint_dtype, platform)
     attention = kernels.choose_attention(options, dtype, page_size, spec.largest_head, hardware)
+    if options.batch_invariant:
+        attention = invariance.attention_like(attention, options.attention_backend)
     has_links = (topology.num_devices if options.enable_expert_parallel else topology.model) > 1
     context = BuildContext(
         tp_size=topology.model,
@@ -160,11 +170,15 @@ def _resolve(
         expert_parallel=options.enable_expert_parallel,
         hybrid_kv_cache=hybrid,
         # Rounding the partial sums pays only where they cross a link.
-        reduce_dtype=dtype.name if has_links and not platform.is_cpu else "float32",
+        all_reduce=AllReduce(
+            dtype.name if has_links and not platform.is_cpu else "float32", options.batch_invariant
+        ),
         nests_loops=platform.nests_loops,
         lora=LoraConfig(options.max_loras, options.max_lora_rank) if options.enable_lora else None,
     )
     model = Decoder(spec, context)
+    if options.batch_invariant:
+        invariance.check_suits(spec, options, has_states=model.cache_layout.has_states)
     if options.cpu_offload_gb:
         # Whole layers go, in order, until the amount is reached.
         before = itertools.accumulate(layer_bytes(model)[:-1], initial=0)
@@ -275,31 +289,44 @@ def _programs(
     options: EngineOptions,
     platform: Platform,
 ) -> ProgramSet:
-    buckets = functools.partial(kernels.choose_buckets, context.matmul, platform)
+    def buckets(largest: int) -> tuple[int, ...]:
+        usual = kernels.choose_buckets(context.matmul, platform, largest)
+        return invariance.buckets_among(usual, context.matmul) if options.batch_invariant else usual
+
     forward = Forward(
         buckets=buckets(scheduler.max_num_batched_tokens),
         slots=scheduler.max_num_seqs,
         hidden_size=spec.hidden_size,
         debug_nans=options.debug_nans,
         most_drafts=scheduler.most_drafts,
-        taps=spec.drafter.taps if spec.drafter else (),
+        taps=(*(spec.drafter.taps if spec.drafter else ()), *_kept_layers(spec, options)),
         has_adapters=context.lora is not None,
         has_mrope=spec.vision is not None and spec.vision.format.has_mrope,
     )
     if spec.pooler is not None:
         pooling = options.pooling.seq_pooling_type or spec.pooler.sequence_pooling
         return PoolingPrograms(forward, pooling or "LAST")
+    rows = round_up(scheduler.max_rows, invariance.MIN_ROWS if options.batch_invariant else 1)
     sample = Sample(
-        buckets=buckets(scheduler.max_rows),
+        buckets=buckets(rows),
         sampler=make_sampler(options, spec.vocab_size, platform),
         vocab_size=spec.vocab_size,
         slots=forward.slots,
         replicas=context.dp_size,
         most_drafts=scheduler.most_drafts,
     )
-    if (drafter := spec.drafter) is None:
-        return GenerationPrograms(forward, sample)
+    head_rows = rows if options.batch_invariant and len(forward.buckets) == 1 else None
+    if spec.drafter is None:
+        return GenerationPrograms(forward, sample, head_rows)
     seqs = buckets(max(1, min(forward.slots, scheduler.max_rows // 2)))
-    return DraftingPrograms(
-        forward, sample, seqs, hidden_size=drafter.hidden_size, is_head=drafter.is_head
-    )
+    return DraftingPrograms(forward, sample, head_rows, seqs, spec.drafter)
+
+
+def _kept_layers(spec: ModelSpec, options: EngineOptions) -> list[int]:
+    """Those of hidden_state_layers but the last, which every step leaves."""
+    count, given = len(spec.layers), options.hidden_state_layers or []
+    if given and spec.pooler is not None:
+        raise InvalidInputError("hidden_state_layers is for models that generate")
+    if wrong := [each for each in given if not -count - 1 <= each <= count]:
+        raise InvalidInputError(f"hidden_state_layers has {wrong[0]}, and there are {count} layers")
+    return sorted({each % (count + 1) for each in given} - {count})

@@ -102,6 +102,7 @@ class ModelSource:
             location,
             self.token_id,
             self._adapter,
+            options.weight_mapping or (),
         )
         if self._adapter is None and (self.files.folder / ADAPTER_CONFIG).exists():
             notice(

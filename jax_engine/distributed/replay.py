@@ -38,7 +38,7 @@ class Member:
         """A script runs on every host, and each of its calls gives the leader's results."""
         raise NotImplementedError
 
-    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+    def sync_weight_change(self, method: str, argument: object) -> None:
         """Returns when this rank has run all the steps that come before it."""
         raise NotImplementedError
 
@@ -81,7 +81,7 @@ class Leader(Member):
 
         return broadcast()
 
-    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+    def sync_weight_change(self, method: str, argument: object) -> None:
         self.group.send(("weights", method, argument))
 
     def warm_up(self) -> None:
@@ -131,7 +131,7 @@ class Follower(Member):
 
         return received()
 
-    def sync_weight_change(self, method: str, argument: str | int | None) -> None:
+    def sync_weight_change(self, method: str, argument: object) -> None:
         self._awaits_weight_change = True
         while self._awaits_weight_change:
             self._follow_during_call()

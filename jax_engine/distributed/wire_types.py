@@ -20,7 +20,7 @@ from jax_engine.scheduler.runner_interface import TokenMask
 NAMED_TUPLES = (ProgramKey, SlotEntries, TokenMask)
 DATACLASSES = (
     *(outputs.RequestOutput, outputs.CompletionOutput, outputs.Logprob),
-    *(outputs.PoolingRequestOutput, outputs.PoolingOutput),
+    *(outputs.PoolingRequestOutput, outputs.PoolingOutput, outputs.ForwardOutput),
 )
 _NUMBERS = [np.dtype(code) for code in "?bhilqBHILQefd"]
 _DTYPES = {each.str: each for each in _NUMBERS}

@@ -26,6 +26,7 @@ from jax_engine.distributed.replay import Follower, Leader, Member, relay_to_fol
 from jax_engine.distributed.startup import joined
 from jax_engine.engine.core import EngineCore
 from jax_engine.engine.group_weights import GroupWeightManager
+from jax_engine.engine.invariance_check import check_invariance
 from jax_engine.engine.lora_cache import LoraCache
 from jax_engine.engine.weight_manager import WeightManager
 from jax_engine.errors import InvalidInputError
@@ -45,7 +46,7 @@ from jax_engine.requests.generation.factory import GenerationFactory
 from jax_engine.requests.pooling.factory import PoolingFactory
 from jax_engine.runner import self_check
 from jax_engine.runner.oom import OomGuard
-from jax_engine.runner.runner import ModelRunner, Relay, free
+from jax_engine.runner.runner import ModelRunner, free
 from jax_engine.scheduler.lora_slots import LoraSlots
 from jax_engine.scheduler.replicas import ReplicaSchedulers
 from jax_engine.scheduler.scheduler import Scheduler
@@ -123,14 +124,18 @@ def _build(
         )
 
     if spec.vision is not None and config.spec.vision is None:
-        notice(TOWER_LEFT_OUT)
+        notice(_why_no_tower(options))
 
-    relay = functools.partial(relay_to_followers, group) if group and group.is_leader else None
     # Importing transformers takes a second, which reading the weights can hide.
     with ThreadPoolExecutor(1, "jax-engine-tokenizer") as helper:
         text_side = helper.submit(_text_side, source, options, config)
-        runner = _load(config, mesh, contents, text_side, relay, show=source.shows_progress)
+        runner = _load(config, mesh, contents, text_side, show=source.shows_progress)
     source.remove_partial_files()
+    info, prompts, factory = text_side.result()
+    if options.batch_invariant and isinstance(factory, GenerationFactory):
+        _verify_invariance(config, factory, runner)  # Every rank runs the same steps.
+    if group is not None and group.is_leader:
+        runner.relay = functools.partial(relay_to_followers, group)
     weights, member = WeightManager(source, options, runner), None
     if group is not None:
         group.all_gather(None)  # Every rank has loaded.
@@ -146,7 +151,25 @@ def _build(
     )
     shared = weights if member is None else GroupWeightManager(weights, member, engine)
     return Components(
-        *text_side.result(), runner, shared, engine, member, LoraCache(config, options)
+        info, prompts, factory, runner, shared, engine, member, LoraCache(config, options)
+    )
+
+
+def _verify_invariance(
+    config: EngineConfig, factory: GenerationFactory, runner: ModelRunner
+) -> None:
+    new_scheduler = functools.partial(_new_scheduler, config, prefix_caching=False)
+    engine = EngineCore(new_scheduler, runner, num_layers=len(config.spec.layers))
+    try:
+        check_invariance(config, factory, engine)
+    except BaseException:
+        runner.close()
+        raise
+
+
+def _why_no_tower(options: EngineOptions) -> str:
+    return (
+        "batch_invariant leaves the vision tower out" if options.batch_invariant else TOWER_LEFT_OUT
     )
 
 
@@ -185,7 +208,7 @@ def _image_reader(
 ) -> ImageReader | str:
     """Or why there is none."""
     if (vision := config.spec.vision) is None:
-        return source.why_no_images or TOWER_LEFT_OUT
+        return source.why_no_images or _why_no_tower(options)
     step = config.scheduler.max_num_batched_tokens
     return ImageReader(vision.format, source.description.config[PROCESSOR_KEY], options, step)
 
@@ -195,7 +218,6 @@ def _load(
     mesh: Mesh,
     contents: Contents,
     meanwhile: Future[Any],
-    relay: Relay | None,
     *,
     show: bool,
 ) -> ModelRunner:
@@ -216,7 +238,7 @@ def _load(
                     arrays.append(placer.place(param))
                 resident += 0 if param.on_host else param.device_bytes
         meanwhile.result()
-        return ModelRunner(config, mesh, arrays, show_progress=show, relay=relay)
+        return ModelRunner(config, mesh, arrays, show_progress=show)
     except BaseException as error:
         free(arrays)
         traceback.clear_frames(error.__traceback__)

@@ -23,9 +23,9 @@ class GroupWeightManager:
     def is_asleep(self) -> bool:
         return self._own.is_asleep
 
-    def update(self, source: Any) -> IdleTask:
+    def update(self, source: Any, mapping: Any) -> IdleTask:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        return functools.partial(self._change, "update_weights", source)
+        return functools.partial(self._change, "update_weights", (source, mapping))
 
     def sleep(self, level: int) -> IdleTask:
         self._own.sleep(level)  # Checks the level.
@@ -35,7 +35,9 @@ class GroupWeightManager:
         self._change("wake_up", None, engine)
 
     def _change(self, method: str, argument: Any, engine: EngineCore) -> None:
-        can_be_sent = method == "sleep" or isinstance(argument, str)
+        can_be_sent = method != "update_weights" or (
+            isinstance(argument[0], str) and isinstance(argument[1], str | None)
+        )
         self._member.sync_weight_change(method, argument if can_be_sent else None)
         self._carry_out(method, argument, engine)
 
@@ -72,7 +74,9 @@ class GroupWeightManager:
         if method != "update_weights":
             return self._own.sleep(argument) if method == "sleep" else self._own.wake_up
         if argument is None:
-            raise InvalidInputError("update_weights needs a folder, or arrays on every host")
+            raise InvalidInputError(
+                "give update_weights a folder and a mapping's name, or call it on every host"
+            )
         group, config = self._member.group, self._member.runner.config
         check = functools.partial(agreement.agree_on_new_weights, group, config)
-        return self._own.update(argument, check)
+        return self._own.update(argument[0], argument[1], check)

@@ -1,24 +1,29 @@
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from flax import nnx
+
 from jax_engine.config.source import ModelSource
 from jax_engine.engine.core import EngineCore
 from jax_engine.errors import InvalidInputError, JaxEngineError, ModelError
-from jax_engine.loaders import updates
+from jax_engine.loaders import known_mappings, updates
 from jax_engine.loaders.checkpoint import Contents
 from jax_engine.loaders.containers.arrays import open_arrays
 from jax_engine.loaders.containers.tensors import Tensor
 from jax_engine.loaders.containers.weight_files import open_tensors
 from jax_engine.loaders.description import ModelDescription
+from jax_engine.loaders.mapping import Mapper
 from jax_engine.loaders.pooler_tensors import add_dense_modules, locate_pooler
 from jax_engine.loaders.quantization import read_scheme
 from jax_engine.options import EngineOptions
 from jax_engine.pallas_kernels.settings import own_settings
 from jax_engine.runner.runner import ModelRunner
 from jax_engine.utils import checks
+from jax_engine.weight_rule import check_mapping
 
 # What is done once no request is open. Each method checks its arguments, and returns one.
 IdleTask = Callable[[EngineCore], None]
@@ -37,10 +42,15 @@ class WeightManager:
             raise JaxEngineError("this engine is asleep: call wake_up()")
         self._check_complete()
 
-    def update(self, source: Any, check: Callable[[Contents], None] | None = None) -> IdleTask:
+    def update(
+        self, source: Any, mapping: object, check: Callable[[Contents], None] | None = None
+    ) -> IdleTask:
         """`check` sees each piece before it is written."""
+        given = self._options.weight_mapping if mapping is None else mapping
+        config = self._source.description.config
         with own_settings():
-            pieces = self._open(source)
+            rules = known_mappings.resolve(check_mapping("mapping", given or []), config)
+            pieces = self._open(source, Mapper(self._runner.config.spec, rules) if rules else None)
 
         def update(engine: EngineCore) -> None:
             written: set[str] = set()
@@ -99,10 +109,12 @@ class WeightManager:
                 "sleep(level=2) or left by an update that failed: give them to update_weights()"
             )
 
-    def _open(self, source: Any) -> Iterable[Contents]:
+    def _open(self, source: Any, mapper: Mapper | None) -> Iterable[Contents]:
         """All that can be checked without consuming an iterator is checked now."""
         if isinstance(source, str | os.PathLike):
-            return [self._open_folder(checks.path("source", source))]
+            return [self._open_folder(checks.path("source", source), mapper)]
+        if isinstance(source, nnx.Module):
+            source = nnx.state(source, nnx.Param)
         if hasattr(source, "state_dict"):
             source = source.state_dict()
         if (
@@ -112,26 +124,27 @@ class WeightManager:
         ):
             checks.refuse("source", "a mapping of names to arrays, a module or a folder", source)
         if not isinstance(source, Collection):
-            return self._open_each(source)
+            return self._open_each(source, mapper)
         pieces = [source] if isinstance(source, Mapping) else map(_as_mapping, source)
-        return [self._open_arrays({key: each[key] for each in pieces for key in each})]
+        return [self._open_arrays({key: each[key] for each in pieces for key in each}, mapper)]
 
-    def _open_each(self, pieces: Iterable[Any]) -> Iterator[Contents]:
+    def _open_each(self, pieces: Iterable[Any], mapper: Mapper | None) -> Iterator[Contents]:
         is_empty = True
-        for contents in map(self._open_arrays, map(_as_mapping, pieces)):
+        for contents in map(self._open_arrays, map(_as_mapping, pieces), itertools.repeat(mapper)):
             is_empty = False
             yield contents
             del contents
         if is_empty:
             raise InvalidInputError("the new weights are empty: was the iterator used up before?")
 
-    def _open_arrays(self, arrays: Mapping[Any, Any]) -> Contents:
+    def _open_arrays(self, arrays: Mapping[Any, Any], mapper: Mapper | None) -> Contents:
         if not (named := list(open_arrays(arrays))):
             raise InvalidInputError("the new weights are empty")
         with own_settings():
-            return self._check(named, self._source.description, whole=False)
+            own = mapper(named).by_name.items() if mapper else named
+            return self._check(own, self._source.description, whole=False)
 
-    def _open_folder(self, name: str) -> Contents:
+    def _open_folder(self, name: str, mapper: Mapper | None) -> Contents:
         files = dataclasses.replace(self._source.files, name=name, revision=None)
         description, location = self._source.description, self._options.pt_load_map_location
         is_model = (files.folder / "config.json").exists()
@@ -142,6 +155,7 @@ class WeightManager:
             description = ModelSource(name, options).description
             _check_same_model(name, description, self._source.description)
         tensors = open_tensors(files, "auto", location)
+        tensors = mapper(tensors.by_name.items()) if mapper else tensors
         if is_model and description.spec.pooler is not None:
             add_dense_modules(description.spec.pooler, tensors, files, location)
         return self._check(tensors.by_name.items(), description, whole=is_model)

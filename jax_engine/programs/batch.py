@@ -168,7 +168,7 @@ def _fill_tokens(batch: Batch[np.ndarray], chunks: Iterable[tuple[int, Chunk]]) 
         first = int(batch.query_starts[place])
         if own:
             scored += (first + position - start for position in own)
-            # A pooling model also scores the last position, which has no next token.
+            # Some requests also score the last position, which has no next token.
             following = seq.tokens[own.start + 1 : own.stop + 1]
             targets += [*following, *[0] * (len(own) - len(following))]
         tokens = seq.tokens[start:end]

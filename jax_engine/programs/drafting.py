@@ -62,6 +62,7 @@ class DraftExtend(_DraftProgram):
 
     name, uses_kv_cache = "draft_extend", True
     hidden_size: int
+    num_taps: int  # The first of those that the forward pass leaves.
     is_head: bool
 
     @property
@@ -89,7 +90,8 @@ class DraftExtend(_DraftProgram):
             following = jnp.where(is_drawn, state["last_tokens"][batch.slots], following)
             ids = jnp.roll(state["token_ids"][:tokens], -1)
             ids = ids.at[jnp.where(is_live, places, tokens)].set(following, mode="drop")
-            given = state["taps"][:, :tokens] if "taps" in state else state["hidden"][:tokens]
+            given = state["taps"][: self.num_taps] if self.num_taps else state["hidden"]
+            given = given[..., :tokens, :]
             previous = model.drafter.from_target(given, inputs.metadata.num_tokens)
         else:
             ids = read_tokens(inputs, state, batch)

@@ -4,6 +4,7 @@ import numpy as np
 
 from jax_engine.programs.base import SCORE_ROWS, Dispatcher
 from jax_engine.programs.forward import Forward
+from jax_engine.programs.readout import READOUT_ROWS, Readout
 from jax_engine.programs.sampling import LoadSlot, Sample, Score
 from jax_engine.programs.steps import DeviceStep, ProgramSet, used_rows
 from jax_engine.sampling.metadata import uses_slot_tables
@@ -17,14 +18,17 @@ _SLOT_ENTRIES = 1024
 class GenerationPrograms(ProgramSet):
     """The forward pass, the sampler, prompt log-probabilities, and the slots' tables."""
 
-    def __init__(self, forward: Forward, sample: Sample) -> None:
+    def __init__(self, forward: Forward, sample: Sample, head_rows: int | None = None) -> None:
+        """`head_rows` is the bucket of the heads for prompts, if it must be the sampler's."""
         self.sample, self._load_slot = sample, LoadSlot(buckets=(_SLOT_ENTRIES,))
         self._slots = [
             SlotLoader(_SLOT_ENTRIES, sample.vocab_size, first_slot=replica * forward.slots)
             for replica in range(sample.replicas)
         ]
-        score = Score(buckets=(min(SCORE_ROWS, forward.buckets[-1]),), sampler=sample.sampler)
-        super().__init__(forward, score, sample, self._load_slot)
+        rows = head_rows or min(SCORE_ROWS, forward.buckets[-1])
+        score = Score(buckets=(rows,), sampler=sample.sampler)
+        self.readout = Readout(buckets=(head_rows or READOUT_ROWS,))
+        super().__init__(forward, score, sample, self._load_slot, self.readout)
 
     def start(self, runner: Dispatcher, output: SchedulerOutput) -> Step:
         step = self._step(runner, output)
@@ -50,6 +54,8 @@ class GenerationStep(DeviceStep):
     ) -> None:
         super().__init__(runner, programs, output)
         self._sample = programs.sample
+        if self._pieces:
+            programs.readout.fill_arrays(runner, output)
 
     def sample(self, masks: dict[int, TokenMask]) -> None:
         tokens = scores = None

@@ -24,7 +24,7 @@ from jax_engine.sampling.verification import earlier_drafts, verify
 from jax_engine.scheduler.runner_interface import REJECTED, TokenMask, TokenScores
 
 
-class _AfterForward(Program):
+class AfterForward(Program):
     """A program that reads no more of the model than its LM head."""
 
     def settings(self, model: Decoder, context: BuildContext) -> object:
@@ -32,7 +32,7 @@ class _AfterForward(Program):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(_AfterForward):
+class Sample(AfterForward):
     """Logits, processors and the draw, for a bucket of rows. It also verifies the drafts."""
 
     name, input_axes = "sample", (DATA_AXIS,)
@@ -105,7 +105,7 @@ class Sample(_AfterForward):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score(_AfterForward):
+class Score(AfterForward):
     """The log-probabilities of a bucket of prompt tokens, from `start` on."""
 
     name = "score"
@@ -125,7 +125,7 @@ class Score(_AfterForward):
         return {}, self.sampler.score(logits, rows_from(batch.scored_targets, start, size))
 
 
-class LoadSlot(_AfterForward):
+class LoadSlot(AfterForward):
     """Fills one slot's tables from a sparse list."""
 
     name = "load_slot"

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_engine.models_flax.spec import DrafterSpec
 from jax_engine.programs.base import Dispatcher, ProgramKey
 from jax_engine.programs.drafting import DraftExtend, DraftForward, DraftSample
 from jax_engine.programs.forward import Forward
@@ -23,15 +24,18 @@ class DraftingPrograms(GenerationPrograms):
         self,
         forward: Forward,
         sample: Sample,
+        head_rows: int | None,
         buckets: tuple[int, ...],  # Of the sequences that draft in one step.
-        *,
-        hidden_size: int,
-        is_head: bool,
+        drafter: DrafterSpec,
     ) -> None:
-        super().__init__(forward, sample)
-        slots = forward.slots
+        super().__init__(forward, sample, head_rows)
+        slots, is_head = forward.slots, drafter.is_head
         self.draft_extend = DraftExtend(
-            buckets=forward.buckets, slots=slots, hidden_size=hidden_size, is_head=is_head
+            buckets=forward.buckets,
+            slots=slots,
+            hidden_size=drafter.hidden_size,
+            is_head=is_head,
+            num_taps=len(drafter.taps),
         )
         self.draft_sample = DraftSample(buckets=buckets, slots=slots, sampler=sample.sampler)
         self.draft_forward = DraftForward(buckets=buckets, slots=slots, is_head=is_head)

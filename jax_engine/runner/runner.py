@@ -33,10 +33,10 @@ class ModelRunner:
         arrays: list[jax.Array],  # One for each of the model's parameter specs.
         *,
         show_progress: bool,
-        relay: Relay | None = None,
     ) -> None:
         self.config, self.mesh, self.format = config, mesh, config.batch_format
-        self._relay, self._oom = relay, OomGuard(config, mesh)
+        self.relay: Relay | None = None
+        self._oom = OomGuard(config, mesh)
         compiler = Compiler(config, mesh)
         self.table = ProgramTable(compiler, self._oom.compiling, show_progress=show_progress)
         self.store = WeightStore(config.model, arrays, mesh, self._oom.weights)
@@ -79,19 +79,19 @@ class ModelRunner:
 
     def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any:
         """The inputs are on the host. A batch stays on the device, for the programs that follow."""
-        if self._relay is not None:
-            self._relay("run", key, inputs, batch)
+        if self.relay is not None:
+            self.relay("run", key, inputs, batch)
         return self._run(key, *inputs, batch=batch)
 
     def swap(self, swaps: np.ndarray) -> None:
-        if self._relay is not None:
-            self._relay("swap", swaps)
+        if self.relay is not None:
+            self.relay("swap", swaps)
         with self.guard():
             self._host_pages.swap(swaps, self._run)
 
     def load_adapter(self, slot: int, parts: list[np.ndarray]) -> None:
-        if self._relay is not None:
-            self._relay("load_adapter", slot, parts)
+        if self.relay is not None:
+            self.relay("load_adapter", slot, parts)
         with self.guard():
             self.detach()
             self.store.write_adapter(slot, parts)

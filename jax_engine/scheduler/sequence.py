@@ -29,6 +29,14 @@ class PackedAdapter:
     parts: list[np.ndarray]  # For each of the slots' parameters, [shards, layers, bytes].
 
 
+class PromptArrays(NamedTuple):
+    """Where steps put the results of a prompt's positions, from `start` on."""
+
+    start: int
+    logits: np.ndarray | None  # [positions, vocab]
+    hidden: dict[int, np.ndarray]  # [positions, hidden], by its place among those that steps keep
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence(PagedSequence):
     """One sample of one prompt."""
@@ -40,6 +48,7 @@ class Sequence(PagedSequence):
     # The positions that have still to report their own result: the log-probability of the next
     # prompt token, or a pooling model's output.
     unscored: range = range(0)
+    arrays: PromptArrays | None = None  # For those positions.
     priority: int = 0  # The lowest goes first.
     place_in_call: int = 0
     num_uncached: int = 0  # An estimate of its prompt's work, for routers.

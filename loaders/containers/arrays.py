@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from flax.core.meta import Partitioned
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jax_engine.errors import ModelError
@@ -25,6 +26,7 @@ def open_arrays(arrays: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
     for path, leaf in nnx.traversals.flatten_mapping(arrays).items():
         name = ".".join(map(str, path))
         array = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        array = array.unbox(apply_constraint=False) if isinstance(array, Partitioned) else array
         if id(array) not in seen:  # Tied names then share a Tensor, and need no comparing.
             seen[id(array)] = array, _tensor_of(name, array, from_torch)
         yield name, seen[id(array)][1]

@@ -10,7 +10,7 @@ from jax_engine.models_flax.context import LayerContext, Scope
 from jax_engine.models_flax.families import common
 from jax_engine.models_flax.layers.attention import Attention, AttentionSpec
 from jax_engine.models_flax.names import Names
-from jax_engine.models_flax.params.sharding import Axis, all_reduce
+from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.params.weights import Vector
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
@@ -52,9 +52,10 @@ class NormOverHeads(nnx.Module):
     def __init__(self, scope: Scope, name: str, axis: Axis) -> None:
         self.scale, self.eps = Vector(scope.source(f"{name}.weight", axis)), scope.norm.eps
         self.count = sum(map(len, axis.shards))  # KV heads that are replicated all count again.
+        self.all_reduce = replace(scope.context.all_reduce, dtype="float32")
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [tokens, heads, head_dim]
-        squares = all_reduce((x * x).sum(axis=(1, 2), keepdims=True), "float32")
+        squares = self.all_reduce((x * x).sum(axis=(1, 2), keepdims=True))
         return (
             x
             * jax.lax.rsqrt(squares / self.count + self.eps)

@@ -12,7 +12,7 @@ from jax_engine.errors import ModelError
 from jax_engine.models_flax.context import Scope
 from jax_engine.models_flax.layers.lora import Lora
 from jax_engine.models_flax.params import sharding
-from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_gather, all_reduce
+from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_gather
 from jax_engine.models_flax.params.weights import Vector, Weight
 
 
@@ -74,12 +74,12 @@ class Linear(nnx.Module):
         self.bias = nnx.data(Vector(*biases) if bias else None)
         self.lora = nnx.data(scope.lora and Lora(scope, scope.lora, pairs, inputs))
         self.is_row_parallel = len(inputs.shards) > 1
-        self.reduce_dtype = scope.context.reduce_dtype
+        self.all_reduce = scope.context.all_reduce
 
     def __call__(self, x: jax.Array) -> jax.Array:  # [rows, inputs] -> [rows, outputs]
         out = self._matmul(x)
         if self.is_row_parallel:
-            out = all_reduce(out, self.reduce_dtype)
+            out = self.all_reduce(out)
         return out if self.bias is None else out + self.bias.for_rows(len(x))
 
     def partial_sum(self, x: jax.Array) -> jax.Array:
@@ -99,7 +99,7 @@ class TokenTable(nnx.Module):
 
     def __init__(self, scope: Scope, name: str, rows: int, width: int) -> None:
         scope, context = replace(scope, form="table"), scope.context
-        self.rows, self.reduce_dtype = rows, context.reduce_dtype
+        self.rows, self.all_reduce = rows, context.all_reduce
         source = scope.source(name, Axis.split(rows, context.tp_size), Axis(width))
         self.weight = Weight((source,), replace(context.matmul, quantization=scope.layout(name)))
         if self.weight.kernel.quantization and source.names[0] != scope.names.head:
@@ -109,7 +109,7 @@ class TokenTable(nnx.Module):
         shard_size = self.weight.outputs
         rows = self.weight.take_rows(tokens % shard_size)
         is_here = tokens // shard_size == jax.lax.axis_index(MODEL_AXIS)
-        return all_reduce(jnp.where(is_here[:, None], rows, 0), self.reduce_dtype)
+        return self.all_reduce(jnp.where(is_here[:, None], rows, 0))
 
     def logits(self, x: jax.Array) -> jax.Array:  # [rows, width] -> [rows, vocab]
         return all_gather(self.weight.matmul(x))[:, : self.rows]

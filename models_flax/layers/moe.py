@@ -11,7 +11,7 @@ from jax_engine.models_flax.context import LayerContext, Scope
 from jax_engine.models_flax.layers.base import BlockSpec, StepSize
 from jax_engine.models_flax.layers.basic import Linear
 from jax_engine.models_flax.layers.mlp import Mlp, MlpSpec
-from jax_engine.models_flax.params.sharding import DATA_AXIS, DEVICE_AXES, Axis, all_reduce
+from jax_engine.models_flax.params.sharding import DATA_AXIS, DEVICE_AXES, Axis
 from jax_engine.models_flax.params.weights import Vector, bind
 from jax_engine.pallas_kernels.numerics import ceil_div
 
@@ -118,7 +118,7 @@ class Moe(nnx.Module):
     def __init__(self, scope: Scope, spec: MoeSpec) -> None:
         self.spec, context, names = spec, scope.context, scope.names
         self.router = Router(scope, spec)
-        self.ep_size, self.reduce_dtype = context.ep_size, context.reduce_dtype
+        self.ep_size, self.all_reduce = context.ep_size, context.all_reduce
         self.replicas = context.dp_size if context.expert_parallel else 1
         experts = [names.expert.format(number) for number in range(spec.num_experts)]
         stacked = scope.for_experts(experts, self.ep_size)
@@ -152,7 +152,7 @@ class Moe(nnx.Module):
             inner = self.shared.inner(jax.lax.optimization_barrier(x))
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
             out += gate * self.shared.down.partial_sum(inner)
-        return all_reduce(out, self.reduce_dtype)
+        return self.all_reduce(out)
 
     def _run_experts(
         self, x: jax.Array, weights: jax.Array, chosen: jax.Array, layer: jax.Array
@@ -177,10 +177,10 @@ class Moe(nnx.Module):
         """Gathers every replica's tokens, and gives each replica the sums for its own."""
 
         def run(routed: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-            return self._run_experts(*routed, layer).astype(self.reduce_dtype)
+            return self._run_experts(*routed, layer).astype(self.all_reduce.dtype)
 
         passes = self.replicas // _replicas_in_a_pass(self.replicas, len(x))
-        routed = jax.lax.all_gather((x.astype(self.reduce_dtype), weights, chosen), DATA_AXIS)
+        routed = jax.lax.all_gather((x.astype(self.all_reduce.dtype), weights, chosen), DATA_AXIS)
         routed = jax.tree.map(lambda each: each.reshape(passes, -1, each.shape[-1]), routed)
         out = jax.lax.map(run, routed) if passes > 1 else run(jax.tree.map(lambda a: a[0], routed))
         own = jax.lax.psum_scatter(out.reshape(self.replicas, *x.shape), DATA_AXIS)

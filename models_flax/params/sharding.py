@@ -4,6 +4,8 @@ The step runs under `shard_map`, so modules see one device's shard. Every shard 
 contiguous range of the checkpoint's, padded with zeros to a common size.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,9 +46,18 @@ class Axis:
         return size < self.size and any(shard.start % size for shard in self.shards if shard)
 
 
-def all_reduce(x: jax.Array, dtype: str) -> jax.Array:
-    """Sums float32 `x` over the devices, which send it as `dtype`."""
-    return jax.lax.psum(x.astype(dtype), MODEL_AXIS).astype(x.dtype)
+@dataclass(frozen=True)
+class AllReduce:
+    """Sums a float32 array over the devices."""
+
+    dtype: str = "float32"  # In which they send it.
+    is_ordered: bool = False  # A ring's order depends on where in the array a value is.
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.is_ordered:
+            parts = jax.lax.all_gather(x.astype(self.dtype), MODEL_AXIS).astype(x.dtype)
+            return functools.reduce(operator.add, parts)
+        return jax.lax.psum(x.astype(self.dtype), MODEL_AXIS).astype(x.dtype)
 
 
 def all_gather(x: jax.Array) -> jax.Array:  # [rows, width] -> [rows, devices * width]

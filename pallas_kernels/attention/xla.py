@@ -27,6 +27,7 @@ from jax_engine.pallas_kernels.numerics import einsum, pad_axis
 
 _CODE_DTYPES = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}
 _FP8_MAX = 448
+_UNIFORM_TILE = 16
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Running maximum, total weight, weighted sum.
 
 
@@ -46,6 +47,7 @@ class XlaAttention(AttentionKernel):
     query_block: int = 64  # Tokens in a tile of a sequence that has several.
     decode_block: int = 8  # Sequences with one token that are taken together.
     kv_block: int = 128
+    has_one_tile_size: bool = False  # Then a token's sums are the same in a decode and a prompt.
 
     @property
     def name(self) -> str:
@@ -89,8 +91,11 @@ class XlaAttention(AttentionKernel):
             return jax.lax.fori_loop(0, -(-counts.sum() // together), visit, out)
 
         out = jnp.zeros((*grouped.shape[:-1], self.value_dim), jnp.float32)
-        out = attend(out, lengths == 1, 1, min(self.decode_block, max_seqs))
-        if num_tokens > 1:
+        if self.has_one_tile_size:
+            out = attend(out, lengths > 0, _UNIFORM_TILE, self.decode_block)
+        else:
+            out = attend(out, lengths == 1, 1, min(self.decode_block, max_seqs))
+        if num_tokens > 1 and not self.has_one_tile_size:
             out = attend(out, lengths > 1, min(self.query_block, num_tokens), 1)
         return out.reshape(num_tokens, -1, self.value_dim), kv_cache
 

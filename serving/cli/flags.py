@@ -109,7 +109,13 @@ def _add_flags(
         elif kinds[0] is dict:
             settings = {"type": _json_or_text, "metavar": "JSON"}
         elif kinds[0] is list:
-            settings = {"action": "extend", "nargs": "+", "metavar": "STR"}
+            item = int if list[int] in typing.get_args(hints[name]) else str
+            settings = {
+                "action": "extend",
+                "nargs": "+",
+                "type": item,
+                "metavar": item.__name__.upper(),
+            }
         elif list in kinds:
             settings["action"] = "append"
         flag = "--" + name.replace("_", "-")

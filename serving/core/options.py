@@ -48,6 +48,9 @@ class ServerOptions:
     served_model_name: list[str] | None = _option(None, "The names that requests may use")
     lora_modules: list[str] | None = _option(None, "Adapters to serve as models, each NAME=PATH")
     lora_dir: str | None = _option(None, "Lets clients load and unload the adapters within it")
+    weights_dir: str | None = _option(
+        None, "Lets clients with the key sleep, wake, and reload weights from within it"
+    )
     chat_template: str | None = _option(None, "A Jinja file, or the template itself")
     default_chat_template_kwargs: dict[str, Any] | None = _option(
         None, "Variables for the chat template, which a request can override"
@@ -97,6 +100,8 @@ class ServerOptions:
             raise _refusal("host", "is empty; 0.0.0.0 listens on every address")
         self._check_certificate()
         object.__setattr__(self, "api_key", read_keys(self.api_key))
+        if self.weights_dir and not self.api_key:
+            raise _refusal("weights_dir", "needs --api-key")
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", _read_template(self.chat_template))
 

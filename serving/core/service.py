@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jax_engine import (
     CompletionOutput,
+    JaxEngineError,
     LoRARequest,
     OutputStream,
     PoolingParams,
@@ -161,6 +162,8 @@ class Service:
 
     def report(self, error: Exception) -> RequestError:
         """Counts an error that is about to be sent."""
+        if type(error) is JaxEngineError and self._llm is not None and self._llm.is_sleeping:
+            error = unavailable("the engine is asleep")
         failure = failures.explain(error, self._llm.max_model_len if self._llm else 0)
         self.metrics.count_error(failure.status)
         return failure

@@ -12,7 +12,7 @@ from jax_engine import (
 )
 from jax_engine.serving.chat.parser import ReplyParser
 from jax_engine.serving.chat.parts import Part
-from jax_engine.serving.core import limits
+from jax_engine.serving.core import limits, weights
 from jax_engine.serving.core.chat import Chat, ChatRequest, start_chat, tokenize_chat
 from jax_engine.serving.core.failures import invalid
 from jax_engine.serving.core.logprobs import PositionLogprobs, likeliest
@@ -89,11 +89,26 @@ class Inference:
         self._service.adapters.unload(request.name)
         return self._model()
 
+    async def Sleep(self, request: pb.SleepRequest, handle: RequestHandle) -> pb.Model:
+        await weights.sleep(handle, request.level if request.HasField("level") else 1)
+        return self._model()
+
+    async def WakeUp(self, request: pb.WakeUpRequest, handle: RequestHandle) -> pb.Model:
+        await weights.wake_up(handle)
+        return self._model()
+
+    async def ReloadWeights(
+        self, request: pb.ReloadWeightsRequest, handle: RequestHandle
+    ) -> pb.Model:
+        await weights.reload(handle, request.path, request.mapping or None)
+        return self._model()
+
     def _model(self) -> pb.Model:
         llm = self._service.llm
         return pb.Model(
             name=self._service.names[0],
             tasks=llm.supported_tasks,
+            is_sleeping=llm.is_sleeping,
             max_model_len=llm.max_model_len,
             vocab_size=llm.info.vocab_size,
             adapters=self._service.adapters.by_name,

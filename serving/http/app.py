@@ -36,6 +36,7 @@ _POSTS: dict[str, Route] = {
     "/detokenize": tokens.detokenize,
     "/v1/load_lora_adapter": admin.load_adapter,
     "/v1/unload_lora_adapter": admin.unload_adapter,
+    "/reload_weights": admin.reload_weights,
 }
 
 
@@ -86,6 +87,13 @@ def make_app(service: Service) -> ASGIApp:
     async def profile(request: Request) -> Response:
         await service.profiler.set_running(request.scope["path"] == "/start_profile")
         return Response()
+
+    app.post("/sleep")(admin.sleep)
+    app.post("/wake_up")(admin.wake_up)
+
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> Json:
+        return {"is_sleeping": service.llm.is_sleeping}
 
     @app.get("/metrics")
     async def metrics() -> Response:

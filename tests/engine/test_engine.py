@@ -231,7 +231,7 @@ def test_a_requests_biases_are_sent_once_for_all_its_samples(llm, monkeypatch):
     params = seeded(0, 3, n=9, logit_bias={7: 100}, allowed_token_ids=[7, 8] * 1000)
     pieces = []
     monkeypatch.setattr(
-        runner_of(llm), "_relay", lambda _, key, inputs, batch: pieces.extend(inputs)
+        runner_of(llm), "relay", lambda _, key, inputs, batch: pieces.extend(inputs)
     )
     other = seeded(0, 3, allowed_token_ids=[9])
     results = generate(llm, ["a", "b", "c"], [other, params, other])

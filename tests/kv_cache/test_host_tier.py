@@ -81,7 +81,7 @@ def test_a_hit_on_the_host_is_bit_identical_to_one_on_the_device(tmp_path, case,
             [on_device] = generate(llm, prompts[0], params)
             generate(llm, prompts[1:], params)
             swaps = []
-            runner_of(llm)._relay = lambda method, *arguments: (
+            runner_of(llm).relay = lambda method, *arguments: (
                 method == "swap" and swaps.extend(*arguments)
             )
             [from_host] = generate(llm, prompts[0], params)

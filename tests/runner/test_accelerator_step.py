@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from jax_engine.config import engine_config
 from jax_engine.console import notice
 from jax_engine.models_flax.context import BuildContext
+from jax_engine.models_flax.params.sharding import AllReduce
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
 from jax_engine.platforms import kernels
 from jax_engine.platforms.platform import GPU
@@ -145,7 +146,7 @@ def test_16_bit_all_reduces_lose_no_more_than_the_type_does(llm, tiny_model, mon
     prompts, params = random_prompts(200), greedy(1, prompt_logprobs=0)
     [exact] = generate(llm, prompts, params)
     in_32_bits = error()
-    override_the_context(monkeypatch, reduce_dtype="bfloat16")
+    override_the_context(monkeypatch, all_reduce=AllReduce("bfloat16"))
     assert in_32_bits != error() < 1.5 * in_32_bits
 
 

@@ -53,6 +53,7 @@ def default_compiler():
 def pytest_runtest_setup(item):
     """For runs by hand: `scripts/test` installs both, and selects each environment's tests."""
     needs = {"oracle": "torch", "tpu_compiler": "libtpu", "cuda_compiler": "jax_plugins"}
+    needs["tunix"] = "tunix"
     for marker, module in needs.items():
         if item.get_closest_marker(marker) and find_spec(module) is None:
             pytest.skip(f"needs {module}")

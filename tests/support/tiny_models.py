@@ -190,3 +190,19 @@ def _random_tensors(config):
         }.items():
             linear(f"{prefix}.mlp.{name}_proj", *shape, bias=config.get("mlp_bias"))
     return tensors
+
+
+def write_any_model(folder, config):
+    """A float32 checkpoint of any family, with no tokenizer."""
+    from jax_engine.loaders.mapping import expected_tensors
+    from jax_engine.models_flax.registry import by_model_type, read_spec
+
+    rng, tensors = np.random.default_rng(0), {}
+    for name, source in expected_tensors(read_spec(by_model_type(config))).items():
+        shape = source.stored or source.shape[:: -1 if source.form == "transposed" else 1]
+        mean, spread = (0, source.shape[1] ** -0.5) if len(shape) == 2 else ("norm" in name, 0.2)
+        tensors[name] = rng.normal(mean, spread, shape).astype(np.float32)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
