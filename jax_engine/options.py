@@ -42,7 +42,7 @@ LOADING_OPTIONS = (
     *("dtype", "quantization", "lora", "weight_mapping", "use_tqdm_on_load"),
 )
 _QUANTIZATIONS = (
-    *("int8", "int4", "fp8"),
+    *("int8", "int4", "fp8", "int8_full", "int4_mixed"),
     *("gptq", "awq", "compressed-tensors", "bitsandbytes", "torchao"),
     *("modelopt", "modelopt_fp4", "mxfp4"),
 )
@@ -135,7 +135,9 @@ class EngineOptions:
         "cpu", _map_location, "Where torch.load puts tensors: a device, or a JSON map of devices"
     )
     quantization: str | None = _option(
-        None, _quantization, "int8, int4 or fp8 quantize while loading; or the checkpoint's method"
+        None,
+        _quantization,
+        "While loading: int8, int8_full, int4, int4_mixed or fp8; or the checkpoint's method",
     )
     lora: str | None = _option(
         None, checks.path, "The folder or hub name of a PEFT LoRA adapter to merge while loading"

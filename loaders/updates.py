@@ -55,6 +55,9 @@ def find_changes(
     split_heads(model.spec, tensors, scheme, whole=whole)
     checkpoint = StoredCheckpoint(model.spec, tensors, scheme)
     modules = {name.rpartition(".")[0] for name in tensors.by_name if not name.endswith(".bias")}
+    names = model.spec.names
+    if model.spec.tied_head and names.body + names.embedding in modules:
+        modules.add(names.head)  # It may be a quantized copy.
     given = None if whole else modules | tensors.by_name.keys()
     params = [param for param in jax.tree.leaves(model) if param.role == "model"]
     for param in (each for each in params if isinstance(each, MatrixSpec)):

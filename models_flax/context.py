@@ -113,6 +113,7 @@ class ModelInputs(NamedTuple):
     page_tables: tuple[jax.Array, ...]  # Each [seqs, pages_per_seq].
     rope_positions: jax.Array | None = None  # [tokens] or [axes, tokens], if not the metadata's.
     images: ImageInputs | None = None
+    num_read: jax.Array | None = None  # []: no one reads the final hidden states of later tokens
 
 
 class LayerContext(NamedTuple):

@@ -31,7 +31,8 @@ class Decoder(Backbone):
         )
         self.pooler = nnx.data(spec.pooler and PoolerHead(root, spec.pooler))
         table = None
-        if not (spec.tied_head or spec.pooler):
+        # A tied head that is quantized is a copy, because the embedding stays dense.
+        if not spec.pooler and (not spec.tied_head or context.layouts(spec.names.head)):
             table = TokenTable(root, spec.names.head, spec.vocab_size, spec.hidden_size)
         self.head = nnx.data(table)
         drafter = None

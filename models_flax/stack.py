@@ -13,6 +13,7 @@ from flax import nnx
 from jax_engine.kv_cache.layout import LayerPlace
 from jax_engine.models_flax.context import BuildContext, LayerContext, ModelInputs
 from jax_engine.models_flax.layers.lora import Lora, tokens_per_slot
+from jax_engine.models_flax.layers.mlp import Mlp
 from jax_engine.models_flax.params.specs import MatrixSpec
 from jax_engine.models_flax.params.weights import bind
 from jax_engine.models_flax.rope import RopeSpec, Rotation
@@ -31,6 +32,7 @@ class StackInputs(NamedTuple):
     rotations: list[Rotation]
     layer_inputs: jax.Array | None  # [tokens, layers, size]
     lora_counts: jax.Array | None  # [slots]: the tokens of each adapter
+    num_read: jax.Array | None  # []: as in ModelInputs, if it has the last layer
 
 
 class LayerStack(nnx.Module):
@@ -45,7 +47,7 @@ class LayerStack(nnx.Module):
         self.cache_indices = tuple(place.layer_index if place else 0 for place in own)
         self.page_tables = tuple(place.page_table if place else 0 for place in own)
         self.on_host = numbers[0] < context.offloaded_layers
-        self.lora = context.lora
+        self.lora, self.is_last = context.lora, numbers[-1] == len(spec.layers) - 1
         self.is_causal_if_full = bool(spec.vision and spec.vision.is_causal_if_full)
         self.layer: Layer = jax.tree.map(
             lambda param: replace(param, on_host=self.on_host and param.role == "model"),
@@ -68,6 +70,7 @@ class LayerStack(nnx.Module):
             [rotations[rope] for rope in dict.fromkeys(s.rope for s in self.specs if s.rope)],
             layer_inputs,
             tokens_per_slot(inputs, self.lora.slots) if self.lora else None,
+            inputs.num_read if self.is_last else None,
         )
 
     def __call__(
@@ -88,6 +91,14 @@ class LayerStack(nnx.Module):
             return bind(own, context.layer_index, context.metadata.num_tokens)
 
         layer = jax.tree.map(select, self.layer, is_leaf=lambda part: isinstance(part, Lora))
+        if (
+            inputs.num_read is not None
+            and isinstance(vars(layer).get("mlp"), Mlp)
+            and not self.lora
+        ):
+            is_last = index == len(self.numbers) - 1  # Its MLP adds nothing to the KV cache.
+            rows = jnp.where(is_last, inputs.num_read, context.metadata.num_tokens)
+            vars(layer)["mlp"] = bind(layer.mlp, context.layer_index, rows)
         with jax.named_scope(f"layers_{self.numbers[0]}_to_{self.numbers[-1]}"):
             if array is None:
                 return layer(x, (), context)[0], kv_caches
@@ -95,7 +106,7 @@ class LayerStack(nnx.Module):
         return x, (*kv_caches[:array], kv_cache, *kv_caches[array + 1 :])
 
     def _context(self, index: jax.Array, inputs: StackInputs) -> LayerContext:
-        fields, metadata, tables, rotations, layer_inputs, _ = inputs
+        fields, metadata, tables, rotations, layer_inputs, *_ = inputs
         if tables is not None:
             metadata = metadata._replace(page_table=tables[_choice(self.page_tables, index)])
         rotation = rotations[0] if rotations else None

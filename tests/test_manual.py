@@ -39,6 +39,7 @@ def test_the_tour_in_a_real_kernel(tmp_path, monkeypatch):
     )
     for expected in ("Kernels", "output   Paris", "'in_europe'", "KV pool", "It fits", "best of 4"):
         assert expected in text
+    assert re.search(r"It answers: .*\bred\b", text, re.IGNORECASE)
     assert sum("<table>" in each.get("text/html", "") for each in shown) == 3
 
 

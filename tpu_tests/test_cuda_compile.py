@@ -269,6 +269,14 @@ def test_adapters_are_read_in_their_slots(card, tokens):
     assert compiled.temporary_bytes <= (plan.temporary_bytes if tokens > 16 else 40 * MIB)
 
 
+@pytest.mark.parametrize("program", ["forward", "readout"])
+def test_a_batch_invariant_step_fits_its_plan_and_has_no_all_reduce(program):
+    options = {"batch_invariant": True, "tensor_parallel_size": 4, "hidden_state_layers": [7]}
+    compiled, plan = compile_step(H100, LLAMA_8B, program, 256, **OPTIONS, **options)
+    assert compiled.temporary_bytes <= plan.temporary_bytes
+    assert " all-reduce" not in compiled.text
+
+
 def test_16_bits_cross_between_cards():
     compiled, _ = compile_step(H100, LLAMA_8B, "forward", 64, tensor_parallel_size=4, **OPTIONS)
     [layer] = compiled.layer_loops

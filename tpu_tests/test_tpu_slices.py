@@ -111,6 +111,16 @@ def test_towers_and_steps_with_images_build(tpu, model):
             assert compiled.memory_analysis().temp_size_in_bytes <= resolved.memory.temporary_bytes
 
 
+def test_a_batch_invariant_engine_has_one_size_of_step_and_no_all_reduce(tpu):
+    chips, options = tpu("v6e:2x2"), {"batch_invariant": True, "hidden_state_layers": [7]}
+    resolved = chips.resolve(QWEN3_8B, tensor_parallel_size=4, max_model_len=8192, **options)
+    chips.was_compiled = False
+    for name in ("forward", "sample", "score", "readout"):
+        assert resolved.programs.by_name[name].buckets == (256,)
+        lowered, _ = chips.build(resolved, name, 256)
+        assert "all_reduce" not in lowered.as_text()
+
+
 def collectives_over(axis, lowered_text):
     return re.findall(rf'stablehlo\.(\w+)".*replica_groups = .*name = "{axis}"', lowered_text)
 

@@ -302,6 +302,7 @@ def _programs(
         taps=(*(spec.drafter.taps if spec.drafter else ()), *_kept_layers(spec, options)),
         has_adapters=context.lora is not None,
         has_mrope=spec.vision is not None and spec.vision.format.has_mrope,
+        skips_unread=platform.is_cpu and not (spec.pooler or spec.drafter),
     )
     if spec.pooler is not None:
         pooling = options.pooling.seq_pooling_type or spec.pooler.sequence_pooling

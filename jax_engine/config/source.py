@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax_engine.config.info import ModelInfo
 from jax_engine.console import notice, someone_is_watching
@@ -19,9 +19,10 @@ from jax_engine.loaders.description import (
     without_parts,
 )
 from jax_engine.loaders.hub.json_files import read_json
+from jax_engine.loaders.hub.lazy_tokenizer import LazyTokenizer
 from jax_engine.loaders.hub.model_files import ADAPTER_CONFIG, TOKENIZER_FILES, ModelFiles
 from jax_engine.loaders.hub.sentence_transformers import read_embedder
-from jax_engine.loaders.hub.tokenizer import has_tokenizer_files, load_tokenizer
+from jax_engine.loaders.hub.tokenizer import has_tokenizer_files
 from jax_engine.loaders.joint import JointCheckpoint
 from jax_engine.loaders.lora import Adapter
 from jax_engine.loaders.vision import read_processor_settings
@@ -30,9 +31,6 @@ from jax_engine.models_flax.families.poolers import EMBEDDER_KEY
 from jax_engine.models_flax.registry import by_model_type
 from jax_engine.options import EngineOptions
 from jax_engine.requests.generation.defaults import GenerationDefaults, settings_in_config
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class ModelSource:
@@ -88,8 +86,8 @@ class ModelSource:
         return files if own == files else own
 
     @functools.cached_property
-    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return None if self._options.skip_tokenizer_init else load_tokenizer(self.tokenizer_files)
+    def tokenizer(self) -> LazyTokenizer | None:
+        return None if self._options.skip_tokenizer_init else LazyTokenizer(self.tokenizer_files)
 
     def open_checkpoint(self) -> Checkpoint:
         """Downloads the weights, if they are not here."""

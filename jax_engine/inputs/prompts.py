@@ -28,7 +28,7 @@ _LONGEST_SALT = 1024
 class PromptEncoder:
     """Renders, tokenizes and checks the prompts of generation."""
 
-    tokenizer: "PreTrainedTokenizerBase | None"
+    tokenizer: Any  # A LazyTokenizer, or None.
     vocab_size: int
     max_model_len: int
     images: ImageReader | str = "it has no vision tower"  # Or why it takes none.
@@ -84,6 +84,9 @@ class PromptEncoder:
         return chat.render_chat(tokenizer, conversation, options, has_room, escaper)
 
     def require_tokenizer(self, purpose: str) -> "PreTrainedTokenizerBase":
+        return self.lazy_tokenizer(purpose).whole()
+
+    def lazy_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
             raise InvalidInputError(f"{purpose} needs a tokenizer, and skip_tokenizer_init is set")
         return self.tokenizer
@@ -111,7 +114,7 @@ class PromptEncoder:
 
     def _spelled(self, text: str) -> tuple[str, Callable[[str, bool], list[int]]]:
         """The text to tokenize, and the function that does it."""
-        tokenizer = self.require_tokenizer("a text prompt")
+        tokenizer = self.lazy_tokenizer("a text prompt")
         if isinstance(text, ChatPrompt) and text.escaped is not None:
             return text.escaped, self._escaper.tokenize
         return text, lambda own, adds: tokenizer.encode(own, add_special_tokens=adds, verbose=False)
@@ -150,7 +153,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self.require_tokenizer("a text prompt").get_vocab()))
+        return max(map(len, self.lazy_tokenizer("a text prompt").get_vocab()))
 
     @functools.cached_property
     def _escaper(self) -> Escaper:

@@ -14,6 +14,7 @@ from jax_engine.models_flax.temporaries import forward_bytes
 from jax_engine.platforms.platform import Platform
 from jax_engine.programs.base import Program, State
 from jax_engine.programs.batch import Batch, model_inputs
+from jax_engine.sampling.metadata import row_views
 from jax_engine.scheduler.images import rope_shift
 from jax_engine.scheduler.runner_interface import NO_FAULT, UNTRACED_FAULT
 from jax_engine.scheduler.sequence import UNREAD_TOKEN, Chunk
@@ -40,6 +41,7 @@ class Forward(Program):
     taps: tuple[int, ...] = ()  # The layers whose inputs it also leaves.
     has_adapters: bool = False
     has_mrope: bool = False
+    skips_unread: bool = False  # Only the sampler and the scores read hidden states, and not all.
 
     @property
     def batch_fields(self) -> tuple[BatchField, ...]:
@@ -81,6 +83,8 @@ class Forward(Program):
         tokens = len(inputs.token_ids)
         ids, seqs = read_tokens(inputs, state, batch), inputs.metadata.token_seqs
         caches = state["kv_caches"]
+        if self.skips_unread and tokens > 1:
+            inputs = inputs._replace(num_read=_num_read(batch))
         out = model(
             inputs._replace(token_ids=ids), caches, trace_nans=self.debug_nans, taps=self.taps
         )
@@ -100,6 +104,12 @@ class Forward(Program):
         if self.taps:
             changes["taps"] = state["taps"].at[:, :tokens].set(out.taps)
         return changes, jnp.where(faults == sound, NO_FAULT, faults)
+
+
+def _num_read(batch: Batch[jax.Array]) -> jax.Array:
+    """Up to the last token that is sampled from or scored."""
+    lists = (row_views(batch.rows).tokens, batch.num_rows), (batch.scored_tokens, batch.num_scored)
+    return jnp.maximum(*(jnp.where(count > 0, each[count - 1] + 1, 0) for each, count in lists))
 
 
 def read_tokens(inputs: ModelInputs, state: State, batch: Batch[jax.Array]) -> jax.Array:

@@ -6,13 +6,14 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-COLOURS = {"bfloat16": "#4477aa", "int8": "#228833", "int4": "#ccbb44"}
+COLOURS = {"bfloat16": "#4477aa", "int8_full": "#228833", "int4_mixed": "#ccbb44"}
 ROW = re.compile(
-    r"^\| `(\w+)` \| (\w+) \| [\d.]+ \| ([^|]+) \| [\d.]+ \| \*\*([\d.]+)\*\* \|$", re.M
+    r"^\| `(\w+)` \| (\w+) \| [\d.]+ \| ([^|]+) \| [\d.]+ \| \*\*([\d.]+)\*\* \|", re.M
 )
 
 table = (DOCS / "performance.md").read_text().partition("## Against other engines")[2]
 workloads, weights, peers, ratios = zip(*ROW.findall(table.partition("\n### ")[0]), strict=True)
+peers = [each.partition(",")[0] for each in peers]
 labels = map("{}, {}, against {}".format, workloads, weights, peers)
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})

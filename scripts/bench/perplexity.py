@@ -16,16 +16,16 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from peers.engines import CORES, GGUF_TYPES, gguf_of, local_folder
+import numpy as np
+from peers.engines import CORES, gguf_of, local_folder
 
-from jax_engine import LLM, SamplingParams
+from jax_engine import LLM
 
 WINDOWS, WINDOW_TOKENS = 8, 1024
-SCORED = slice(WINDOW_TOKENS // 2 + 1, None)
 ENVS = Path(__file__).parents[2] / ".venvs"
 SETTINGS = [
     {},
-    *({"quantization": method} for method in ("int8", "fp8", "int4")),
+    *({"quantization": method} for method in ("int8", "int8_full", "fp8", "int4", "int4_mixed")),
     *({"kv_cache_dtype": kind} for kind in ("int8", "fp8")),
 ]
 
@@ -34,15 +34,8 @@ def perplexity(llm: LLM, text: str) -> float:
     ids = llm.get_tokenizer().encode(text, verbose=False)[: WINDOWS * WINDOW_TOKENS]
     starts = range(0, len(ids), WINDOW_TOKENS)
     prompts = [{"prompt_token_ids": ids[start : start + WINDOW_TOKENS]} for start in starts]
-    params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-    logprobs = [
-        entry[token].logprob
-        for result in llm.generate(prompts, params, use_tqdm=False)
-        for token, entry in zip(
-            result.prompt_token_ids[SCORED], result.prompt_logprobs[SCORED], strict=True
-        )
-    ]
-    return math.exp(-sum(logprobs) / len(logprobs))
+    results = llm.forward(prompts, start=WINDOW_TOKENS // 2, use_tqdm=False)
+    return math.exp(-np.concatenate([each.logprobs for each in results]).mean(dtype=float))
 
 
 def llama_cpp_perplexity(gguf: Path, text: str) -> float:
@@ -69,8 +62,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
         print(f"| {name} | {value:.3f} | {value / plain - 1:+.2%} | {sizes} |", flush=True)
     if (ENVS / "llama.cpp/stamp").exists():
         plain = None
-        for precision, name in GGUF_TYPES.items():
-            gguf = gguf_of(ENVS, local_folder(model), precision, subprocess.DEVNULL)
+        for name in ("BF16", "Q8_0", "Q4_0"):
+            gguf = gguf_of(ENVS, local_folder(model), name, subprocess.DEVNULL)
             value, size = llama_cpp_perplexity(gguf, text), gguf.stat().st_size / 2**20
             plain = plain or value
             print(f"| llama.cpp {name} | {value:.3f} | {value / plain - 1:+.2%} | {size:.0f} | |")

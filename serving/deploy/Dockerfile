@@ -16,12 +16,12 @@ ENTRYPOINT ["jax-engine"]
 
 # JAX_PLATFORMS makes a missing accelerator an error. JAX would otherwise fall back to the CPU.
 FROM base AS tpu
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs,tpu]"
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs,images,tpu]"
 ENV JAX_PLATFORMS=tpu,cpu
 USER 10001
 
 FROM base AS cuda
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs,cuda]"
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs,images,cuda]"
 # GKE mounts the driver in /usr/local/nvidia.
 ENV JAX_PLATFORMS=cuda,cpu \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
@@ -30,7 +30,7 @@ USER 10001
 
 FROM base AS cpu
 # The install would succeed without the tuned kernels, so this looks for them.
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs]" \
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[serve,gcs,images]" \
     && python -c "from jax_engine.pallas_kernels.cpu import library; assert library.instruction_sets()"
 ENV JAX_PLATFORMS=cpu
 USER 10001

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_engine.runner import program_cache
+from jax_engine.utils import disk_cache
 from tests.support.helpers import generate, greedy, refused, seeded, small_llm, tokens_of
 from tests.support.internals import runner_of
 
@@ -49,7 +49,7 @@ def test_it_starts_no_process_and_changes_no_setting(tiny_model):
 
 @pytest.mark.both_versions
 def test_the_callers_settings_do_not_reach_it(llm, tiny_model, monkeypatch):
-    monkeypatch.setenv(program_cache.VARIABLE, "")
+    monkeypatch.setenv(disk_cache.VARIABLE, "")
     params = seeded(max_tokens=4, logprobs=2, top_k=5, repetition_penalty=1.2)
     expected = generate(llm, "The dog", params)[0].outputs
     with contextlib.ExitStack() as settings:

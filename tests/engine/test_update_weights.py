@@ -25,7 +25,7 @@ from jax_engine import (
 )
 from jax_engine.loaders.containers.tensors import Tensor
 from jax_engine.loaders.placement import blocks, placer
-from jax_engine.runner import program_cache
+from jax_engine.utils import disk_cache
 from tests.support import families, pooling, quantized
 from tests.support.helpers import (
     SMALL_LIMITS,
@@ -59,7 +59,7 @@ def answer(llm):
 def compiles_with_no_cache():
     """A program that was discarded would come back from the disk without a compile."""
     with pytest.MonkeyPatch.context() as patch, recorded_compiles() as compiles:
-        patch.setenv(program_cache.VARIABLE, "")
+        patch.setenv(disk_cache.VARIABLE, "")
         yield compiles
 
 

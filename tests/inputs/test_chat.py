@@ -3,10 +3,11 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from jax_engine.console import notice
 from jax_engine.inputs.prompts import PromptEncoder
+from jax_engine.loaders.hub.lazy_tokenizer import LazyTokenizer
+from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.requests.generation.constraints import tokenize_bad_words
 from tests.support import tiny_models
 from tests.support.helpers import greedy, refused, small_llm
@@ -47,7 +48,7 @@ HISTORY = [
 def encoder(request, tmp_path_factory):
     made = getattr(tiny_models, f"{request.param}_tokenizer")()
     folder = tiny_models.write_tokenizer(tmp_path_factory.mktemp("tokenizer"), made)
-    return PromptEncoder(AutoTokenizer.from_pretrained(folder), 500, 4096)
+    return PromptEncoder(LazyTokenizer(ModelFiles(str(folder))), 500, 4096)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

@@ -1,6 +1,9 @@
 """Each key of a model's files is honoured or named, and checkpoints load as trainers save them."""
 
+import itertools
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,11 +12,21 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from jax_engine import EngineOptions, ModelError, SamplingParams, convert
 from jax_engine.config.source import ModelSource
 from jax_engine.console import notice
+from jax_engine.loaders.hub import lazy_tokenizer
+from jax_engine.loaders.hub.lazy_tokenizer import LazyTokenizer
 from jax_engine.loaders.hub.model_files import ModelFiles
 from jax_engine.loaders.hub.tokenizer import load_tokenizer
 from jax_engine.models_flax.registry import read_spec
+from tests.support import tiny_models
 from tests.support.families import config_of
-from tests.support.helpers import assert_same_weights, refused, small_llm
+from tests.support.helpers import (
+    SMALL_LIMITS,
+    assert_same_weights,
+    first_output,
+    greedy,
+    refused,
+    small_llm,
+)
 from tests.support.pooling import (
     ENCODER,
     assert_close,
@@ -366,3 +379,47 @@ def test_mistrals_regex_is_mended_in_its_own_vocabulary_alone(tmp_path, fourth, 
         (tmp_path / name).write_text(json.dumps(content))
     loaded = load_tokenizer(ModelFiles(str(tmp_path)))
     assert (len(loaded.tokenize("123")), loaded.chat_template) == (pieces, "the processor's")
+
+
+@pytest.mark.parametrize(
+    "make", [tiny_models.byte_level_tokenizer, tiny_models.sentencepiece_tokenizer]
+)
+def test_a_saved_tokenizer_answers_as_transformers_does(tmp_path, monkeypatch, make):
+    backend = make()
+    backend.enable_truncation(3)
+    backend.enable_padding(length=99)
+    files = ModelFiles(str(tiny_models.write_tokenizer(tmp_path, backend)))
+    whole = LazyTokenizer(files).whole()
+    with monkeypatch.context() as patch:
+        patch.setattr(lazy_tokenizer, "load_tokenizer", None)
+        saved, plain = LazyTokenizer(files), {"clean_up_tokenization_spaces": False}
+        for text, adds in itertools.product(
+            [*tiny_models.CORPUS[:3], " a .</s> b", ""], [True, False]
+        ):
+            assert (ids := saved.encode(text, adds)) == whole.encode(text, add_special_tokens=adds)
+            assert saved.decode(ids, **plain) == whole.decode(ids, **plain)
+        for name in ("eos_token_id", "all_special_ids", "added_tokens_decoder"):
+            assert getattr(saved, name) == getattr(whole, name)
+        assert saved.get_vocab() == whole.get_vocab()
+        assert [*map(saved.convert_ids_to_tokens, range(410))] == whole.convert_ids_to_tokens(
+            range(410)
+        )
+    saved.add_tokens(["brown fox"])  # A user's change counts at once, and so does a new file.
+    assert saved.encode("brown fox", add_special_tokens=False) == [len(whole)]
+    backend.add_tokens(["lazy dog"])
+    tiny_models.write_tokenizer(tmp_path, backend)
+    assert LazyTokenizer(files).encode("lazy dog", add_special_tokens=False) == [
+        backend.token_to_id("lazy dog")
+    ]
+
+
+def test_a_second_start_does_not_import_transformers(tiny_model, llm):
+    script = f"""
+import sys
+from jax_engine import LLM, SamplingParams
+llm = LLM({str(tiny_model)!r}, **{SMALL_LIMITS})
+print(ascii(llm.generate("The dog", SamplingParams(temperature=0, stop="?!"))[0].outputs[0].text))
+assert "transformers" not in sys.modules
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == ascii(first_output(llm, "The dog", greedy(ignore_eos=False)).text)

@@ -1,18 +1,26 @@
 """Quantized checkpoints, against their makers' own dequantization; and quantizing while loading."""
 
 import json
+import re
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from jax_engine import LLM, ModelError
+from jax_engine import LLM, ModelError, convert
+from jax_engine.loaders.containers.arrays import open_arrays
+from jax_engine.loaders.containers.tensors import Tensors
+from jax_engine.loaders.matrices import ModuleTensors
 from jax_engine.loaders.placement import blocks
+from jax_engine.loaders.quantization import read_scheme
+from jax_engine.models_flax.registry import read_spec
 from jax_engine.pallas_kernels.cpu import library
+from jax_engine.pallas_kernels.matmul import reference
 from tests.support.compiling import compiler_for
 from tests.support.configs import LLAMA_8B
-from tests.support.helpers import first_output, greedy, random_prompts, refused
+from tests.support.helpers import assert_same_weights, first_output, greedy, random_prompts, refused
 from tests.support.internals import engine_config_of
 from tests.support.quantized import (
     FOLDER,
@@ -22,7 +30,7 @@ from tests.support.quantized import (
     logits_llm,
     logits_of,
 )
-from tests.support.tiny_models import edit_tensors, write_model
+from tests.support.tiny_models import CONFIG, edit_tensors, write_model
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -172,6 +180,50 @@ def test_quantizing_while_loading_rounds_each_projection(tmp_path, method, devic
         logits = logits_of(llm, ids)
     with logits_llm(edit_tensors(tmp_path, edit)) as dense:
         np.testing.assert_allclose(logits, logits_of(dense, ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_int8_full_rounds_the_head_and_not_the_embedding(tmp_path, is_tied):
+    def edit(tensors):
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+        tensors.update(
+            {k: rounded(v, "int8") for k, v in tensors.items() if re.search("_proj|lm_", k)}
+        )
+
+    ids, folder = random_prompts(20)[0]["prompt_token_ids"], tmp_path / "model"
+    with logits_llm(
+        write_model(folder, tie_word_embeddings=is_tied), quantization="int8_full"
+    ) as llm:
+        logits = logits_of(llm, ids)
+    with logits_llm(edit_tensors(folder, edit)) as dense:
+        np.testing.assert_allclose(logits, logits_of(dense, ids), atol=1e-4, rtol=0)
+
+
+def test_int4_mixed_is_the_same_when_sharded_planned_converted_and_updated(tmp_path):
+    folder = write_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=8)
+    ids, mixed = random_prompts(20)[0]["prompt_token_ids"], {"quantization": "int4_mixed"}
+    llm = logits_llm(folder, **mixed)
+    logits, layout = logits_of(llm, ids), engine_config_of(llm).context.layouts
+    modules = "0.mlp.down", "1.mlp.down", "1.self_attn.q", "1.self_attn.v", "6.mlp.up", "7.mlp.up"
+    assert [layout(f"model.layers.{x}_proj").bits for x in modules] == [8, 4, 4, 8, 4, 8]
+    updated = logits_llm(folder, load_format="dummy", **mixed)
+    assert updated.memory_plan.weight_bytes == llm.memory_plan.weight_bytes
+    updated.update_weights(load_file(folder / "model.safetensors"))
+    assert_same_weights(updated, llm)
+    assert_same_weights(logits_llm(convert(folder, tmp_path / "converted", **mixed)), llm)
+    sharded = logits_llm(folder, tensor_parallel_size=2, **mixed)
+    np.testing.assert_allclose(logits_of(sharded, ids), logits, atol=1e-4, rtol=0)
+
+
+def test_searched_scales_are_closer_than_those_of_the_range():
+    weights = np.random.default_rng(0).standard_t(5, (64, 200)).astype(np.float32)
+    weights[0], weights[1, :192] = 0, 0.25
+    tensors = Tensors(dict(open_arrays({"x.weight": weights})))
+    scheme = read_scheme({}, read_spec(CONFIG), "int4_mixed")
+    matrix = scheme.open(ModuleTensors(tensors, "x", 64, 200), layout := scheme.layout("x"))
+    errors = reference.weights_of(layout, matrix.read(slice(0, 64), slice(0, 200))) - weights
+    assert not errors[:2, :192].any()
+    assert (errors[2:] ** 2).sum() < 0.9 * ((rounded(weights[2:], "int4") - weights[2:]) ** 2).sum()
 
 
 def test_a_weight_that_is_not_finite_is_not_quantized_away(tmp_path):

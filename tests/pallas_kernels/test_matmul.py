@@ -9,6 +9,7 @@ from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
 from jax_engine.pallas_kernels.matmul.quantization import (
+    Quantization,
     pack_fields,
     unpack_fields,
 )
@@ -77,7 +78,7 @@ def test_fields_lie_lowest_bits_first(bits):
         assert pack_fields(codes, bits).tobytes() == words.tobytes()
 
 
-@pytest.mark.parametrize("layout", [None, LAYOUTS[1]], ids=["dense", "quantized"])
+@pytest.mark.parametrize("layout", [None, LAYOUTS[1], *LAYOUTS[6:8], LAYOUTS[-1]], ids=name_of)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", CPU_KERNELS)
 def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
@@ -90,7 +91,21 @@ def test_a_cpu_row_is_bit_identical_in_every_batch(name, dtype, layout):
         np.testing.assert_array_equal(out[rows:], 0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[1:5], ids=name_of)
+@pytest.mark.parametrize("name", CPU_KERNELS)
+def test_one_row_takes_every_fp8_code_exactly(name):
+    """It has a quicker way for a line that holds no zero, subnormal or NaN."""
+    kernel = KERNELS[name](dtype=DTYPES[1], quantization=Quantization("fp8"))
+    codes = np.full((256, 32, 4), 0x38, np.uint8)
+    codes[np.arange(256), np.arange(256) % 32, np.arange(256) // 3 % 4] = np.arange(256)
+    codes, x = codes.reshape(-1, 4), np.ones((1, 4), np.float32)
+    packed = kernel.pack(kernel.quantization.coded(codes, np.ones((len(codes), 1))))
+    expected = codes.view(jnp.float8_e4m3fn).astype(np.float32).sum(axis=1)
+    np.testing.assert_array_equal(
+        multiply(kernel, x, np.stack([packed] * 2), len(codes), 1)[0], expected
+    )
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS[1:5], *LAYOUTS[-2:]], ids=name_of)
 @pytest.mark.parametrize("name", CPU_KERNELS)
 def test_extreme_activations_stay_in_their_own_rows(name, layout):
     kernel = KERNELS[name](dtype=DTYPES[1], quantization=layout)

@@ -18,6 +18,7 @@ from jax_engine.console import notice
 from jax_engine.programs.base import ProgramKey
 from jax_engine.runner import program_cache
 from jax_engine.runner.compiler import Compiler
+from jax_engine.utils import disk_cache
 from tests.support.helpers import (
     generate,
     random_prompts,
@@ -44,7 +45,7 @@ assert settings.items() <= jax.config.values.items()
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(program_cache.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(disk_cache.VARIABLE, str(tmp_path / "cache"))
     notice.cache_clear()
     return tmp_path / "cache/programs"
 
@@ -207,7 +208,7 @@ def test_a_folder_that_cannot_be_used_costs_only_time(tiny_model, folder, monkey
 
 @pytest.mark.parametrize("value", ["", "/dev/null/cache"])
 def test_without_a_folder_programs_are_compiled(monkeypatch, tmp_path, value):
-    monkeypatch.setenv(program_cache.VARIABLE, value)
+    monkeypatch.setenv(disk_cache.VARIABLE, value)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert program_cache.compile_or_load(jax.jit(lambda: 7).lower, jax.devices()[:1])() == 7
     assert list(tmp_path.iterdir()) == []
@@ -223,5 +224,5 @@ def test_the_least_recently_used_programs_go_first(folder, monkeypatch):
     for path in folder.iterdir():
         os.utime(path, (0, 0))
     size = sum(path.stat().st_size for path in folder.iterdir())
-    monkeypatch.setattr(program_cache, "MOST_BYTES", 1.25 * size)
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 1.25 * size)
     assert [use(1), use(3), use(1), use(2)] == [0, 1, 0, 1]

@@ -71,7 +71,7 @@ class GenerationFactory:
             checks.in_vocabulary(name, getattr(params, name) or (), vocab_size)
         for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(params, name):
-                self.encoder.require_tokenizer(name)
+                self.encoder.lazy_tokenizer(name)
         params.logprobs = self._logprobs_count("logprobs", params.logprobs)
         params.prompt_logprobs = self._logprobs_count("prompt_logprobs", params.prompt_logprobs)
         if params.top_k >= vocab_size:
@@ -166,7 +166,7 @@ class GenerationFactory:
         )
 
     def token_bytes(self, token: int) -> bytes:
-        self.encoder.require_tokenizer("get_token_bytes")
+        self.encoder.lazy_tokenizer("get_token_bytes")
         checks.in_vocabulary("token_id", [token], self.encoder.vocab_size)
         assert self._vocabulary is not None
         return self._vocabulary.piece(token)
@@ -202,7 +202,7 @@ class GenerationFactory:
     def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
         if params.thinking_token_budget is None:
             return None
-        tokenizer = self.encoder.require_tokenizer("thinking_token_budget")
+        tokenizer = self.encoder.lazy_tokenizer("thinking_token_budget")
         end_ids = tokenizer.encode(params.thinking_end, add_special_tokens=False)
         checks.in_vocabulary("thinking_end", end_ids or [-1], self.encoder.vocab_size)
         assert self._vocabulary is not None

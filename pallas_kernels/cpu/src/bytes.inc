@@ -21,6 +21,27 @@ struct ByteRows {
   int64_t block_size, row_blocks;
 };
 
+// MXFP4's and NVFP4's values are halves of small integers. This gives those integers, plus 12.
+constexpr int kE2m1Middle = 12;
+template <typename Bytes>
+INLINE Bytes e2m1_integers(Bytes codes) {
+  static constexpr uint8_t kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#if defined(__aarch64__)
+  return (Bytes)vqtbl1q_u8(vld1q_u8(kTable), (uint8x16_t)codes);
+#elif defined(EMULATE_X86)
+  auto* each = reinterpret_cast<uint8_t*>(&codes);
+  for (size_t i = 0; i < sizeof codes; ++i) each[i] = kTable[each[i]];
+  return codes;
+#else
+  const auto table = load<__m128i>(kTable);
+  if constexpr (sizeof codes == 32) {
+    return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)codes);
+  } else {
+    return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)codes);
+  }
+#endif
+}
+
 // Smaller blocks are more exact, and each costs a conversion of every sum.
 constexpr int64_t kLargestBlock = 64;
 
@@ -30,7 +51,7 @@ INLINE int64_t byte_block_size(const MatmulArgs& args) {
 }
 
 template <int Bits>
-void round_row(const float* x, int64_t depth, int64_t block_size, int8_t* bytes,
+void round_row(const float* x, int64_t depth, int64_t block_size, int middle, int8_t* bytes,
                ByteBlock* blocks) {
   constexpr int kFields = 8 / Bits, kLine = 4 * kFields;
   for (int64_t start = 0; start < depth; start += block_size, ++blocks) {
@@ -51,7 +72,7 @@ void round_row(const float* x, int64_t depth, int64_t block_size, int8_t* bytes,
         halves[i / 2 % 2] += bytes[start + line + i] = rounded[line + i % 4 * kFields + i / 4];
       }
     }
-    const int32_t sum = halves[0] + halves[1], middle = 1 << (Bits - 1);
+    const int32_t sum = halves[0] + halves[1];
     uint32_t first = Bits == 8 && kCentersBytes ? 0 : -middle * sum;
     // A half may wrap around on the way. Centered, its 32 products end within 16 bits.
     if (Bits < 8 && kSumsHalves) first = (-middle * halves[0] & 0xffff) | -middle * halves[1] << 16;
@@ -60,14 +81,14 @@ void round_row(const float* x, int64_t depth, int64_t block_size, int8_t* bytes,
 }
 
 template <int Bits>
-ByteRows round_to_bytes(const MatmulArgs& args) {
+ByteRows round_to_bytes(const MatmulArgs& args, int middle) {
   thread_local std::vector<char> memory[2];
   const int64_t size = byte_block_size(args), count = ceil_div(args.depth, size);
   const ByteRows rows{grow<int8_t>(memory[0], args.rows * args.depth),
                       grow<ByteBlock>(memory[1], args.rows * count), size, count};
   for_each_row(args.rows, [&](int64_t row) {
-    round_row<Bits>(args.x + row * args.depth, args.depth, size, rows.bytes + row * args.depth,
-                    rows.blocks + row * count);
+    round_row<Bits>(args.x + row * args.depth, args.depth, size, middle,
+                    rows.bytes + row * args.depth, rows.blocks + row * count);
   });
   return rows;
 }
@@ -91,30 +112,33 @@ INLINE void add_block(Floats (&sums)[Rows][Vectors], const Ints (&dots)[Rows][Ve
   }
 }
 
-template <int Bits, Zeros Kind, int Rows>
+template <int Bits, Zeros Kind, bool IsE2m1, int Rows>
 void multiply_byte_tile(const MatmulArgs& args, const ByteRows& left, const Tile& tile,
                         int64_t column) {
   constexpr int kVectors = 2, kLine = 32 / Bits;
   constexpr uint32_t kMask = 0x01010101u * ((1 << Bits) - 1);
   const int64_t depth = args.depth, group_size = args.coding.group_size;
   const int64_t code_words = depth / kLine * kPanel;
-  const int64_t panel_words = code_words + depth / group_size * kPanel;
+  const int64_t group_lines = IsE2m1 ? ceil_div(depth / group_size, 4) + 1 : depth / group_size;
+  const int64_t panel_words = code_words + group_lines * kPanel;
   // The second vector is in the same panel or the next.
   const int64_t next = kLanes == kPanel ? panel_words : kLanes;
   const auto* strip = static_cast<const uint32_t*>(args.weight) + column / kStrip * 2 * panel_words;
   const uint32_t* codes = strip + column % kStrip / kPanel * panel_words + column % kPanel;
-  const uint32_t* group = codes + code_words;
+  const uint32_t* scales = codes + code_words;
   const int8_t* bytes = left.bytes + tile.row * depth;
   const ByteBlock* blocks = left.blocks + tile.row * left.row_blocks;
-  // The next strip, as one stream: each line that is read, of codes or of groups, stands for two.
-  const char* upcoming = tile.own_part(strip + 2 * panel_words, 2 * panel_words / kPanel);
-  const int64_t pace = tile.pace;
+  // This tile's share of the next strip, as one stream that keeps pace with the lines read here.
+  constexpr int kShares = kStrip / (kVectors * kLanes), kAhead = kShares == 1 ? 2 : 1;
+  const uint32_t* share = strip + 2 * panel_words + column % kStrip * panel_words / kPanel;
+  const char* upcoming = tile.own_part(share, 2 * panel_words / kPanel / kShares);
+  const int64_t pace = tile.pace * 2 / (kShares * kAhead);
   const auto look_ahead = [&]() __attribute__((always_inline)) {
-    UNROLL for (int i = 0; i < 2; ++i) prefetch(upcoming += pace);
+    UNROLL for (int i = 0; i < kAhead; ++i) prefetch(upcoming += pace);
   };
 
   Floats sums[Rows][kVectors] = {};
-  for (int64_t start = 0, group_end = group_size; start < depth; ++blocks) {
+  for (int64_t start = 0, group = 0, group_end = group_size; start < depth; ++blocks) {
     Ints dots[Rows][kVectors];
     UNROLL for (int r = 0; r < Rows; ++r) {
       dots[r][0] = dots[r][1] = blocks[r * left.row_blocks].start + Ints{};
@@ -124,18 +148,30 @@ void multiply_byte_tile(const MatmulArgs& args, const ByteRows& left, const Tile
       look_ahead();
       const Words words[] = {load<Words>(codes), load<Words>(codes + next)};
       UNROLL for (int field = 0; field < 8 / Bits; ++field) {
+        Words own[] = {words[0] >> field * Bits & kMask, words[1] >> field * Bits & kMask};
+        if constexpr (IsE2m1) own[0] = e2m1_integers(own[0]), own[1] = e2m1_integers(own[1]);
         UNROLL for (int r = 0; r < Rows; ++r) {
           const Words four = load<uint32_t>(bytes + r * depth + 4 * field) + Words{};
           UNROLL for (int v = 0; v < kVectors; ++v) {
-            dots[r][v] = byte_dot<Bits>(dots[r][v], words[v] >> field * Bits & kMask, four);
+            dots[r][v] = byte_dot<Bits>(dots[r][v], own[v], four);
           }
         }
       }
       codes += kPanel, bytes += kLine;
     } while ((start += kLine) < stop);
-    const Words groups[] = {load<Words>(group), load<Words>(group + next)};
+    Words groups[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const uint32_t* own = scales + v * next;
+      groups[v] = IsE2m1 ? (Words)(small_scales(args.coding.scales, own, group_lines, group) * 0.5f)
+                         : load<Words>(own + group * kPanel);
+    }
     add_block<Bits, Kind>(sums, dots, groups, blocks, left.row_blocks);
-    if (start == group_end) look_ahead(), group += kPanel, group_end += group_size;
+    // With 16 registers, the compiler must keep these sums in memory, and not the dot products.
+    if (kLanes == 8 && Rows > 2) asm volatile("" : "+m"(sums));
+    if (start == group_end) {
+      if (!IsE2m1 || group % 4 == 0) look_ahead();
+      ++group, group_end += group_size;
+    }
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
     float* out = args.out + (tile.row + r) * args.columns + column;
@@ -143,24 +179,26 @@ void multiply_byte_tile(const MatmulArgs& args, const ByteRows& left, const Tile
   }
 }
 
-template <int Bits, Zeros Kind, int Rows = kByteTileRows>
+template <int Bits, Zeros Kind, bool IsE2m1, int Rows = kByteTileRows>
 INLINE void multiply_byte_rows(const MatmulArgs& args, const ByteRows& left, const Tile& tile,
                                int64_t strip) {
   if constexpr (Rows > 1) {
-    if (tile.rows < Rows) return multiply_byte_rows<Bits, Kind, Rows - 1>(args, left, tile, strip);
+    if (tile.rows < Rows) {
+      return multiply_byte_rows<Bits, Kind, IsE2m1, Rows - 1>(args, left, tile, strip);
+    }
   }
   for (int column = 0; column < kStrip; column += 2 * kLanes) {
-    multiply_byte_tile<Bits, Kind, Rows>(args, left, tile, strip * kStrip + column);
+    multiply_byte_tile<Bits, Kind, IsE2m1, Rows>(args, left, tile, strip * kStrip + column);
   }
 }
 
-template <int Bits, Zeros Kind>
+template <int Bits, Zeros Kind, bool IsE2m1 = false>
 void multiply_bytes(const MatmulArgs& args) {
-  const ByteRows left = round_to_bytes<Bits>(args);
+  const ByteRows left = round_to_bytes<Bits>(args, IsE2m1 ? kE2m1Middle : 1 << (Bits - 1));
   for_each_strip(args, 1, kByteTileRows, [&](int64_t strip, int64_t first, int64_t rows) {
     for_each_tile(rows, kByteTileRows, [&](Tile tile) {
       tile.row += first;
-      multiply_byte_rows<Bits, Kind>(args, left, tile, strip);
+      multiply_byte_rows<Bits, Kind, IsE2m1>(args, left, tile, strip);
     });
   });
 }
@@ -175,6 +213,7 @@ void multiply_bytes(const MatmulArgs& args) {
 }
 
 void integer_matmul(const MatmulArgs& args) {
+  if (args.coding.codes == Codes::kTable) return multiply_bytes<4, Zeros::kNone, true>(args);
   switch (bits_of(args.coding.codes)) {
     case 2: return multiply_bytes<2>(args);
     case 4: return multiply_bytes<4>(args);

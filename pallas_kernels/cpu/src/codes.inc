@@ -1,14 +1,12 @@
 // Widens quantized panels into the panels that multiply_strip takes.
 
+// Of field `field` of each word.
 template <Codes Kind>
-INLINE Floats code_values(Words codes, const float* table) {
+INLINE Floats code_values(Words words, int field, const float* table) {
+  constexpr int kBits = bits_of(Kind);
+  const Words codes = words >> field * kBits & ((1u << kBits) - 1);
   if constexpr (Kind == Codes::kFp8) {
-    // No subnormal float32 is formed on the way: XLA's threads would flush it to zero.
-    const Words magnitude = codes & 0x7f;
-    Floats value = (Floats)((magnitude << 20) + (120u << 23));
-    value = magnitude < 8 ? __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-9f : value;
-    value = magnitude == 0x7f ? splat(std::numeric_limits<float>::quiet_NaN()) : value;
-    return (Floats)((Words)value | (codes & 0x80) << 24);
+    return fp8_values(words, field);
   } else if constexpr (Kind == Codes::kTable) {
 #if !defined(__clang__)
     if constexpr (kLanes >= 8) {
@@ -27,11 +25,17 @@ INLINE Floats code_values(Words codes, const float* table) {
 INLINE void widen_scales(Scales kind, const uint32_t* scales, int64_t lines, int64_t group,
                          float* out) {
   for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const Words codes = load<Words>(scales + group / 4 * kPanel + lane) >> group % 4 * 8 & 0xff;
-    const Floats values =
-        kind == Scales::kE8m0 ? (Floats)(codes << 23) : code_values<Codes::kFp8>(codes, nullptr);
-    store(out + lane, values * load<Floats>(scales + (lines - 1) * kPanel + lane));
+    store(out + lane, small_scales(kind, scales + lane, lines, group));
   }
+}
+
+// A word of a panel of `Out`, from the weights that `weight(field)` gives.
+template <typename Out, typename Weight>
+INLINE Floats word_of(const Weight& weight, int field) {
+  if constexpr (kPerWord<Out> == 1) return weight(field);
+  // Two bfloat16, each rounded to nearest.
+  const Words low = (Words)weight(field) + 0x8000, high = (Words)weight(field + 1) + 0x8000;
+  return (Floats)(low >> 16 | (high & 0xffff0000u));
 }
 
 // Widens `lines` lines of codes, whose columns have the group words in the line `group`.
@@ -39,7 +43,6 @@ template <Codes Kind, typename Out>
 void widen_lines(const Coding& coding, const uint32_t* codes, const uint32_t* group, int64_t lines,
                  Out* out) {
   constexpr int kBits = bits_of(Kind), kFields = 32 / kBits;
-  constexpr uint32_t kMask = (1u << kBits) - 1;
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     const Group own = read_group<kBits>(coding.zeros, load<Words>(group + lane));
     const Floats zero = Kind == Codes::kFp8 || Kind == Codes::kTable ? Floats{} : own.zero;
@@ -47,15 +50,10 @@ void widen_lines(const Coding& coding, const uint32_t* codes, const uint32_t* gr
       __builtin_prefetch(codes + (line + 32) * kPanel);
       const Words fields = load<Words>(codes + line * kPanel + lane);
       const auto weight = [&](int field) __attribute__((always_inline)) {
-        const Floats value = code_values<Kind>(fields >> field * kBits & kMask, coding.table);
-        return (value - zero) * own.scale + own.offset;
+        return (code_values<Kind>(fields, field, coding.table) - zero) * own.scale + own.offset;
       };
       UNROLL for (int field = 0; field < kFields; field += kPerWord<Out>) {
-        Floats word = weight(field);
-        if constexpr (kPerWord<Out> == 2) {  // Two bfloat16, each rounded to nearest.
-          const Words low = (Words)word + 0x8000, high = (Words)weight(field + 1) + 0x8000;
-          word = (Floats)(low >> 16 | (high & 0xffff0000u));
-        }
+        const Floats word = word_of<Out>(weight, field);
         std::memcpy(out + panel_offset<Out>(line * kFields + field, lane), &word, sizeof word);
       }
     }

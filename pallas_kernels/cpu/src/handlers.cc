@@ -98,7 +98,8 @@ ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Resul
                       table.begin(), named<Scales>(scales, {"e8m0", "e4m3"})};
   if (!kernels) return ffi::Error::InvalidArgument("no such instruction set");
   // In float32 the activations are never rounded.
-  const bool takes_bytes = codes.starts_with("int") && dtype != "float32";
+  const bool is_e2m1 = coding.codes == Codes::kTable && coding.scales != Scales::kFloat32;
+  const bool takes_bytes = (codes.starts_with("int") || is_e2m1) && dtype != "float32";
   const IntegerMatmul integer = takes_bytes ? find_set(isa)->integer_matmul : nullptr;
   const auto multiply = integer ? integer : kernels->matmul;
   const int64_t depth = x.dimensions()[1], columns = out->dimensions()[1];

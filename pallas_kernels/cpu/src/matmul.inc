@@ -61,11 +61,61 @@ void multiply_coded(const MatmulArgs& args, int64_t strip, const Left* left, flo
   }
 }
 
+// The same bits for one row of FP8 or of a table's codes, which never leave the registers.
+template <Codes Kind, typename Left>
+void multiply_coded_row(const MatmulArgs& args, int64_t strip, const Left* left, float* out, int64_t) {
+  constexpr int kFields = 32 / bits_of(Kind), kVectors = kStrip / kLanes;
+  const int64_t code_lines = args.depth / kFields, groups = args.depth / args.coding.group_size;
+  const int64_t panel_words = (code_lines + groups) * kPanel;
+  const auto* codes = static_cast<const uint32_t*>(args.weight) + 2 * strip * panel_words;
+  const uint32_t *scales = codes + code_lines * kPanel, *upcoming = codes + 2 * panel_words;
+  const auto place = [&](int v) { return v / kPanelVectors * panel_words + v % kPanelVectors * kLanes; };
+  Floats sums[kVectors] = {};
+  for (int64_t group = 0; group < groups; ++group, scales += kPanel) {
+    UNROLL for (int p = 0; p < 2; ++p) prefetch(upcoming), upcoming += kPanel;
+    for (int64_t line = 0; line < code_lines / groups; ++line, codes += kPanel, left += kFields) {
+      UNROLL for (int p = 0; p < 2; ++p) prefetch(upcoming), upcoming += kPanel;
+      Words words[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) words[v] = load<Words>(codes + place(v));
+      const auto add_line = [&](const auto& values) __attribute__((always_inline)) {
+        UNROLL for (int field = 0; field < kFields; field += kPerWord<Left>) {
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            const Floats scale = load<Floats>(scales + place(v));
+            const Floats word = word_of<Left>([&](int f) { return values(words[v], f) * scale; }, field);
+            if constexpr (kPerWord<Left> == 2) {
+              sums[v] = bf16_dot(sums[v], load<uint32_t>(left + field) + Words{}, (Words)word);
+            } else {
+              sums[v] += splat(left[field]) * word;
+            }
+          }
+        }
+      };
+      if (Kind == Codes::kFp8 && !has_unusual_fp8(words)) {
+        add_line([](Words own, int field) { return ordinary_fp8_values(own, field); });
+      } else {
+        add_line([&](Words own, int f) { return code_values<Kind>(own, f, args.coding.table); });
+      }
+    }
+  }
+  UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[v]);
+}
+
+template <typename Element>
+auto choose_product(const MatmulArgs& args) {
+  using Left = Operand<Element>;
+  const Coding& coding = args.coding;
+  if (coding.codes == Codes::kNone) return multiply_plain<Element>;
+  if (args.rows == 1 && coding.zeros == Zeros::kNone && coding.scales == Scales::kFloat32) {
+    if (coding.codes == Codes::kFp8) return multiply_coded_row<Codes::kFp8, Left>;
+    if (coding.codes == Codes::kTable) return multiply_coded_row<Codes::kTable, Left>;
+  }
+  return multiply_coded<Left>;
+}
+
 template <typename Element>
 void matmul(const MatmulArgs& args) {
   const Operand<Element>* left = left_operand<Element>(args);
-  const bool is_plain = args.coding.codes == Codes::kNone;
-  const auto multiply = is_plain ? multiply_plain<Element> : multiply_coded<Operand<Element>>;
+  const auto multiply = choose_product<Element>(args);
   for_each_strip(args, sizeof *left, kTileRows, [&](int64_t strip, int64_t row, int64_t rows) {
     float* out = args.out + row * args.columns + strip * kStrip;
     multiply(args, strip, left + row * args.depth, out, rows);

@@ -1,32 +1,48 @@
 """Times jax-engine and its peers, taking turns so that they meet the same machine."""
 
 import argparse
-import functools
+import contextlib
 import json
 import math
 import random
 import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from engines import CORES, GGUF_TYPES, LlamaCpp, Worker, local_folder
+from engines import CORES, LlamaCpp, Worker, local_folder
 
 from jax_engine.serving.bench import workloads
 from jax_engine.serving.bench.workloads import BenchRequest
 
-OURS = "jax-engine"
+OURS, LLAMA_CPP = "jax-engine", "llama.cpp"
 WORKLOADS = {**workloads.WORKLOADS, "long": workloads.uniform(1, 8000, 128, workloads.GREEDY)}
-# The others cannot take requests of different lengths, or these sampling settings, as one batch.
-SERVING_ENTRANTS = ((OURS, "bf16"), ("vLLM", "bf16"))
+# Only vLLM can take requests of different lengths, or these sampling settings, as one batch.
 SERVING_WORKLOADS = ("mixed", "batch-sampled")
-FAMILIES = (OURS, "vLLM", "llama.cpp", "llama.cpp with flash attention", "transformers")
+FLOATS = ("bfloat16", "float32")
+# For each precision, the settings of each engine. Which is the fastest depends on the processor.
+SETTINGS = {
+    "bf16": {OURS: FLOATS[:1], "vLLM": FLOATS, "transformers": FLOATS, LLAMA_CPP: ("BF16", "F16")},
+    "int8": {OURS: ("int8_full",), LLAMA_CPP: ("Q8_0",)},
+    "int4": {OURS: ("int4_mixed",), LLAMA_CPP: ("Q4_0",)},
+}
+# A trial has this many times fewer tokens. A setting that is so much slower in it goes no further.
+TRIAL_SCALE, TRIAL_MARGIN = 8, 1.25
+# After one whole run, a closer one decides no ratio either.
+MARGIN = 1.1
 LOADING_SECONDS = 1800
 
+
+class Entrant(NamedTuple):
+    """An engine at one of its settings."""
+
+    precision: str
+    name: str
+    setting: str
+
+
 Engine = Worker | LlamaCpp
-Entrant = tuple[str, str]  # An engine's name and its precision.
-Times = dict[str, dict[Entrant, list[float]]]  # By workload. Infinity: it was given up.
+Times = dict[Entrant, list[float]]  # Infinity: it was given up.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,130 +51,124 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="By default all but long"
     )
-    parser.add_argument("--precision", action="append", choices=GGUF_TYPES, help="By default bf16")
-    parser.add_argument("--without", action="append", choices=FAMILIES[1:], default=[])
+    parser.add_argument("--precision", action="append", choices=SETTINGS, help="By default bf16")
+    parser.add_argument("--without", action="append", choices=[*SETTINGS["bf16"]][1:], default=[])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument(
-        "--give-up",
-        type=float,
-        default=4,
-        metavar="TIMES",
-        help="Drop a peer from a workload once it takes this many times our time, and a minute (4)",
-    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="Also write every run here")
     parser.add_argument("--envs", type=Path, required=True, help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
-def measure(
-    starters: dict[Entrant, Callable[[], Engine]], vocab: int, arguments: argparse.Namespace
-) -> tuple[Times, dict[Entrant, Any]]:
-    rng = random.Random(0)
-    times: Times = {name: {} for name in arguments.workload or workloads.WORKLOADS}
-    engines: dict[Entrant, Engine] = {}
-    facts = {}
-    try:
-        for turn in range(arguments.runs):
-            for workload, results in times.items():
-                jobs = WORKLOADS[workload](rng, vocab)
-                for entrant, start in starters.items():
-                    name, precision = entrant
-                    if workload in SERVING_WORKLOADS and entrant not in SERVING_ENTRANTS:
-                        continue
-                    if turn and is_outrun(entrant, results):
-                        continue
-                    engine = engines[entrant] = engines.get(entrant) or start()
-                    if isinstance(engine, Worker):  # llama.cpp warms itself up.
-                        engine.time(warm_up_jobs(jobs, rng, vocab), LOADING_SECONDS)
-                    limit = 86_400
-                    if name != OURS:
-                        limit = max(60, arguments.give_up * results[OURS, precision][-1])
-                    try:
-                        seconds = engine.time(jobs, limit)
-                    except TimeoutError:
-                        seconds = math.inf
-                        del engines[entrant]
-                    results.setdefault(entrant, []).append(seconds)
-                    facts[entrant] = engine.facts
-                    print(f"{workload}, {name}, {precision}: {seconds:.2f} s", file=sys.stderr)
-    finally:
-        for engine in engines.values():
+class Contest:
+    """Starts each engine when it is first needed, and times the entrants in turns."""
+
+    def __init__(self, model: Path, envs: Path, log: IO[str]) -> None:
+        self.facts: dict[Entrant, Any] = {}
+        self._model, self._envs, self._log, self._rng = model, envs, log, random.Random(0)
+        self._vocab = json.loads((model / "config.json").read_text())["vocab_size"]
+        self._engines: dict[Entrant, Engine] = {}
+
+    def run(self, workload: str, entrants: list[Entrant], runs: int) -> Times:
+        if workload in SERVING_WORKLOADS:
+            entrants = [x for x in entrants if x.precision == "bf16" and x.name in (OURS, "vLLM")]
+        trial = self._turn(workload, entrants, TRIAL_SCALE)
+        entrants = contenders(trial, TRIAL_MARGIN)
+        times: Times = {each: [] for each in entrants}
+        for number in range(runs):
+            turn = self._turn(workload, entrants, 1)
+            for entrant, seconds in turn.items():
+                times[entrant].append(seconds)
+            entrants = entrants if number else contenders(turn, MARGIN)
+        return {each: times[each] for each in entrants}
+
+    def close(self) -> None:
+        for engine in self._engines.values():
             engine.close()
-    return times, facts
+
+    def _turn(self, workload: str, entrants: list[Entrant], scale: int) -> dict[Entrant, float]:
+        jobs, times = shrunk(WORKLOADS[workload](self._rng, self._vocab), scale), {}
+        for entrant in entrants:
+            engine = self._engines[entrant] = self._engines.get(entrant) or self._start(entrant)
+            if isinstance(engine, Worker):  # llama.cpp warms itself up.
+                tiny = shrunk(WORKLOADS[workload](self._rng, self._vocab), 10**6)
+                engine.time(tiny, LOADING_SECONDS)
+            ours = max((x for each, x in times.items() if each.name == OURS), default=86_400)
+            try:
+                times[entrant] = engine.time(jobs, 20 + 4 * ours)
+            except TimeoutError:
+                times[entrant] = math.inf
+                del self._engines[entrant]
+            self.facts[entrant] = engine.facts
+            print(f"{workload}/{scale}, {entrant[1:]}: {times[entrant]:.2f} s", file=sys.stderr)
+        return times
+
+    def _start(self, entrant: Entrant) -> Engine:
+        if entrant.name == LLAMA_CPP:
+            return LlamaCpp(self._envs, self._model, entrant.setting, self._log)
+        env = self._envs / ("run" if entrant.name == OURS else entrant.name.lower())
+        return Worker(entrant.name, env, self._model, entrant.setting, self._log)
 
 
-def fastest_peer(results: dict[Entrant, list[float]], precision: str | None = None) -> float:
-    peers = (
-        runs for (name, own), runs in results.items() if name != OURS and precision in (None, own)
-    )
-    return min(map(statistics.median, peers), default=math.nan)
+def shrunk(jobs: list[BenchRequest], scale: int) -> list[BenchRequest]:
+    def fewer(count: int) -> int:
+        return max(min(count, 2), count // scale)
 
-
-def is_outrun(entrant: Entrant, results: dict[Entrant, list[float]]) -> bool:
-    """A peer that is far behind one of its own precision, or in bfloat16, decides no ratio."""
-    behind = any(
-        min(results[entrant]) > 1.3 * fastest_peer(results, each) for each in (entrant[1], "bf16")
-    )
-    return entrant[0] != OURS and (behind or math.inf in results[entrant])
-
-
-def warm_up_jobs(jobs: list[BenchRequest], rng: random.Random, vocab: int) -> list[BenchRequest]:
-    """As many requests, with the same settings, but tiny."""
     return [
-        BenchRequest(rng.choices(range(vocab), k=2), {**job.params, "max_tokens": 2})
-        for job in jobs
+        BenchRequest(prompt[: fewer(len(prompt))], {**own, "max_tokens": fewer(own["max_tokens"])})
+        for prompt, own in jobs
     ]
 
 
-def print_report(times: Times, facts: dict[Entrant, Any]) -> None:
-    names = list(dict.fromkeys(name for name, _ in facts))
+def contenders(times: dict[Entrant, float], margin: float) -> list[Entrant]:
+    """Ours, and the peers that are near the fastest of their own precision."""
+    peers = {each: seconds for each, seconds in times.items() if each.name != OURS}
 
-    def cell(runs: list[float] | None) -> str:
-        if runs is None or math.inf in runs:
-            return "" if runs is None else "stopped"
-        return f"{statistics.median(runs):.2f}" + "*" * (len(runs) == 1)
+    def is_near(entrant: Entrant) -> bool:
+        best = min(x for each, x in peers.items() if each.precision == entrant.precision)
+        return peers[entrant] < margin * best
 
-    print(f"Median seconds on {len(CORES)} cores. A star marks a single run.\n")
-    print("| Workload |", " | ".join(names), "| Over the fastest peer | At any precision |")
-    print("|---" * (len(names) + 3) + "|")
-    for workload, results in times.items():
-        for precision in (own for name, own in results if name == OURS):
-            ours = statistics.median(results[OURS, precision])
-            cells = [cell(results.get((name, precision))) for name in names]
-            ratios = [f"{fastest_peer(results, each) / ours:.2f}" for each in (precision, None)]
+    return [each for each in times if each not in peers or is_near(each)]
+
+
+def print_rows(workload: str, times: Times) -> None:
+    medians = {each: statistics.median(runs) for each, runs in times.items()}
+    peers = sorted((each for each in medians if each.name != OURS), key=medians.__getitem__)
+    for ours in (each for each in medians if each.name == OURS):
+        if peer := next((each for each in peers if each.precision == ours.precision), None):
+            ratios = [medians[each] / medians[ours] for each in (peer, peers[0])]
             print(
-                "|",
-                " | ".join([f"{workload}, {precision}", *cells, *ratios]).replace("nan", ""),
-                "|",
+                f"| `{workload}` | {ours.setting} | {medians[ours]:.2f} | {peer.name} "
+                f"{peer.setting} | {medians[peer]:.2f} | **{ratios[0]:.2f}** | {ratios[1]:.2f} |",
+                flush=True,
             )
-    for (name, precision), own in facts.items():
-        peak = f", peak memory {own['peak_bytes'] / 2**30:.2f} GiB" if name == OURS else ""
-        print(f"\n{name}, {precision}: {own['version']}{peak}")
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    model, envs = local_folder(arguments.model), arguments.envs
-    with (envs / "compare.log").open("w") as log:
-        starters: dict[Entrant, Callable[[], Engine]] = {}
-        for precision in arguments.precision or ["bf16"]:
-            worker = functools.partial(Worker, model=model, precision=precision, log=log)
-            llama = functools.partial(LlamaCpp, envs, model, precision, log)
-            own = {
-                OURS: functools.partial(worker, OURS, envs / "run"),
-                FAMILIES[2]: functools.partial(llama, flash_attention=False),
-                FAMILIES[3]: functools.partial(llama, flash_attention=True),
-            }
-            if precision == "bf16":
-                for name in ("vLLM", "transformers"):
-                    own[name] = functools.partial(worker, name, envs / name.lower())
-            starters |= {(n, precision): own[n] for n in own if n not in arguments.without}
-        vocab = json.loads((model / "config.json").read_text())["vocab_size"]
-        times, facts = measure(starters, vocab, arguments)
-    print_report(times, facts)
+    arguments, results = parse_arguments(), {}
+    entrants = [
+        Entrant(precision, name, setting + variant)
+        for precision in arguments.precision or ["bf16"]
+        for name, settings in SETTINGS[precision].items()
+        if name not in arguments.without
+        for setting in settings
+        for variant in (["", ", flash attention"] if name == LLAMA_CPP else [""])
+    ]
+    print(f"Median seconds on {len(CORES)} cores.\n")
+    times_of = "| Workload | Our weights | jax-engine | Fastest peer | Its time |"
+    print(times_of, "Speedup | At any precision |")
+    print("|---" * 7 + "|")
+    with (
+        (arguments.envs / "compare.log").open("w") as log,
+        contextlib.closing(Contest(local_folder(arguments.model), arguments.envs, log)) as contest,
+    ):
+        for workload in arguments.workload or workloads.WORKLOADS:
+            print_rows(workload, times := contest.run(workload, entrants, arguments.runs))
+            results[workload] = {" ".join(each[1:]): runs for each, runs in times.items()}
+    for (_, name, setting), own in contest.facts.items():
+        peak = f", peak memory {own['peak_bytes'] / 2**30:.2f} GiB" if name == OURS else ""
+        print(f"\n{name} {setting}: {own.get('version')}{peak}")
     if arguments.json:
-        runs = {each: {", ".join(k): v for k, v in times[each].items()} for each in times}
-        arguments.json.write_text(json.dumps(runs, indent=2).replace("Infinity", "null"))
+        arguments.json.write_text(json.dumps(results, indent=2).replace("Infinity", "null"))
 
 
 if __name__ == "__main__":

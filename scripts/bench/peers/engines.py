@@ -27,7 +27,6 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
 }
-GGUF_TYPES = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def local_folder(model: str) -> Path:
@@ -36,18 +35,18 @@ def local_folder(model: str) -> Path:
     return files.folder.resolve()
 
 
-def gguf_of(envs: Path, model: Path, precision: str, log: IO[str]) -> Path:
+def gguf_of(envs: Path, model: Path, kind: str, log: IO[str]) -> Path:
     """Made by llama.cpp's own converter and quantizer, with their defaults."""
     env = envs / "llama.cpp"
-    gguf = env / f"{model.name}-{precision}.gguf"
+    gguf = env / f"{model.name}-{kind}.gguf"
     if not gguf.exists():
         partial = gguf.with_suffix(".partial")
         converter = env / "src/vendor/llama.cpp/convert_hf_to_gguf.py"
         command = [envs / "transformers/bin/python", converter, model, "--outtype", "bf16"]
         command += ["--outfile", partial]
-        if precision != "bf16":
-            whole = gguf_of(envs, model, "bf16", log)
-            command = [env / "build/bin/llama-quantize", whole, partial, GGUF_TYPES[precision]]
+        if kind != "BF16":
+            whole = gguf_of(envs, model, "BF16", log)
+            command = [env / "build/bin/llama-quantize", whole, partial, kind]
         subprocess.run(command, stdout=log, stderr=log, env=ENVIRONMENT, check=True)
         partial.rename(gguf)
     return gguf
@@ -56,11 +55,11 @@ def gguf_of(envs: Path, model: Path, precision: str, log: IO[str]) -> Path:
 class Worker:
     """An engine in a process of its own, which is stopped while the others are timed."""
 
-    def __init__(self, name: str, env: Path, model: Path, precision: str, log: IO[str]) -> None:
+    def __init__(self, name: str, env: Path, model: Path, setting: str, log: IO[str]) -> None:
         self.facts: dict[str, Any] = {}
         self._log_name = log.name
         self._process = subprocess.Popen(
-            [env / "bin/python", Path(__file__).with_name("worker.py"), name, model, precision],
+            [env / "bin/python", Path(__file__).with_name("worker.py"), name, model, setting],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -96,10 +95,9 @@ class Worker:
 class LlamaCpp:
     """llama.cpp's own batched benchmark, which draws its own prompts and does no sampling."""
 
-    def __init__(
-        self, envs: Path, model: Path, precision: str, log: IO[str], *, flash_attention: bool
-    ) -> None:
-        env, gguf = envs / "llama.cpp", gguf_of(envs, model, precision, log)
+    def __init__(self, envs: Path, model: Path, setting: str, log: IO[str]) -> None:
+        kind, _, flash_attention = setting.partition(", ")
+        env, gguf = envs / "llama.cpp", gguf_of(envs, model, kind, log)
         self.facts = {"version": next((env / "src").glob("*.tar.gz")).name.removesuffix(".tar.gz")}
         self._log = log
         self._command = [

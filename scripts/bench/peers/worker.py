@@ -1,6 +1,6 @@
 """Holds one engine, in that engine's environment, and times the jobs that it is sent.
 
-Usage: worker.py ENGINE MODEL_FOLDER PRECISION. Each line in is a JSON list of [prompt, params], and
+Usage: worker.py ENGINE MODEL_FOLDER SETTING. Each line in is a JSON list of [prompt, params], and
 each line out is a JSON object.
 """
 
@@ -26,26 +26,28 @@ def with_vllm_interface(llm: Any, sampling_params: Any) -> Generate:
     return generate
 
 
-def load_jax_engine(model: str) -> tuple[Generate, dict[str, Any]]:
+def load_jax_engine(model: str, setting: str) -> tuple[Generate, dict[str, Any]]:
     from jax_engine import LLM, SamplingParams
 
-    llm = LLM(model, dtype="bfloat16", quantization=None if sys.argv[3] == "bf16" else sys.argv[3])
+    llm = LLM(model, dtype="bfloat16", quantization=None if setting == "bfloat16" else setting)
     llm.warmup()
     return with_vllm_interface(llm, SamplingParams), {"version": llm.info.matmul_kernel}
 
 
-def load_vllm(model: str) -> tuple[Generate, dict[str, Any]]:
+def load_vllm(model: str, setting: str) -> tuple[Generate, dict[str, Any]]:
     import vllm
 
-    llm = vllm.LLM(model, dtype="bfloat16", max_model_len=8192, disable_log_stats=True)
+    llm = vllm.LLM(model, dtype=setting, max_model_len=8192, disable_log_stats=True)
     return with_vllm_interface(llm, vllm.SamplingParams), {"version": vllm.__version__}
 
 
-def load_transformers(model: str) -> tuple[Generate, dict[str, Any]]:
+def load_transformers(model: str, setting: str) -> tuple[Generate, dict[str, Any]]:
     import torch
     import transformers
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=getattr(torch, setting)
+    )
 
     def generate(jobs: Jobs) -> int:
         ids, count = torch.tensor([prompt for prompt, _ in jobs]), jobs[0][1]["max_tokens"]
@@ -66,7 +68,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     loaders = {"jax-engine": load_jax_engine, "vLLM": load_vllm, "transformers": load_transformers}
-    generate, facts = loaders[sys.argv[1]](sys.argv[2])
+    generate, facts = loaders[sys.argv[1]](*sys.argv[2:])
     for line in sys.stdin:
         jobs = json.loads(line)
         start = time.perf_counter()
