@@ -80,7 +80,8 @@ def assert_layers_are_straight_code(compiled):
 def assert_no_matrix_is_copied(compiled):
     """In a step of 16 tokens, only its own states, in float32, are as large as a matrix."""
     assert compiled.temporary_bytes < 96 * MIB
-    operations = (each for layer in compiled.layer_loops for each in layer)
+    entry = compiled.operations(re.search(r"ENTRY %([\w.-]+)", compiled.text)[1])
+    operations = (each for layer in compiled.layer_loops or [entry] for each in layer)  # One layer.
     written = (x for x in operations if not re.search("mosaic_gpu|scatter|body=", x.details))
     assert max(x.largest_array for x in written if not x.shape.startswith("f32")) < 2**21
 

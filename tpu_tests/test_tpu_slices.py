@@ -118,7 +118,7 @@ def test_a_batch_invariant_engine_has_one_size_of_step_and_no_all_reduce(tpu):
     for name in ("forward", "sample", "score", "readout"):
         assert resolved.programs.by_name[name].buckets == (256,)
         lowered, _ = chips.build(resolved, name, 256)
-        assert "all_reduce" not in lowered.as_text()
+        assert "all_reduce" not in lowered
 
 
 def collectives_over(axis, lowered_text):

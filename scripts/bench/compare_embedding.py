@@ -26,19 +26,20 @@ def seconds(embed: Callable[[list[str]], object], prompts: list[str]) -> float:
 
 
 def compare(model: str, dtype: str) -> None:
-    peer = sentence_transformers.SentenceTransformer(model, device="cpu").to(getattr(torch, dtype))
+    peer = sentence_transformers.SentenceTransformer(model, device="cpu")
     llm, rng = LLM(model, dtype=dtype), random.Random(0)
     engines = [
         lambda batch: llm.embed(batch, truncate_prompt_tokens=-1, use_tqdm=False),
         peer.encode,
     ]
     llm.warmup()
-    for embed in engines:
-        embed(texts(rng, 100))
+    engines[0](trial := texts(rng, 100))
+    trials = {x: seconds(peer.to(x).encode, trial) for x in (torch.float32, torch.bfloat16) * 2}
+    peer.to(fastest := min(trials, key=trials.__getitem__))
     batches = (texts(rng, TEXT_COUNTS["embed"]) for _ in range(RUNS))
     turns = [[seconds(embed, prompts) for embed in engines] for prompts in batches]
     ours, theirs = map(statistics.median, zip(*turns, strict=True))
-    print(f"| {dtype} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |", flush=True)
+    print(f"| {dtype} | {ours:.2f} | {theirs:.2f} ({fastest}) | {theirs / ours:.2f} |", flush=True)
 
 
 def main(model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:

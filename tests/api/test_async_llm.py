@@ -248,7 +248,7 @@ def test_sitting_out_steps_changes_no_token(llm, engine, monkeypatch):
 
     monkeypatch.setattr(scheduler, "pause", pause)
     monkeypatch.setattr(
-        GrammarMatcher, "_compute", lambda own: (was_paused.acquire(), compute(own))
+        GrammarMatcher, "_compute", lambda *given: (was_paused.acquire(), compute(*given))
     )
 
     async def main():

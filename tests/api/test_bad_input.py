@@ -36,7 +36,7 @@ from tests.support.tiny_models import VOCAB_SIZE
         ({"prompt_token_ids": [2**40]}, "outside the vocabulary"),
         ({"prompt_token_ids": [1.5]}, r"prompt_token_ids\[0\] must be an integer"),
         ({"prompt_token_ids": [[1, 2]]}, "must be an integer"),
-        ({"prompt": "a", "multi_modal_data": {}}, "'multi_modal_data' is not supported"),
+        ({"prompt": "a", "multi_modal_data": {"video": []}}, "'video' is not supported"),
         ("a\ud800", "lone surrogate"),
         (None, "must be a string or"),
         (b"bytes", "must be a string or"),

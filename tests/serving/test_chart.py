@@ -185,7 +185,8 @@ def test_every_option_together(name, tmp_path):
     assert documents["GCPBackendPolicy"]["spec"]["default"]["timeoutSec"] == 3600
     _, http = documents["HTTPRoute"]["spec"]["rules"]
     prefixes = tuple(match["path"]["value"] for match in http["matches"])
-    assert all(path.startswith(prefixes) for path in _POSTS)
+    # A trainer talks to each server, and not to whichever the gateway picks.
+    assert [path for path in _POSTS if not path.startswith(prefixes)] == ["/reload_weights"]
 
 
 def test_what_an_operator_sets():

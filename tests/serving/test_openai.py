@@ -193,7 +193,7 @@ BAD_CHATS = [
     ({"messages": []}, "the conversation is empty"),
     ({"messages": [], "continue_final_message": True}, "the conversation is empty"),
     ({"messages": ["hi"]}, "messages.0"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "must be one of 'text'"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "takes no images"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"chat_template": "{{ 7 }}"}, "'chat_template' is not supported"),
     ({"chat_template_kwargs": {"chat_template": "{{ 7 }}"}}, "cannot set 'chat_template'"),

@@ -62,7 +62,9 @@ class Compiled:
     kernels: list[Kernel]  # Those of Mosaic GPU.
 
     def operations(self, computation):
-        [body] = re.findall(rf"^%{re.escape(computation)} .*?^}}", self.text, re.M | re.DOTALL)
+        [body] = re.findall(
+            rf"^(?:ENTRY )?%{re.escape(computation)} .*?^}}", self.text, re.M | re.DOTALL
+        )
         found = map(Operation._make, _INSTRUCTION.findall(body))
         return [each for each in found if not _FREE.fullmatch(each.opcode)]
 

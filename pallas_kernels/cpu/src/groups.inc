@@ -21,7 +21,8 @@ INLINE Floats fp8_values(Words words, int field) {
   const Words magnitude = placed & 0x7fu << 20;
   const Floats normal = (Floats)(magnitude + (120u << 23)), subnormal = normal * 2 - 0x1p-6f;
   const Words value = (Words)(subnormal < normal ? subnormal : normal);
-  return (Floats)(value | (Words)(magnitude == 0x7fu << 20) | (placed << 4 & 0x80000000u));
+  const Words nan = (Words)(magnitude == 0x7fu << 20) & 0x7fc00000u;
+  return (Floats)(value | nan | (placed << 4 & 0x80000000u));
 }
 
 // Whether any byte is zero, subnormal or NaN in FP8, which few weights are.

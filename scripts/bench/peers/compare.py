@@ -20,9 +20,17 @@ WORKLOADS = {**workloads.WORKLOADS, "long": workloads.uniform(1, 8000, 128, work
 # Only vLLM can take requests of different lengths, or these sampling settings, as one batch.
 SERVING_WORKLOADS = ("mixed", "batch-sampled")
 FLOATS = ("bfloat16", "float32")
+# With only AVX2, vLLM finds no matmul for bfloat16, and its warm-up alone takes many minutes.
+_FLAGS = Path("/proc/cpuinfo").read_text().split()
+VLLM_FLOATS = FLOATS[1:] if "avx2" in _FLAGS and "avx512f" not in _FLAGS else FLOATS
 # For each precision, the settings of each engine. Which is the fastest depends on the processor.
 SETTINGS = {
-    "bf16": {OURS: FLOATS[:1], "vLLM": FLOATS, "transformers": FLOATS, LLAMA_CPP: ("BF16", "F16")},
+    "bf16": {
+        OURS: FLOATS[:1],
+        "vLLM": VLLM_FLOATS,
+        "transformers": FLOATS,
+        LLAMA_CPP: ("BF16", "F16"),
+    },
     "int8": {OURS: ("int8_full",), LLAMA_CPP: ("Q8_0",)},
     "int4": {OURS: ("int4_mixed",), LLAMA_CPP: ("Q4_0",)},
 }
