@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.environment import compile_quickly, use_virtual_cpus
+from tests.support.environment import collect_rarely, compile_quickly, use_virtual_cpus
 from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
 from tests.support.fixtures import (  # noqa: F401
     _shared_llm,
@@ -12,6 +12,11 @@ from tests.support.fixtures import (  # noqa: F401
 
 use_virtual_cpus()
 compile_quickly()
+collect_rarely()
+
+
+def pytest_collection_finish():
+    collect_rarely()  # Again, for all that the tests have imported.
 
 
 @pytest.fixture

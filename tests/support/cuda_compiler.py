@@ -21,6 +21,7 @@ from jax_engine.platforms.topology import Topology
 from jax_engine.programs.base import ProgramKey
 from jax_engine.tools.plan.topologies import described_devices
 from tests.support.compiling import compiler_for, lower_on, num_devices
+from tests.support.environment import collect_rarely
 
 # These launch nothing. An asynchronous operation counts once, at its start.
 _FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
@@ -94,7 +95,7 @@ def compile_kernel(card, function, *arguments):
 @functools.cache
 def _process_for(card):
     """Mosaic GPU keeps the first card that a process compiles for."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), collect_rarely)
 
 
 def _with_distinct_kernel_names(function):

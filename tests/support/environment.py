@@ -1,6 +1,7 @@
 """Settings that must be in place before JAX starts."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -24,6 +25,12 @@ def compile_quickly():
     if not find_spec("libtpu"):  # It would read the same flags.
         flags = (f"--{name}={quick}".lower() for name, (quick, _) in XLA_OPTIONS.items())
         os.environ["XLA_FLAGS"] = " ".join([*flags, USERS_XLA_FLAGS])
+
+
+def collect_rarely():
+    """Tracing makes many objects, and each full collection would walk all of JAX and torch."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def use_virtual_cpus():
