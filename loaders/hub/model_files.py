@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import model_info, snapshot_download
 from tqdm.auto import tqdm
 
 from jax_engine.console import logger
@@ -124,9 +124,9 @@ class ModelFiles:
             return list(self.bucket.objects)
         try:
             # A snapshot's folder is named for its commit, which keeps weights and config together.
-            return _retrying(
-                list_repo_files, self.name, revision=self.folder.name, token=self.token
-            )
+            # Offline, list_repo_files would retry for over 20 seconds.
+            info = _retrying(model_info, self.name, revision=self.folder.name, token=self.token)
+            return [each.rfilename for each in info.siblings or ()]
         except Exception:  # The hub's client lets its HTTP library's errors through.
             return self.names_here()
 

@@ -60,6 +60,7 @@ def test_pytorch_shards_are_downloaded_when_there_are_no_safetensors(llm, tmp_pa
     expected = first_output(llm, "The dog", greedy(8)).text + "\n"
     assert online.stdout.decode() == offline.stdout.decode() == expected
     assert set(downloaded) == {path.name for path in folder.iterdir()} - {"optimizer.pt"}
+    assert b"Retrying" not in offline.stderr
 
 
 def test_a_busy_hub_is_asked_again_but_not_for_ever(tiny_model, tmp_path, monkeypatch):
