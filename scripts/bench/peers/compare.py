@@ -34,10 +34,10 @@ SETTINGS = {
     "int8": {OURS: ("int8_full",), LLAMA_CPP: ("Q8_0",)},
     "int4": {OURS: ("int4_mixed",), LLAMA_CPP: ("Q4_0",)},
 }
-# A trial has this many times fewer tokens. A setting that is so much slower in it goes no further.
-TRIAL_SCALE, TRIAL_MARGIN = 8, 1.25
-# After one whole run, a closer one decides no ratio either.
-MARGIN = 1.1
+TRIAL_SCALE = 8  # A trial has this many times fewer tokens.
+# A setting goes no further if it is so much slower than its engine's best, or than any peer.
+# Fixed costs differ between engines, so a trial ranks them only roughly.
+TRIAL_MARGINS, MARGINS = (1.25, 2.0), (1.1, 1.1)
 LOADING_SECONDS = 1800
 
 
@@ -80,13 +80,13 @@ class Contest:
         if workload in SERVING_WORKLOADS:
             entrants = [x for x in entrants if x.precision == "bf16" and x.name in (OURS, "vLLM")]
         trial = self._turn(workload, entrants, TRIAL_SCALE)
-        entrants = contenders(trial, TRIAL_MARGIN)
+        entrants = contenders(trial, *TRIAL_MARGINS)
         times: Times = {each: [] for each in entrants}
         for number in range(runs):
             turn = self._turn(workload, entrants, 1)
             for entrant, seconds in turn.items():
                 times[entrant].append(seconds)
-            entrants = entrants if number else contenders(turn, MARGIN)
+            entrants = entrants if number else contenders(turn, *MARGINS)
         return {each: times[each] for each in entrants}
 
     def close(self) -> None:
@@ -127,13 +127,14 @@ def shrunk(jobs: list[BenchRequest], scale: int) -> list[BenchRequest]:
     ]
 
 
-def contenders(times: dict[Entrant, float], margin: float) -> list[Entrant]:
+def contenders(times: dict[Entrant, float], own_margin: float, margin: float) -> list[Entrant]:
     """Ours, and the peers that are near the fastest of their own precision."""
     peers = {each: seconds for each, seconds in times.items() if each.name != OURS}
 
     def is_near(entrant: Entrant) -> bool:
-        best = min(x for each, x in peers.items() if each.precision == entrant.precision)
-        return peers[entrant] < margin * best
+        rivals = {each: x for each, x in peers.items() if each.precision == entrant.precision}
+        own = min(x for each, x in rivals.items() if each.name == entrant.name)
+        return peers[entrant] < min(own_margin * own, margin * min(rivals.values()))
 
     return [each for each in times if each not in peers or is_near(each)]
 
