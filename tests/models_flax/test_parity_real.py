@@ -69,10 +69,9 @@ def test_float32_matches_transformers(prompts, expected, setting, request):
     assert [result.prompt_token_ids for result in results] == prompts
     assert error < 2e-3
     assert tokens_of(results) == tokens_of(from_cache) == expected[1]
-    is_crowded = setting == "forced preemption"
-    assert (preemptions > 0) == is_crowded
-    # The stem fills two pages. A crowded pool evicts one before the second request gets in.
-    assert from_cache[1].num_cached_tokens == (16 if is_crowded else 32)
+    assert (preemptions > 0) == (setting == "forced preemption")
+    # The stem fills two pages. In a crowded pool, the second request gets in as the first leaves.
+    assert from_cache[1].num_cached_tokens == 32
 
 
 @pytest.mark.usefixtures("default_compiler")
