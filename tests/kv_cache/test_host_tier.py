@@ -6,7 +6,6 @@ import jax
 import pytest
 
 import jax_engine
-from tests.scheduler.test_scheduling import FULL, SLIDING, Rig, assert_right, result_of
 from tests.support.compiling import compiler_for, lower_for_rows
 from tests.support.configs import LLAMA_8B
 from tests.support.families import config_of
@@ -20,6 +19,7 @@ from tests.support.helpers import (
     small_llm,
 )
 from tests.support.internals import engine_config_of, runner_of
+from tests.support.scheduler_rig import FULL, SLIDING, Rig, assert_right, result_of
 
 GIB = 2**30
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.scheduler.test_scheduling import Rig, assert_right, result_of
+from tests.support.scheduler_rig import Rig, assert_right, result_of
 
 
 def replica_of(generation):

@@ -1,40 +1,25 @@
-"""The scheduler, the page pool and the engine's loop, against a fake device."""
+"""The scheduler and the engine's loop, against a fake device."""
 
 import dataclasses
-from array import array
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_engine import SamplingParams
-from jax_engine.engine.core import EngineCore
-from jax_engine.inputs.prompts import PromptEncoder
-from jax_engine.kv_cache import states
-from jax_engine.kv_cache.config import KVCacheConfig, KVCacheGroup
-from jax_engine.kv_cache.manager import KVCacheManager, block_hash
-from jax_engine.requests.call import Call
-from jax_engine.requests.generation.constraints import Constraints
-from jax_engine.requests.generation.defaults import GenerationDefaults
-from jax_engine.requests.generation.factory import GenerationFactory
-from jax_engine.requests.interface import PendingMask, set_priority
-from jax_engine.scheduler.lora_slots import LoraSlots
 from jax_engine.scheduler.proposers import DeviceProposer, PromptLookup
-from jax_engine.scheduler.replicas import ReplicaSchedulers
-from jax_engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from jax_engine.scheduler.sequence import PackedAdapter
 from jax_engine.scheduler.speculation import SpeculationConfig, StepCost
 from tests.support import fake_runner
-from tests.support.fake_runner import EOS, POISON, FakeReplicas, FakeRunner
-
-MAX_LENGTH = 24
-FULL = (KVCacheGroup(),)
-SLIDING = [
-    (KVCacheGroup(window=2),),
-    (KVCacheGroup(window=5, pages_per_block=3), KVCacheGroup()),
-    (KVCacheGroup(), KVCacheGroup(window=4, pool=1), KVCacheGroup(window=9, pool=1)),
-]
+from tests.support.fake_runner import POISON
+from tests.support.scheduler_rig import (
+    FULL,
+    MAX_LENGTH,
+    SLIDING,
+    Rig,
+    _no_waiting_and_small_sizes,  # noqa: F401
+    assert_right,
+    is_finished,
+)
 
 
 def lookup(most_drafts, shortest, longest):
@@ -52,157 +37,6 @@ def draft_model(most_drafts, *, adaptive=False):
         target_cost=StepCost(dense_bytes=5, token_cost=1),
         draft_cost=StepCost(dense_bytes=0.5, token_cost=0.1),
     )
-
-
-class LateMasks:
-    """Each mask is done only after the engine has asked about it so many times."""
-
-    problem = None
-
-    def __init__(self, lateness):
-        self._lateness = self._left = lateness
-        self._num_masks = 0
-
-    def pending_mask(self, drafts):
-        return PendingMask(self, is_slow=True) if self._left > 0 else None
-
-    def done(self):
-        self._left -= 1
-        return self._left < 0
-
-    def advance(self, token):
-        assert self._num_masks, "a token was drawn before its mask was done"
-        self._left, self._num_masks = self._lateness, self._num_masks - 1
-
-    def masks(self, drafts):
-        assert self._left <= 0
-        self._num_masks = 1 + len(drafts)
-        return [b""] * self._num_masks
-
-    def cancel(self):
-        pass
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _no_waiting_and_small_sizes():
-    small = {"_TEMPLATE_TOKENS": 1, "_LEAST_SPACING": 4}  # To suit these short prompts.
-    with mock.patch("jax_engine.engine.core.futures"), mock.patch.multiple(states, **small):
-        yield
-
-
-class Rig:
-    def __init__(
-        self,
-        *,
-        seqs=4,
-        tokens=16,
-        page_size=4,
-        spare_pages=40,
-        caching=True,
-        speculation=None,
-        groups=FULL,
-        recompute_lengths=(),
-        has_states=False,
-        host_times=0,
-        replicas=1,
-        lora_slots=0,
-    ):
-        limits = {"max_num_batched_tokens": max(seqs, tokens)}
-        if speculation and speculation.has_draft_model:
-            groups = *groups, KVCacheGroup(pool=groups[-1].pool + 1)
-        cache = KVCacheConfig(
-            **limits,
-            page_size=page_size,
-            max_model_len=MAX_LENGTH,
-            groups=groups,
-            num_pages=(),
-            page_bytes=(1,) * (len({group.pool for group in groups}) + has_states),
-            has_states=has_states,
-            recompute_lengths=recompute_lengths,
-        )
-        pages = tuple(least + spare_pages for least in cache.pages_for(MAX_LENGTH))
-        host_pages = tuple(host_times * count for count in pages if host_times and caching)
-        self.cache = dataclasses.replace(cache, num_pages=pages, host_pages=host_pages)
-        config = SchedulerConfig(**limits, max_num_seqs=seqs, speculation=speculation)
-        runners = [FakeRunner(config, self.cache) for _ in range(replicas)]
-        loras = LoraSlots(lora_slots, patience=seqs) if lora_slots else None
-        self.adapters = [PackedAdapter(str(n), [n]) if n and loras else None for n in range(5)]
-        own = [
-            Scheduler(config, KVCacheManager(self.cache, prefix_caching=caching), loras)
-            for _ in runners
-        ]
-        self.runner = runners[0] if replicas == 1 else FakeReplicas(runners)
-        self.scheduler = own[0] if replicas == 1 else ReplicaSchedulers(own)
-        self.engine = EngineCore(lambda: self.scheduler, self.runner, num_layers=1)
-        defaults = GenerationDefaults(fields={}, max_tokens_cap=None, eos_ids=frozenset([EOS]))
-        encoder = PromptEncoder(None, POISON + 1, MAX_LENGTH)
-        self.factory = GenerationFactory(encoder, defaults, max_logprobs=0, seed=0)
-        self.open = []
-
-    def add(
-        self, ids, *, priority=0, cache_salt=None, lateness=0, stream=False, adapter=0, **fields
-    ):
-        prompt = self.factory.encoder.encode({"prompt_token_ids": ids, "cache_salt": cache_salt})
-        params = SamplingParams(**{"ignore_eos": True, **fields})
-        settings, most = self.factory.settings(params), self.factory.max_tokens(prompt, params)
-        generation = self.factory.create(prompt, settings, most, self.adapters[adapter])
-        set_priority(generation, priority)
-        for completion in generation.completions if lateness else ():
-            late = LateMasks(lateness)
-            completion.constraints = Constraints(
-                min_tokens=0, ending_ids=[], bad_words={}, vocab_size=POISON + 1, matcher=late
-            )
-        self.engine.add(generation, Call([generation], stream=stream or bool(lateness)).record)
-        self.open.append(generation)
-        return generation
-
-    def abort(self, generation):
-        self.engine.abort(generation)
-        self.open = [other for other in self.open if other is not generation]
-
-    def drain(self):
-        """Even one at a time, this would do: it allows each token its delay and a late mask."""
-        for _ in range(8 * MAX_LENGTH * sum(len(each.completions) for each in self.open)):
-            if all(map(is_finished, self.open)):
-                break
-            self.step()
-        assert all(map(is_finished, self.open))
-        assert not any(cache.num_used_pages for cache in self.scheduler.caches)
-
-    def step(self):
-        """No sequence may hold more of a sliding group than its window and one step span."""
-        self.engine.step()
-        for completion in (each for request in self.open for each in request.completions):
-            for group, table in zip(self.cache.groups, completion.seq.block_tables, strict=False):
-                if group.window:
-                    span = group.window + self.cache.max_num_batched_tokens
-                    assert len(table.blocks) - table.first <= span // self.cache.page_size + 2
-
-
-def is_finished(generation):
-    return all(completion.finish_reason for completion in generation.completions)
-
-
-def result_of(generation):
-    return generation.take_output(generation.completions, finished=True)
-
-
-def assert_right(generation):
-    result, params = result_of(generation), generation.params
-    ids = result.prompt_token_ids
-    if POISON in ids:
-        assert {output.finish_reason for output in result.outputs} == {"error"}
-        return
-    expected, most = [], min(params.max_tokens, MAX_LENGTH - len(ids))
-    while len(expected) < most and (params.ignore_eos or EOS not in expected):
-        expected.append(fake_runner.next_token(ids + expected))
-    assert [output.token_ids for output in result.outputs] == [expected] * params.n
-    if params.prompt_logprobs is not None:
-        scores = [
-            entry[token].logprob
-            for token, entry in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
-        ]
-        assert scores == [fake_runner.score(ids[: end + 1]) for end in range(1, len(ids))]
 
 
 # Few stems and few tokens, so that prompts often share pages.
@@ -394,53 +228,6 @@ def test_a_long_prompt_is_chunked_beside_a_decode():
     ]
 
 
-def test_requests_that_arrive_together_compute_their_prefix_once():
-    rig = Rig(tokens=64)
-    generations = [rig.add([1] * 12 + [token], max_tokens=2) for token in (1, 2, 3)]
-    other = rig.add([2] * 5, max_tokens=2)
-    rig.engine.step()
-    assert other.completions[0].seq.slot is not None  # It does not wait behind them.
-    rig.drain()
-    assert [result_of(each).num_cached_tokens for each in generations] == [0, 12, 12]
-
-
-@pytest.mark.parametrize("caching", [True, False])
-def test_the_samples_of_a_request_share_its_prompts_pages(caching):
-    rig = Rig(caching=caching)
-    generation = rig.add([1] * 13, n=3, max_tokens=8)
-    for _ in range(4):
-        rig.engine.step()
-    pages = [completion.seq.block_tables[0].pages.tolist() for completion in generation.completions]
-    assert pages[0][:3] == pages[1][:3] == pages[2][:3]
-    assert len({own[3] for own in pages}) == 3
-    later = rig.add([1] * 13, n=2)
-    rig.drain()
-    assert result_of(later).num_cached_tokens == (12 if caching else 0)
-
-
-def test_a_failed_request_leaves_nothing_in_the_cache():
-    rig = Rig(tokens=4)
-    rig.add([1] * 12 + [POISON])
-    rig.drain()
-    after = rig.add([1] * 13)
-    rig.drain()
-    assert result_of(after).num_cached_tokens == 0
-
-
-def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    rig, cached = Rig(spare_pages=0), []  # Six pages.
-    for token, length in [(1, 9), (2, 9), (3, 9), (2, 9), (1, 9)]:
-        request = rig.add([token] * length, max_tokens=1)
-        rig.drain()
-        cached.append(result_of(request).num_cached_tokens)
-    assert cached == [0, 0, 0, 8, 4]
-
-
-def test_a_block_hash_covers_order_and_history():
-    firsts = [block_hash(b"", array("i", tokens)) for tokens in ([1, 2], [2, 1])]
-    assert len({*firsts, *(block_hash(first, array("i", [3, 4])) for first in firsts)}) == 4
-
-
 def steps_until_finished(rig, generation):
     steps = 0
     while not is_finished(generation):
@@ -484,86 +271,3 @@ def test_the_lowest_priority_goes_first_and_is_preempted_last():
     assert rig.scheduler.num_preemptions
     assert not is_finished(early)
     assert not waiting.completions[0].tokens
-
-
-def test_only_requests_with_the_same_salt_share_pages():
-    rig, cached = Rig(), []
-    for salt in ("a", "b", None, "a", None):
-        generation = rig.add([1] * 9, cache_salt=salt)
-        rig.drain()
-        cached.append(result_of(generation).num_cached_tokens)
-    assert cached == [0, 0, 0, 8, 8]
-
-
-def test_a_long_request_holds_only_a_window_and_a_step_of_sliding_pages():
-    rig = Rig(seqs=1, tokens=2, page_size=1, spare_pages=40, groups=(KVCacheGroup(window=3),))
-    requests, most = [], 0
-    for length in (12, 16):  # The second resumes from the first's pages.
-        requests.append(rig.add([1] * length, max_tokens=20))
-        while not is_finished(requests[-1]):
-            rig.step()
-            most = max(most, rig.scheduler.cache.num_used_pages)
-        assert_right(requests[-1])
-    assert most == 4  # Two tokens, and the two before them.
-    assert result_of(requests[1]).num_cached_tokens == 12
-
-
-@pytest.mark.parametrize("groups", SLIDING[1:], ids=["one pool", "two pools"])
-def test_sliding_groups_have_prefix_hits_and_survive_preemption(groups):
-    rig = Rig(tokens=4, page_size=2, spare_pages=6, groups=groups)
-    rig.add([1] * 9, max_tokens=1)
-    rig.drain()
-    requests = [rig.add([1] * 8 + [token], max_tokens=15) for token in (1, 2, 3)]
-    rig.drain()
-    assert requests[0].completions[0].seq.num_cached_tokens == 8
-    assert rig.scheduler.num_preemptions
-    for request in requests:
-        assert_right(request)
-
-
-def test_a_sequence_is_computed_again_when_it_passes_a_recompute_length():
-    rig = Rig(recompute_lengths=(10,))
-    short = rig.add([1] * 9, max_tokens=2)
-    rig.drain()
-    crossing = rig.add([1] * 9, max_tokens=3)
-    with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
-        rig.drain()
-    spans = [(c.start, c.end) for call in start.call_args_list for c in call.args[0].chunks]
-    assert spans == [(8, 9), (9, 10), (0, 11)]
-    assert_right(short)
-    assert_right(crossing)
-
-
-def cached_tokens(rig, *prompts, **fields):
-    """Of prompts that arrive together."""
-    requests = [rig.add(ids, **{"max_tokens": 1, **fields}) for ids in prompts]
-    rig.drain()
-    counts = [request.completions[-1].seq.num_cached_tokens for request in requests]
-    for request in requests:
-        assert_right(request)
-    return counts
-
-
-def test_a_state_is_saved_before_a_prompts_last_tokens_and_at_the_outputs_last_block():
-    rig, prompt = Rig(page_size=2, has_states=True), [1] * 7
-    turn = rig.add(prompt, max_tokens=9)
-    rig.drain()
-    output = turn.completions[0].tokens
-    assert len(rig.scheduler.cache.recurrent.pool.cached) == 2
-    assert cached_tokens(rig, [*prompt[:5], 2, 2], [*prompt, *output, 3]) == [4, 14]
-
-
-def test_a_shared_prefix_hits_near_its_end_at_once_and_at_its_end_from_then_on():
-    rig = Rig(page_size=1, has_states=True)
-    counts = [cached_tokens(rig, [1] * 14 + [token] * 6) for token in (2, 3, 4)]
-    assert counts == [[0], [12], [14]]
-
-
-def test_prompts_that_arrive_together_wait_for_a_state_even_in_the_smallest_pool():
-    rig = Rig(page_size=1, spare_pages=0, has_states=True)
-    assert cached_tokens(rig, *([1] * 10 + [token] * 4 for token in (2, 3, 4, 5)))[2:] == [10, 10]
-
-
-@pytest.mark.parametrize("caching", [True, False])
-def test_the_samples_of_a_request_share_its_prompts_state(caching):
-    assert cached_tokens(Rig(has_states=True, caching=caching), [1] * 14, n=3) == [12]

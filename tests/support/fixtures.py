@@ -10,7 +10,7 @@ from tests.support.environment import USERS_XLA_FLAGS, XLA_OPTIONS
 pytest.register_assert_rewrite(
     *(
         f"tests.support.{name}"
-        for name in ("helpers", "attention_cases", "matmul_cases", "quantized")
+        for name in ("helpers", "attention_cases", "matmul_cases", "quantized", "scheduler_rig")
     )
 )
 
