@@ -34,6 +34,7 @@ def compare(model: str, dtype: str) -> None:
     ]
     llm.warmup()
     engines[0](trial := texts(rng, 100))
+    # Each dtype runs twice, and the second time, which is warm, counts.
     trials = {x: seconds(peer.to(x).encode, trial) for x in (torch.float32, torch.bfloat16) * 2}
     peer.to(fastest := min(trials, key=trials.__getitem__))
     batches = (texts(rng, TEXT_COUNTS["embed"]) for _ in range(RUNS))
