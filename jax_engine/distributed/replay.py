@@ -181,7 +181,8 @@ class Follower(Member):
             if sparse is None:
                 runner.run(key, *inputs)
                 return
-            batch = np.zeros(runner.config.topology.data * runner.format.num_words, np.int32)
+            config = runner.config
+            batch = np.zeros(config.topology.data * config.batch_format.num_words, np.int32)
             batch[sparse[0]] = sparse[1]
             # A device reports a failure only to whoever waits for its result.
             earlier, self._unchecked = self._unchecked, runner.run(key, *inputs, batch=batch)

@@ -1,7 +1,7 @@
 """The loop that joins the scheduler, the runner and the requests."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class _Owner(NamedTuple):
 class _Result(NamedTuple):
     """One chunk's part of a `StepResult`."""
 
-    chunk: Chunk
+    seq: Sequence
     fault: int
     rows: range  # Those with its new tokens.
     scored: range
@@ -153,48 +153,45 @@ class EngineCore:
 
     def _complete(self, step: Step) -> tuple[StepResult, list[_Result]]:
         """Reads a step, and tells the scheduler. Returns what the requests must hear of."""
-        undrawn, self._undrawn = self._undrawn, {}
-        result, news = step.read(), []
-        for chunk, fault, row, scored in self._news(step.output, result):
-            if chunk.seq not in self._owners:
-                continue  # It ended while this step was in flight.
-            if chunk.drafts and fault != device.NO_FAULT:
-                self.scheduler.retry_without_drafts(chunk)
-                continue
-            if undrawn and chunk.seq in undrawn:
-                chunk = undrawn[chunk.seq]
-            tokens = result.tokens[row : row + chunk.num_rows]
-            if device.REJECTED in tokens:
-                del tokens[tokens.index(device.REJECTED) :]
-            if fault == device.NO_FAULT and not (tokens and tokens[0] < 0):
-                self.scheduler.complete(chunk, tokens)
-            news.append(
-                _Result(chunk, fault, range(row, row + (len(tokens) or chunk.samples)), scored)
-            )
+        result, news = step.read(), list[_Result]()
+        faults, row, scored = iter(result.faults), 0, range(0)
+        for part in step.output.by_replica:
+            first, row = row, row + len(part.decodes.seqs)
+            tokens = result.tokens[first:row]
+            decodes = zip(range(first, row), part.decodes.seqs, tokens, faults, strict=False)
+            for own_row, seq, token, fault in decodes:
+                if fault == device.NO_FAULT and token >= 0 and seq in self._owners:
+                    seq.tokens.append(token)
+                    if seq.ending_ids is not None and token not in seq.ending_ids:
+                        continue
+                news.append(_Result(seq, fault, range(own_row, own_row + 1), range(0)))
+            for chunk, fault in zip(part.others, faults, strict=False):
+                first, row = row, row + chunk.num_rows
+                scored = range(scored.stop, scored.stop + len(chunk.scored))
+                if chunk.seq not in self._owners:
+                    continue  # It ended while this step was in flight.
+                if chunk.drafts and fault != device.NO_FAULT:
+                    self.scheduler.retry_without_drafts(chunk)
+                    continue
+                own = self._undrawn.get(chunk.seq, chunk)
+                count = self._complete_chunk(
+                    own, fault, result.tokens[first : first + own.num_rows]
+                )
+                news.append(_Result(chunk.seq, fault, range(first, first + count), scored))
+        self._undrawn = {}
         return result, news
 
-    def _news(
-        self, output: SchedulerOutput, result: StepResult
-    ) -> Iterator[tuple[Chunk, int, int, range]]:
-        """All but the plain decodes, each with its fault, its first row and its scored rows."""
-        faults, tokens = result.faults, result.tokens
-        is_sound = faults.count(device.NO_FAULT) == len(faults) and min(tokens, default=0) >= 0
-        place, row, scored = 0, 0, range(0)
-        for part in output.by_replica:
-            left: Iterable[int] = range(count := len(part.decodes.seqs))
-            if is_sound:
-                left = self.scheduler.complete_decodes(part.decodes, tokens[row : row + count])
-            for index in left:
-                yield part.decodes.chunk(index), faults[place + index], row + index, range(0)
-            place, row = place + count, row + count
-            for chunk in part.others:
-                scored = range(scored.stop, scored.stop + len(chunk.scored))
-                yield chunk, faults[place], row, scored
-                place, row = place + 1, row + chunk.num_rows
+    def _complete_chunk(self, chunk: Chunk, fault: int, tokens: list[int]) -> int:
+        """Returns how many of its rows count."""
+        if device.REJECTED in tokens:
+            del tokens[tokens.index(device.REJECTED) :]
+        if fault == device.NO_FAULT and not (tokens and tokens[0] < 0):
+            self.scheduler.complete(chunk, tokens)
+        return len(tokens) or chunk.samples
 
     def _deliver(self, result: StepResult, news: list[_Result]) -> None:
-        for chunk, fault, rows, scored in news:
-            if (owner := self._owners.get(chunk.seq)) is None:
+        for seq, fault, rows, scored in news:
+            if (owner := self._owners.get(seq)) is None:
                 continue
             token = result.tokens[rows[0]] if rows and result.tokens else 0
             if fault != device.NO_FAULT or token < 0:

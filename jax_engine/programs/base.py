@@ -13,7 +13,7 @@ from jax_engine.models_flax.context import BuildContext
 from jax_engine.models_flax.decoder import Decoder
 from jax_engine.pallas_kernels.numerics import pad_axis
 from jax_engine.platforms.platform import Platform
-from jax_engine.programs.batch import BatchFormat
+from jax_engine.programs.input_batch import InputBatch
 
 # What stays on the device from step to step: "kv_caches", and the arrays that programs declare.
 State = dict[str, Any]
@@ -94,7 +94,7 @@ class Program(ABC):
 class Dispatcher(Protocol):
     """What a step needs of `ModelRunner`."""
 
-    format: BatchFormat
+    input_batch: InputBatch
 
     def run(self, key: ProgramKey, *inputs: Any, batch: np.ndarray | None = None) -> Any: ...
 

@@ -7,22 +7,18 @@ forward pass and the heads are compiled apart and their counts add.
 import functools
 import itertools
 import math
-from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_engine.kv_cache.config import KVCacheConfig
 from jax_engine.models_flax.batch_fields import BatchField
 from jax_engine.models_flax.context import ModelInputs
 from jax_engine.pallas_kernels.attention.interface import AttentionMetadata
-from jax_engine.sampling.metadata import SamplingMetadata, fill_rows
+from jax_engine.sampling.metadata import SamplingMetadata
 from jax_engine.scheduler.runner_interface import Array
-from jax_engine.scheduler.sequence import UNREAD_TOKEN, Chunk, SchedulerOutput
 
 
 class Batch(NamedTuple, Generic[Array]):
@@ -47,7 +43,7 @@ class Batch(NamedTuple, Generic[Array]):
 
 @dataclass(frozen=True)
 class BatchFormat:
-    """Packs a step on the host, and unpacks it on either side."""
+    """Where each field lies in the buffer."""
 
     max_num_seqs: int
     cache: KVCacheConfig
@@ -69,51 +65,6 @@ class BatchFormat:
         tables = [views.pop() for _ in self.cache.groups][::-1]
         views += tables, fields, self.cache.blocks_for(self.cache.max_model_len)
         return Batch(*views)
-
-    def pack(
-        self, output: SchedulerOutput, *, with_fields: bool = True
-    ) -> tuple[np.ndarray, Batch[np.ndarray]]:
-        """The buffer, and its views."""
-        words = np.zeros(self.num_words, np.int32)
-        batch, [count] = self.unpack(words), output.chunk_counts
-        if not count:  # An idle replica.
-            return words, batch
-        decodes, others = output.decodes, output.others
-        seqs, first = decodes.seqs + [chunk.seq for chunk in others], len(decodes.seqs)
-        slots, starts, ends, samples, num_drafts = columns = np.zeros((5, count), np.int32)
-        slots[:first], starts[:first] = array("i", decodes.slots), array("i", decodes.starts)
-        ends[:first], samples[:first] = starts[:first] + 1, True
-        if others:
-            columns.T[first:] = [(*chunk[1:5], len(chunk.drafts)) for chunk in others]
-        kv_lens = ends + num_drafts
-        lengths = kv_lens - starts
-        stops = lengths.cumsum()
-        total = stops[-1]
-        batch.num_seqs[...] = count
-        batch.query_starts[1 : count + 1] = stops
-        batch.kv_lens[:count] = kv_lens
-        batch.slots[:count] = slots
-        batch.token_seqs[:total] = np.arange(count).repeat(lengths)
-        batch.positions[:total] = np.arange(total) + (kv_lens - stops).repeat(lengths)
-        batch.tokens[:total] = UNREAD_TOKEN
-        _fill_tokens(batch, enumerate(others, first))
-        for group, table in enumerate(batch.block_tables):
-            _fill_pages(table, [seq.block_tables[group].pages for seq in seqs])
-        chunks = output.chunks if batch.fields and with_fields else []
-        for field, values in batch.fields.items():
-            edges = batch.query_starts.tolist() if field.per == "token" else range(count + 1)
-            for chunk, start, stop in zip(chunks, edges, edges[1:], strict=False):
-                values[start:stop] = field.fill(chunk)
-        [batch.num_rows[...]] = output.row_counts
-        counts = samples + num_drafts
-        places = np.array([stops - 1 - num_drafts, ends, np.zeros_like(ends), slots])
-        places = places.repeat(counts, axis=1)
-        if num_drafts.any():
-            places[:3] += np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-            fill_rows(batch.rows, [seqs[n] for n in np.arange(count).repeat(counts)], places)
-        else:
-            fill_rows(batch.rows, itertools.compress(seqs, samples.tolist()), places)
-        return words, batch
 
     @functools.cached_property
     def _places(self) -> list[tuple[slice, tuple[int, ...]]]:
@@ -151,31 +102,3 @@ def model_inputs(batch: Batch[jax.Array], tokens: int) -> ModelInputs:
         for field, values in batch.fields.items()
     }
     return ModelInputs(batch.tokens[:tokens], fields, metadata, tables)
-
-
-def _fill_pages(table: np.ndarray, pages: list["array[int]"]) -> None:
-    """`table` is [seqs, max_blocks, pages_per_block]."""
-    counts = np.fromiter(map(len, pages), np.int32, len(pages))
-    rows = table.reshape(len(table), -1)[: len(pages), : counts.max()]
-    rows[np.arange(rows.shape[1]) < counts[:, None]] = np.frombuffer(b"".join(pages), np.int32)
-
-
-def _fill_tokens(batch: Batch[np.ndarray], chunks: Iterable[tuple[int, Chunk]]) -> None:
-    """Takes each with its place in the batch."""
-    scored: list[int] = []
-    targets: list[int] = []
-    for place, (seq, _, start, end, _, own, drafts) in chunks:
-        first = int(batch.query_starts[place])
-        if own:
-            scored += (first + position - start for position in own)
-            # Some requests also score the last position, which has no next token.
-            following = seq.tokens[own.start + 1 : own.stop + 1]
-            targets += [*following, *[0] * (len(own) - len(following))]
-        tokens = seq.tokens[start:end]
-        if drafts:
-            tokens.extend([UNREAD_TOKEN] * (end - start - len(tokens)) + [*drafts])
-        batch.tokens.data[first : first + len(tokens)] = tokens
-    if scored:
-        batch.num_scored[...] = len(scored)
-        batch.scored_tokens[: len(scored)] = scored
-        batch.scored_targets[: len(scored)] = targets

@@ -12,7 +12,6 @@ from jax_engine.programs.drafting import DraftExtend, DraftForward, DraftSample
 from jax_engine.programs.forward import Forward
 from jax_engine.programs.generation import GenerationPrograms, GenerationStep
 from jax_engine.programs.sampling import Sample
-from jax_engine.programs.steps import num_tokens
 from jax_engine.scheduler.runner_interface import TokenMask
 from jax_engine.scheduler.sequence import Chunk, SchedulerOutput
 
@@ -76,11 +75,9 @@ class DraftingStep(GenerationStep):
     def _forward(self, key: ProgramKey, words: np.ndarray, *inputs: np.ndarray) -> jax.Array:
         runner, programs, parts = self._runner, self._programs, self.output.by_replica
         if any(part.drafter_chunks for part in parts):
-            outputs = (SchedulerOutput(part.drafter_chunks, ()) for part in parts)
-            own, batches = zip(
-                *(runner.format.pack(x, with_fields=False) for x in outputs), strict=True
-            )
-            runner.run(programs.draft_extend.key(num_tokens(batches)), batch=np.concatenate(own))
+            outputs = tuple(SchedulerOutput(part.drafter_chunks, ()) for part in parts)
+            packed = runner.input_batch.pack(outputs, with_fields=False)
+            runner.run(programs.draft_extend.key(packed.num_tokens), batch=packed.words)
         if not self.output.has_drafts:
             return super()._forward(key, words, *inputs)
         counts = [[len(chunk.drafts) for chunk in part.others if chunk.drafts] for part in parts]

@@ -1,14 +1,12 @@
 """A step is a few programs, run in order. A model's task decides which."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_engine.programs.base import Dispatcher, Program, ProgramKey
-from jax_engine.programs.batch import Batch
 from jax_engine.programs.forward import Forward
 from jax_engine.programs.images import ImagePrograms
 from jax_engine.scheduler.runner_interface import Step
@@ -51,9 +49,8 @@ class DeviceStep:
 
     def __init__(self, runner: Dispatcher, programs: ProgramSet, output: SchedulerOutput) -> None:
         self.output, self._runner = output, runner
-        words, batches = zip(*map(runner.format.pack, output.by_replica), strict=True)
-        self._num_tokens = num_tokens(batches)
-        batch = np.concatenate(words)
+        packed = runner.input_batch.pack(output.by_replica)
+        (batch, batches), self._num_tokens = packed, packed.num_tokens
         if programs.images is not None and any(part.images for part in output.by_replica):
             key, inputs = programs.images.prepare(runner, output, batch, self._num_tokens)
             self._faults = self._forward(key, batch, *inputs)
@@ -88,11 +85,6 @@ class DeviceStep:
         counts = self.output.chunk_counts
         faults = used_rows(faults, counts).tolist()
         return faults, jax.tree.map(join, *pieces) if pieces else None, results
-
-
-def num_tokens(batches: Iterable[Batch[np.ndarray]]) -> int:
-    """The replicas run one program, so the fullest chooses its bucket."""
-    return max(int(each.query_starts[each.num_seqs]) for each in batches)
 
 
 def used_rows(array: np.ndarray, counts: list[int]) -> np.ndarray:

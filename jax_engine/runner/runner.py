@@ -11,6 +11,7 @@ from jax_engine.config.engine_config import EngineConfig
 from jax_engine.loaders.placement.store import WeightStore
 from jax_engine.models_flax.params.sharding import DATA_AXIS
 from jax_engine.programs.base import ProgramKey, State
+from jax_engine.programs.input_batch import InputBatch
 from jax_engine.runner.compiler import Compiler, ProgramTable
 from jax_engine.runner.host_pages import HostPages
 from jax_engine.runner.oom import OomGuard
@@ -34,7 +35,8 @@ class ModelRunner:
         *,
         show_progress: bool,
     ) -> None:
-        self.config, self.mesh, self.format = config, mesh, config.batch_format
+        self.config, self.mesh = config, mesh
+        self.input_batch = InputBatch(config.batch_format, config.topology.data)
         self.relay: Relay | None = None
         self._oom = OomGuard(config, mesh)
         compiler = Compiler(config, mesh)

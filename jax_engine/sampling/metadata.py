@@ -1,7 +1,6 @@
 """The sampler's part of the batch."""
 
 from array import array
-from collections.abc import Iterable
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -31,7 +30,7 @@ class SamplingMetadata(NamedTuple, Generic[Array]):
     presence_penalty: Array
 
 
-_FIRST_SETTING = SamplingMetadata._fields.index("key_high")
+NUM_SETTINGS = len(SamplingMetadata._fields) - SamplingMetadata._fields.index("key_high")
 _FLOAT_FIELDS = SamplingMetadata._fields[SamplingMetadata._fields.index("top_p") :]
 
 
@@ -50,20 +49,10 @@ def row_views(table: Array) -> SamplingMetadata[Array]:
     )
 
 
-def fill_rows(table: np.ndarray, seqs: Iterable[Sequence], places: np.ndarray) -> None:
-    """`table` is [fields, max_rows], and `places` has its first four fields, [4, rows]."""
-    rows = table[:, : places.shape[1]]
-    rows[:_FIRST_SETTING] = places
-    packed = [seq.packed_settings or _pack_settings(seq) for seq in seqs]
-    settings = rows[_FIRST_SETTING:].T
-    settings[:] = np.frombuffer(b"".join(packed), np.int32).reshape(settings.shape)
-
-
-def _pack_settings(seq: Sequence) -> bytes:
-    """The fields of its row that never change."""
+def settings_of(seq: Sequence) -> np.ndarray:  # [NUM_SETTINGS]
+    """The last fields of its rows, which never change."""
     params = seq.params
     flags = uses_slot_tables(params), params.logprobs is not None
     integers = array("i", [*seq.noise_key, *flags, params.top_k])
     floats = array("f", [getattr(params, name) for name in _FLOAT_FIELDS])
-    seq.packed_settings = integers.tobytes() + floats.tobytes()
-    return seq.packed_settings
+    return np.frombuffer(integers.tobytes() + floats.tobytes(), np.int32)

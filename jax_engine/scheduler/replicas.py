@@ -18,7 +18,6 @@ class ReplicaSchedulers:
 
     def __init__(self, replicas: list[Scheduler]) -> None:
         self.replicas, self.config = replicas, replicas[0].config
-        self.complete_decodes = replicas[0].complete_decodes  # It changes only the sequences.
         self._unrouted = WaitingQueue()
 
     @property

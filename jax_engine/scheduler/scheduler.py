@@ -1,6 +1,5 @@
 """Continuous batching."""
 
-import itertools
 import math
 import time
 from dataclasses import dataclass
@@ -85,8 +84,6 @@ class Scheduler:
         for seq in list(self._running):
             if (start := seq.num_computed) < seq.decodes_until and budget:
                 seq.num_computed = start + 1
-                seq.unread_steps += 1
-                seq.unread_tokens += 1
                 decoding.append(seq)
                 starts.append(start)
                 budget -= 1
@@ -138,7 +135,7 @@ class Scheduler:
         seq = chunk.seq
         seq.is_paused = seq.needs_loading = True
         seq.rewind(chunk.end - 1)
-        seq.unread_tokens -= 1
+        seq.unread_prefills += 1
         return chunk._replace(end=chunk.end - 1, samples=False, drafts=())
 
     def resume(self, seq: Sequence) -> None:
@@ -147,8 +144,7 @@ class Scheduler:
     def complete(self, chunk: Chunk, tokens: list[int]) -> None:
         """Records a chunk that came back finite. One with drafts must be the latest scheduled."""
         seq, end = chunk.seq, chunk.end
-        seq.unread_steps -= 1
-        seq.unread_tokens -= bool(tokens)
+        seq.unread_prefills -= not chunk.samples
         seq.tokens.extend(tokens)
         if chunk.drafts and self.speculator is not None:
             self.speculator.record(chunk, accepted := len(tokens) - 1)
@@ -160,28 +156,8 @@ class Scheduler:
     def retry_without_drafts(self, chunk: Chunk) -> None:
         """For a chunk that gave NaN, which a wrong draft's keys spread to the positions before."""
         seq = chunk.seq
-        seq.unread_steps, seq.unread_tokens, seq.may_draft = 0, 0, False
+        seq.unread_prefills, seq.num_computed, seq.may_draft = 0, 0, False
         self._preempt(seq)
-
-    def complete_decodes(self, decodes: Decodes, tokens: list[int]) -> list[int]:
-        """Records those that only add a token, and returns the indexes of the others."""
-        others, last = [], self._page_size - 1
-        for index, seq, start, token in zip(
-            itertools.count(), decodes.seqs, decodes.starts, tokens
-        ):
-            ending_ids = seq.ending_ids
-            if (
-                ending_ids is None
-                or token in ending_ids
-                or start + 1 >= seq.decodes_until
-                or start % self._page_size == last
-            ):
-                others.append(index)
-            else:
-                seq.unread_steps -= 1
-                seq.unread_tokens -= 1
-                seq.tokens.append(token)
-        return others
 
     def finish(self, seq: Sequence, *, tainted: bool = False) -> None:
         """Ends a sequence in any state. A tainted one leaves nothing in the prefix cache."""
@@ -205,11 +181,12 @@ class Scheduler:
             scored = scored[: max(0, end - scored.start)]
             seq.unscored = seq.unscored[len(scored) :]
         seq.num_computed = end
-        seq.unread_steps += 1
-        seq.unread_tokens += samples
+        seq.unread_prefills += not samples
         is_plain = not (self.speculator or self._loras or seq.may_pause)
         if samples and is_plain and seq.params.logprobs is None:
-            seq.decodes_until = min(seq.capacity, seq.max_length - 1, seq.valid_length)
+            # The steps that fill a block, and that draw the last token, have more to do.
+            last = min((end // self._page_size + 1) * self._page_size, seq.max_length - 1) - 1
+            seq.decodes_until = min(last, seq.capacity, seq.valid_length)
         return Chunk(seq, seq.slot, start, end, samples, scored)
 
     def _grow(self, seq: Sequence) -> bool:
@@ -230,7 +207,7 @@ class Scheduler:
         held_slots = 0
         for seq in self.waiting:
             # A preempted sequence is recomputed from its tokens, so it waits until they are read.
-            if not budget or len(self._free_slots) <= held_slots or seq.unread_steps:
+            if not budget or len(self._free_slots) <= held_slots or seq.is_in_flight:
                 break
             if not self.config.chunked_prefill and seq.length > budget:
                 break

@@ -73,14 +73,16 @@ class Sequence(PagedSequence):
     replica: int | None = None  # With several, once it is routed.
     slot: int | None = None  # Its row of the device's state, while it runs.
     lora_slot: int | None = None  # Its adapter's, likewise.
-    unread_steps: int = 0
-    unread_tokens: int = 0
-
-    packed_settings: bytes = b""  # The batch keeps its sampling parameters here.
+    unread_prefills: int = 0  # Its chunks in flight that draw no token.
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unread_tokens
+        """With the token that a step in flight draws."""
+        return max(len(self.tokens), self.num_computed + 1)
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.unread_prefills > 0 or self.num_computed >= len(self.tokens)
 
     @property
     def num_reusable(self) -> int:
@@ -122,7 +124,7 @@ class Chunk(NamedTuple):
 
 
 class Decodes(NamedTuple):
-    """Chunks of one token, with no mask or logprobs. As lists, they need no object each."""
+    """Chunks of one token that change no block and need no mask or logprobs, as lists."""
 
     seqs: list[Sequence]
     slots: list[int]

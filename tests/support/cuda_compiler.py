@@ -8,7 +8,6 @@ import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -142,12 +141,15 @@ def _compile_kernel(card, function, arguments):
 
 
 def _compile(lowered):
+    # MOSAIC_GPU_DUMP_TO would give files, but also dumps every pass, which doubles the time.
     with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+        tempfile.TemporaryFile("w+") as printed,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
     ):
+        os.dup2(printed.fileno(), 1)  # This process prints nothing else.
         compiled = lowered.compile()
-        reports = [_PTXAS.search(each.read_text()) for each in sorted(Path(folder).glob("*ptxas*"))]
+        printed.seek(0)
+        reports = list(_PTXAS.finditer(printed.read()))
     _REPORTS.update({x[1]: Kernel(x[2], x[3], int(x[4]), int(x[5])) for x in reports})
     memory, text = compiled.memory_analysis(), compiled.as_text()
     return Compiled(

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_engine.models_flax.layers.delta_net import StateSource, StateTarget
 from jax_engine.programs.batch import BatchFormat
+from jax_engine.programs.input_batch import InputBatch
 from jax_engine.sampling.metadata import row_views
 from jax_engine.scheduler.runner_interface import (
     NO_FAULT,
@@ -50,6 +51,7 @@ class FakeRunner:
     def __init__(self, config, cache):
         fields = (StateSource(), StateTarget()) if cache.has_states else ()
         self.format = BatchFormat(config.max_num_seqs, cache, fields, config.max_rows)
+        self.input_batch = InputBatch(self.format)
         has_draft_model = bool(config.speculation and config.speculation.has_draft_model)
         self.cache, self.groups = cache, range(len(cache.groups) - has_draft_model)
         self.events, self.adapters = [], {}
@@ -96,7 +98,7 @@ class FakeStep:
         assert len({chunk.slot for chunk in output.chunks}) == len(output.chunks)
         if output.drafter_chunks:
             self._draft()
-        self.batch = runner.format.pack(output)[1]
+        [self.batch] = runner.input_batch.pack((output,)).batches
         self._forward(runner.groups)
         if runner.cache.has_states:
             self._advance_states()
@@ -129,7 +131,7 @@ class FakeStep:
 
     def _draft(self):
         own = SchedulerOutput(self.output.drafter_chunks, ())
-        self.batch = self.runner.format.pack(own, with_fields=False)[1]
+        [self.batch] = self.runner.input_batch.pack((own,), with_fields=False).batches
         self._forward(groups := [len(self.runner.groups)])
         counts = {chunk.slot: len(chunk.drafts) for chunk in self.output.chunks}
         for seq, chunk in enumerate(own.chunks):
