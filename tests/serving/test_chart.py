@@ -10,6 +10,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import trustme
@@ -22,12 +23,11 @@ from jax_engine.serving.core.options import ServerOptions
 from jax_engine.serving.http.app import _POSTS
 from jax_engine.tools.plan.targets import find_target
 from jax_engine.utils.peers import SECRET_VARIABLE
+from tests.support import custom_resources
 
 pytestmark = pytest.mark.skipif(shutil.which("helm") is None, reason="needs helm")
 
 CHART = Path(__file__).parents[2] / "serving/deploy/chart"
-CUSTOM = {"LeaderWorkerSet", "PodMonitoring", "HTTPRoute", "HealthCheckPolicy", "GCPBackendPolicy"}
-CUSTOM |= {"InferencePool"}
 TPU, GPU = "google.com/tpu", "nvidia.com/gpu"
 EVERYTHING = {
     "args": ["--max-model-len", 1048576, '--chat-template={{ "$(HF_TOKEN): $$" }}\n# a'],
@@ -69,17 +69,25 @@ def helm(*words, **values):
 
 
 def validate(document):
+    if custom_resources.spec_schema(document):
+        custom_resources.validate(document)
+        document = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": document["metadata"]}
     kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
+
+
+def manifests(**values):
+    assert (linted := helm("lint", "--strict", **values)).returncode == 0, linted.stdout
+    rendered = helm("template", "llm", **values)
+    assert rendered.returncode == 0, rendered.stderr
+    documents = [each for each in yaml.safe_load_all(rendered.stdout) if each]
+    for document in documents:
+        validate(document)
+    return documents
 
 
 def render(**values):
     """The documents by kind, and the pod templates, with the leader's first."""
-    assert (linted := helm("lint", "--strict", **values)).returncode == 0, linted.stdout
-    rendered = helm("template", "llm", **values)
-    assert rendered.returncode == 0, rendered.stderr
-    documents = {each["kind"]: each for each in yaml.safe_load_all(rendered.stdout) if each}
-    for kind in documents.keys() - CUSTOM:
-        validate(documents[kind])
+    documents = {each["kind"]: each for each in manifests(**values)}
     if "Deployment" in documents:
         return documents, [documents["Deployment"]["spec"]["template"]]
     group = documents["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
@@ -324,3 +332,12 @@ def test_the_slices_are_those_of_the_schema_and_of_plan():
         assert row["hosts"] * row["chips"] == math.prod(map(int, shape.split("x")))
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["appVersion"] == jax_engine.__version__
+
+
+def test_a_misspelt_field_of_any_custom_resource_is_noticed():
+    documents = manifests(slice="v5p-32", **OPERATORS)
+    custom = {each["kind"]: each for each in documents if custom_resources.spec_schema(each)}
+    assert len(custom) == len(custom_resources.SPECS)
+    for document in custom.values():
+        with pytest.raises(jsonschema.ValidationError, match="selectors"):
+            validate(document | {"spec": document["spec"] | {"selectors": {}}})

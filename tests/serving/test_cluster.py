@@ -8,11 +8,18 @@ import subprocess
 import pytest
 import trustme
 
-from tests.serving.test_chart import EVERYTHING, OPERATORS, helm, render
+from tests.serving.test_chart import EVERYTHING, OPERATORS, helm, manifests, render
 from tests.support.hosts import free_address
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(not shutil.which("kube-apiserver"), reason="needs kube-apiserver")
+
+# npm's kubernetes-models generates these validators from the projects' own definitions.
+VALIDATE = """
+const document = JSON.parse(process.argv[1]), {apiVersion, kind} = document;
+const library = kind == "HTTPRoute" ? "gateway-api" : "gke";
+new (require(`@kubernetes-models/${library}/${apiVersion}/${kind}`)[kind])(document).validate();
+"""
 
 
 def kubectl(*words, document=None):
@@ -55,7 +62,7 @@ def _cluster(tmp_path_factory):
 
 
 def define(document):
-    """A definition that takes any spec, because the real ones are in no package."""
+    """A definition that takes any spec, which `render` has checked."""
     (group, _, version), kind = document["apiVersion"].rpartition("/"), document["kind"]
     if group in ("", "apps", "autoscaling"):
         return
@@ -89,3 +96,16 @@ def test_it_installs_and_upgrades_and_its_pods_are_admitted(name):
             whole = {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": metadata}
             assert_succeeds(kubectl("create", "--dry-run=server", "--filename=-", document=whole))
     subprocess.run(["helm", "uninstall", "llm"], check=True)
+
+
+@pytest.mark.parametrize("kind", ["HTTPRoute", "HealthCheckPolicy", "GCPBackendPolicy"])
+def test_the_gateways_resources_pass_their_published_schemas(kind):
+    def validate(document):
+        command = ["node", "--eval", VALIDATE, json.dumps(document)]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    documents = manifests(slice="v6e-8", **EVERYTHING) + manifests(slice="v6e-8", **OPERATORS)
+    own = [each for each in documents if each["kind"] == kind]
+    for document in own:
+        assert_succeeds(validate(document))
+    assert "/spec" in validate(own[0] | {"spec": {"default": 1, "rules": 1}}).stderr
