@@ -145,6 +145,8 @@ def _resolve(
     platform = get_platform(hardware.platform)
     if options.batch_invariant:
         platform = invariance.platform_like(platform)
+    if spec.pooler is not None:
+        platform = kernels.platform_for_pooling(platform)
     topology = Topology.of(options)
     if options.enable_expert_parallel:
         _check_experts(spec, topology.num_devices)

@@ -1,6 +1,7 @@
 """Chooses an engine's dtype, kernels and buckets, once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -40,6 +41,14 @@ def choose_buckets(matmul: MatmulKernel, platform: Platform, largest: int) -> tu
     if isinstance(matmul, CpuMatmul):  # It skips padding rows.
         sizes = [1, *sizes[3::2]]
     return (*(size for size in sizes if platform.min_bucket <= size < largest), largest)
+
+
+def platform_for_pooling(platform: Platform) -> Platform:
+    """An encoder has many small loops. On few cores, XLA's threads for them only delay ours."""
+    if not platform.is_cpu or library.usable_cores() > 4:
+        return platform
+    serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return replace(platform, compiler_options=platform.compiler_options | serial)
 
 
 def choose_dtype(asked: str, stored: str, platform: Platform) -> np.dtype:

@@ -9,10 +9,10 @@ from jax_engine.models_flax.context import LayerContext, NormSpec
 from jax_engine.models_flax.families.common import read_attention, read_mlp, read_model
 from jax_engine.models_flax.layers.embedding import EmbeddingSpec
 from jax_engine.models_flax.layers.heads import Classifier, Projection
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 
 _NAMES = Names(
     body="",

@@ -8,9 +8,10 @@ from jax_engine.errors import ModelError
 from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import NormSpec
 from jax_engine.models_flax.layers.attention import AttentionSpec, PagedAttentionSpec
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
+from jax_engine.models_flax.layers.mlp import MlpSpec
 from jax_engine.models_flax.rope import RopeSpec, read_rope
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

@@ -12,11 +12,12 @@ from jax_engine.models_flax.families.common import FULL, SLIDING
 from jax_engine.models_flax.layers.attention import AttentionSpec
 from jax_engine.models_flax.layers.basic import Norm
 from jax_engine.models_flax.layers.embedding import EmbeddingSpec
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
+from jax_engine.models_flax.layers.mlp import MlpSpec
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.rope import read_rope, rope_settings
 from jax_engine.models_flax.spec import Layer, LayerSpec, ModelSpec
 from jax_engine.pallas_kernels.attention.interface import KVCache
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 
 # A multimodal config leaves out whatever equals these.
 DEFAULTS = {

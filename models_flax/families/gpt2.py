@@ -4,9 +4,9 @@ from jax_engine.models_flax.config import Config
 from jax_engine.models_flax.context import NormSpec
 from jax_engine.models_flax.families.common import read_attention, read_mlp, read_model
 from jax_engine.models_flax.families.llama import LlamaLayer
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 
 _NAMES = Names(
     body="transformer.",

@@ -11,9 +11,9 @@ from jax_engine.models_flax.families.common import FULL, SLIDING
 from jax_engine.models_flax.families.llama import LlamaLayer
 from jax_engine.models_flax.layers.basic import Norm
 from jax_engine.models_flax.layers.heads import Classifier, Projection
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 
 _NAMES = Names(
     head="decoder",

@@ -14,6 +14,8 @@ from jax_engine.models_flax.layers.lora import Lora
 from jax_engine.models_flax.params import sharding
 from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis, all_gather
 from jax_engine.models_flax.params.weights import Vector, Weight
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
+from jax_engine.pallas_kernels.matmul.interface import Epilogue
 
 
 def unit_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -81,6 +83,12 @@ class Linear(nnx.Module):
         if self.is_row_parallel:
             out = self.all_reduce(out)
         return out if self.bias is None else out + self.bias.for_rows(len(x))
+
+    def activated(self, x: jax.Array, activation: str) -> jax.Array:
+        """`activation(self(x))`. Where nothing comes between them, the kernel may fuse the two."""
+        if self.bias is None or self.lora or self.is_row_parallel or len(self.weights) > 1:
+            return ACTIVATIONS[activation](self(x))
+        return self.weights[0].matmul(x, Epilogue(self.bias.for_rows(len(x)), activation))
 
     def partial_sum(self, x: jax.Array) -> jax.Array:
         """What this device's shard of the inputs adds to the result. The first adds the bias."""

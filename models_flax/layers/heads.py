@@ -9,8 +9,8 @@ from flax import nnx
 
 from jax_engine.models_flax.context import Scope
 from jax_engine.models_flax.layers.basic import Linear, Norm, TokenTable
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS
 from jax_engine.models_flax.params.sharding import Axis
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 from jax_engine.pooling_params import POOLING_TYPES
 
 

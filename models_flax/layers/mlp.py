@@ -1,6 +1,5 @@
 """The dense feed-forward block."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -11,17 +10,8 @@ from jax_engine.models_flax.context import LayerContext, Scope
 from jax_engine.models_flax.layers.base import BlockSpec, StepSize
 from jax_engine.models_flax.layers.basic import Linear
 from jax_engine.models_flax.params.sharding import Axis
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 from jax_engine.pallas_kernels.numerics import ceil_div
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # JAX's own uses a slower erfc.
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "tanh": jnp.tanh,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +53,11 @@ class Mlp(nnx.Module):
         return self.down(self.inner(x))
 
     def inner(self, x: jax.Array) -> jax.Array:  # [rows, hidden] -> [rows, size]
-        activate, projected = ACTIVATIONS[self.spec.activation], self.gate_up(x)
         if not self.spec.is_gated:
-            return activate(projected)
-        gate, up = jnp.split(projected, 2, axis=-1)
+            return self.gate_up.activated(x, self.spec.activation)
+        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
         if self.spec.clamp is None:
-            return activate(gate) * up
+            return ACTIVATIONS[self.spec.activation](gate) * up
         limit, slope = self.spec.clamp
         poison = (gate - gate) + (up - up)  # NaN for an infinity, which the limit would hide.
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)

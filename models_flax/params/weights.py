@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_engine.models_flax.params.sharding import MODEL_AXIS, Axis
 from jax_engine.models_flax.params.specs import InputOrderSpec, MatrixSpec, Source, VectorSpec
-from jax_engine.pallas_kernels.matmul.interface import MatmulKernel
+from jax_engine.pallas_kernels.matmul.interface import Epilogue, MatmulKernel
 
 Module = TypeVar("Module")
 
@@ -60,7 +60,8 @@ class Weight(nnx.Module):
         self.stack: nnx.Param[Any] = nnx.Param(param)
         self.order: nnx.Param[Any] | None = nnx.data(order)
 
-    def matmul(self, x: jax.Array) -> jax.Array:  # [rows, inputs] -> [rows, outputs]
+    def matmul(self, x: jax.Array, epilogue: Epilogue | None = None) -> jax.Array:
+        """[rows, inputs] -> [rows, outputs]"""
         if self.order is not None:
             x = self._pick_inputs(x, self.order.get_value())
         elif self.kernel.quantization and len({*map(len, self.inputs.shards)}) > 1:
@@ -68,8 +69,11 @@ class Weight(nnx.Module):
             sizes = jnp.array([*map(len, self.inputs.shards)])
             x = jnp.where(np.arange(x.shape[1])[None] < sizes[jax.lax.axis_index(MODEL_AXIS)], x, 0)
         bound = self.stack.get_value()
+        operands = x, bound.stack, bound.first, bound.counts
         with jax.named_scope(f"{self.name}_matmul"):
-            return self.kernel.matmul(x, bound.stack, bound.first, bound.counts, self.outputs)
+            if epilogue is None:
+                return self.kernel.matmul(*operands, self.outputs)
+            return self.kernel.fused_matmul(*operands, epilogue)
 
     def take_rows(self, ids: jax.Array) -> jax.Array:
         """Rows `ids` [n] of a stack of one."""

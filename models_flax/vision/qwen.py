@@ -14,12 +14,13 @@ from jax_engine.models_flax.context import BuildContext, NormSpec, Scope
 from jax_engine.models_flax.families.llama import LlamaLayer
 from jax_engine.models_flax.layers.attention import AttentionSpec
 from jax_engine.models_flax.layers.basic import Linear, Norm, TokenTable
-from jax_engine.models_flax.layers.mlp import ACTIVATIONS, MlpSpec
+from jax_engine.models_flax.layers.mlp import MlpSpec
 from jax_engine.models_flax.names import Names
 from jax_engine.models_flax.params.sharding import Axis
 from jax_engine.models_flax.rope import rope_settings
 from jax_engine.models_flax.spec import LayerSpec, ModelSpec, VisionSpec
 from jax_engine.models_flax.vision.tower import Tower, axial_rope, encoder_of
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 from jax_engine.scheduler.images import ImageFormat
 
 _NAMES = Names(

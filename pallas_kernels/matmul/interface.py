@@ -2,16 +2,24 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jax_engine.pallas_kernels.matmul.activations import ACTIVATIONS
 from jax_engine.pallas_kernels.matmul.quantization import CodedMatrix, Quantization
 from jax_engine.pallas_kernels.numerics import Array, pad_to
 
 # A matrix may be packed in pieces of a multiple of this many outputs, joined on their first axis.
 PIECE_MULTIPLE = 128
+
+
+class Epilogue(NamedTuple):
+    """What follows a matmul: `activation(product + bias)`."""
+
+    bias: jax.Array  # [1 or rows, outputs] float32
+    activation: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +85,13 @@ class MatmulKernel(ABC):
 
         The rows that remain are padding, which a kernel may skip.
         """
+
+    def fused_matmul(
+        self, x: jax.Array, stack: jax.Array, first: jax.Array, counts: jax.Array, then: Epilogue
+    ) -> jax.Array:
+        """`matmul` and its epilogue, which a kernel may compute in one pass."""
+        product = self.matmul(x, stack, first, counts, then.bias.shape[1])
+        return ACTIVATIONS[then.activation](product + then.bias)
 
     @abstractmethod
     def take_rows(

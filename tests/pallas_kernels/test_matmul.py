@@ -1,13 +1,16 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 from jax_engine.pallas_kernels.cpu import library
 from jax_engine.pallas_kernels.matmul.cpu import CpuMatmul
 from jax_engine.pallas_kernels.matmul.gpu import GpuMatmul
+from jax_engine.pallas_kernels.matmul.interface import Epilogue
 from jax_engine.pallas_kernels.matmul.quantization import (
     Quantization,
     pack_fields,
@@ -132,3 +135,29 @@ def test_threads_follow_the_container_quota(tmp_path, limit, most):
     (tmp_path / "cpu.max").write_text(limit)
     unlimited = library.usable_cores(tmp_path / "absent")
     assert library.usable_cores(tmp_path / "cpu.max") == (most or unlimited)
+
+
+GELUS = {
+    "gelu": lambda x: x * special.ndtr(x),
+    "gelu_new": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+}
+
+
+@pytest.mark.parametrize(("activation", "layout"), [("gelu", None), ("gelu_new", LAYOUTS[4])])
+@pytest.mark.parametrize("name", ["xla", *CPU_KERNELS])
+def test_a_fused_bias_and_activation(name, activation, layout):
+    kernel = KERNELS[name](dtype=DTYPES[1], quantization=layout)
+    x, _, stack = (coded_operands if layout else operands)(kernel, 70, 100, 30)
+    x *= np.float32(2.0 ** np.linspace(-14, 4, 70))[:, None]
+    bias = np.float32([[*np.linspace(-6, 6, 97), np.nan, np.inf, -np.inf]])
+
+    def fused(x, stack, bias):
+        return kernel.fused_matmul(
+            x, stack, np.int32(1), np.int32([70]), Epilogue(bias, activation)
+        )
+
+    out = np.asarray(jax.jit(fused)(x, stack, bias))
+    sums = np.float64(multiply(kernel, x, stack, 100, 70) + bias)[:, :97]
+    error = abs(out[:, :97] - GELUS[activation](sums))
+    assert (error <= 4 * np.finfo(np.float32).eps * abs(sums)).all()
+    assert not np.isfinite(out[:, 97:]).any()

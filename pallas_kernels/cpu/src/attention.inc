@@ -1,6 +1,6 @@
 // Ragged paged attention: stores the new keys and values, then reads the pages in place.
 
-constexpr int64_t kQueryRows = 48;
+constexpr int64_t kQueryRows = 96;
 
 // The running softmax of one query row.
 struct Softmax {
@@ -126,7 +126,7 @@ void store_and_attend(const AttentionArgs& args) {
   };
   std::vector<Tile> tiles;
   // More rows share the cost of transposing a latent page.
-  const int64_t tile_rows = args.is_latent ? 4 * kQueryRows : kQueryRows;
+  const int64_t tile_rows = args.is_latent ? 2 * kQueryRows : kQueryRows;
   const int64_t tile_tokens = std::max<int64_t>(1, tile_rows / args.group);
   for (int64_t seq = 0; seq < args.seqs; ++seq) {
     const int64_t end = args.query_starts[seq + 1];

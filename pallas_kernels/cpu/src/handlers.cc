@@ -89,10 +89,10 @@ void zero_from(ffi::Result<F32>& out, int64_t first_row) {
   std::fill(out->typed_data() + first_row * row_size, out->typed_data() + size, 0.0f);
 }
 
-ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Result<F32> out,
-                  std::string_view isa, std::string_view dtype, std::string_view codes,
-                  std::string_view zeros, std::string_view scales, int64_t group_size,
-                  ffi::Span<const float> table) {
+ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, F32 bias,
+                  ffi::Result<F32> out, std::string_view activation, std::string_view isa,
+                  std::string_view dtype, std::string_view codes, std::string_view zeros,
+                  std::string_view scales, int64_t group_size, ffi::Span<const float> table) {
   const Kernels* kernels = find_kernels(isa, dtype);
   const Coding coding{codes_named(codes), named<Zeros>(zeros, {"point", "offset"}), group_size,
                       table.begin(), named<Scales>(scales, {"e8m0", "e4m3"})};
@@ -110,7 +110,8 @@ ffi::Error matmul(F32 x, ffi::AnyBuffer stack, S32 first, S32 counts, ffi::Resul
     const int64_t rows = std::clamp<int64_t>(counts.typed_data()[i], 0, x.dimensions()[0] - row);
     if (rows == 0) continue;
     multiply({x.typed_data() + row * depth, weight, out->typed_data() + row * columns, rows, depth,
-              columns, coding});
+              columns, coding, named<Activation>(activation, {"gelu", "gelu_tanh"}),
+              bias.typed_data()});
     row += rows;
   }
   zero_from(out, row);
@@ -256,8 +257,8 @@ using jax_engine::S32;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jax_engine_matmul, jax_engine::matmul,
-    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>()
-        .Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
+    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<F32>()
+        .Attr<std::string_view>("activation").Attr<std::string_view>("isa").Attr<std::string_view>("dtype")
         .Attr<std::string_view>("codes").Attr<std::string_view>("zeros")
         .Attr<std::string_view>("scales").Attr<int64_t>("group_size").Attr<ffi::Span<const float>>("table"));
 

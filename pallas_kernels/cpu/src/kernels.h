@@ -71,12 +71,16 @@ struct Coding {
   Scales scales = Scales::kFloat32;
 };
 
+enum class Activation { kNone, kGelu, kGeluTanh };
+
 struct MatmulArgs {
   const float* x;      // [rows][depth]
   const void* weight;  // [columns / 16] panels of `depth`
   float* out;          // [rows][columns]
   int64_t rows, depth, columns;
   Coding coding;
+  Activation activation = Activation::kNone;
+  const float* bias = nullptr;  // [columns], which comes with an activation
 };
 
 // A page holds, for each KV head, its keys and then its values. Keys are one panel of depth

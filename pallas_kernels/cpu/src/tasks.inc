@@ -14,7 +14,7 @@ INLINE void for_each_row(int64_t rows, const Body& body) {
   });
 }
 
-// Calls body(strip, first row, rows) until all of the output is covered.
+// Calls body(strip, first row, rows) until all of the output is covered, and then the epilogue.
 template <typename Body>
 INLINE void for_each_strip(const MatmulArgs& args, int64_t operand_bytes, int64_t tile_rows,
                            const Body& body) {
@@ -28,9 +28,11 @@ INLINE void for_each_strip(const MatmulArgs& args, int64_t operand_bytes, int64_
 
   parallel_for(ceil_div(args.rows, block_rows) * column_blocks, [&](int64_t task) {
     const int64_t row = task / column_blocks * block_rows;
+    const int64_t rows = std::min(block_rows, args.rows - row);
     const int64_t first = task % column_blocks * task_strips;
     for (int64_t strip = first; strip < std::min(first + task_strips, strips); ++strip) {
-      body(strip, row, std::min(block_rows, args.rows - row));
+      body(strip, row, rows);
+      if (args.activation != Activation::kNone) activate(args, strip, row, rows);
     }
   });
 }
