@@ -1,6 +1,11 @@
 import pytest
 
-from tests.support.environment import collect_rarely, compile_quickly, use_virtual_cpus
+from tests.support.environment import (
+    collect_rarely,
+    compile_quickly,
+    pass_numpy_to_callbacks,
+    use_virtual_cpus,
+)
 from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
 from tests.support.fixtures import (  # noqa: F401
     _shared_llm,
@@ -16,6 +21,7 @@ collect_rarely()
 
 
 def pytest_collection_finish():
+    pass_numpy_to_callbacks()
     collect_rarely()  # Again, for all that the tests have imported.
 
 

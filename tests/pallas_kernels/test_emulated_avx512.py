@@ -40,8 +40,9 @@ def test_every_instruction_set_passes_under_the_sanitizer(tmp_path):
     environment = {
         **os.environ,
         "LD_PRELOAD": " ".join(runtimes),
-        # Recording a stack for each of XLA's allocations would take most of the time.
-        "ASAN_OPTIONS": "malloc_context_size=0:detect_leaks=0:"
+        # A stack and fresh pages for each of XLA's allocations would take most of the time.
+        "ASAN_OPTIONS": "malloc_context_size=0:quarantine_size_mb=16:"
+        "allocator_release_to_os_interval_ms=-1:detect_leaks=0:"
         "new_delete_type_mismatch=0:alloc_dealloc_mismatch=0",
     }
     selection = [Path(__file__).parent, "-q", "-k", "cpu-", "-p", "no:cacheprovider"]

@@ -141,7 +141,7 @@ def _compile_kernel(card, function, arguments):
 
 
 def _compile(lowered):
-    # MOSAIC_GPU_DUMP_TO would give files, but also dumps every pass, which doubles the time.
+    # MOSAIC_GPU_DUMP_TO would give files, but it also takes the time to dump every pass.
     with (
         tempfile.TemporaryFile("w+") as printed,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),

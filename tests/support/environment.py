@@ -22,9 +22,29 @@ if metadata.version("jaxlib").startswith("0.10."):  # Later ones have no such op
 
 def compile_quickly():
     """Tests of logic spend most of their time in LLVM. See also the `default_compiler` fixture."""
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering would walk the stack often.
     if not find_spec("libtpu"):  # It would read the same flags.
         flags = (f"--{name}={quick}".lower() for name, (quick, _) in XLA_OPTIONS.items())
         os.environ["XLA_FLAGS"] = " ".join([*flags, USERS_XLA_FLAGS])
+
+
+def pass_numpy_to_callbacks():
+    """Pallas's interpreters make a callback for each access to memory. Turning the arguments into
+    JAX's arrays, and back, would take half of their time."""
+    import jax
+    import numpy as np
+    from jax._src import callback  # noqa: TID251 - if it changes, the tests only slow down
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory  # noqa: TID251
+
+    from_jax = getattr(shared_memory, "_to_int", None)
+
+    def call(*arguments, callback, **_):
+        return jax.tree.map(np.asarray, callback(*map(np.array, arguments)))
+
+    def to_int(value):
+        return value.item() if isinstance(value, np.ndarray) else from_jax(value)
+
+    callback.io_callback_impl, shared_memory._to_int = call, to_int
 
 
 def collect_rarely():
