@@ -10,6 +10,7 @@ from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
 from tests.support.fixtures import (  # noqa: F401
     _shared_llm,
     default_compiler,
+    few_buckets,
     llm,
     pytest_runtest_setup,
     tiny_model,
@@ -23,6 +24,11 @@ collect_rarely()
 def pytest_collection_finish():
     pass_numpy_to_callbacks()
     collect_rarely()  # Again, for all that the tests have imported.
+
+
+@pytest.fixture(autouse=True)
+def _compile_little(few_buckets):  # noqa: F811
+    pass
 
 
 @pytest.fixture

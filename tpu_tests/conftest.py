@@ -9,6 +9,7 @@ from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
 from tests.support.fixtures import (  # noqa: F401
     _shared_llm,
     default_compiler,
+    few_buckets,
     llm,
     pytest_runtest_setup,
     tiny_model,

@@ -9,6 +9,8 @@ from tests.support.internals import engine_config_of, param_specs_of, weights_of
 from tests.support.quantized import FOLDER
 from tests.support.tiny_models import write_model
 
+pytestmark = pytest.mark.usefixtures("few_buckets")
+
 PROMPTS = random_prompts(21, 5, vocab_size=64)
 PARAMS = [greedy(6, logprobs=3, prompt_logprobs=1), seeded(7, 6, top_p=0.9, logprobs=3)]
 FORMATS = [

@@ -9,6 +9,8 @@ from tests.support.internals import engine_config_of
 from tests.support.quantized import assert_matches_its_makers, layer_matrices
 from tests.support.tiny_models import write_model
 
+pytestmark = pytest.mark.usefixtures("few_buckets")
+
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,

@@ -101,6 +101,7 @@ def test_a_mixed_batch_matches_peft_over_4_bit_weights(tmp_path):
     assert_matches_peft(network, tmp_path / "base", tmp_path, ["v_proj"], quantization="int4")
 
 
+@pytest.mark.all_buckets
 def test_twenty_adapters_pass_through_two_slots_and_compile_nothing(adapting, llm):
     adapters = [random_adapter(seed, rank=1 + seed % 8) for seed in range(20)]
     mixed = [*adapters, None, *adapters[::3]]

@@ -47,6 +47,7 @@ LOOKUP = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}
     ("replicas", "devices", "options"),
     [(4, 1, {}), pytest.param(2, 2, LOOKUP, marks=pytest.mark.both_versions)],
 )
+@pytest.mark.all_buckets
 def test_each_split_gives_one_devices_output(llm, tiny_model, replicas, devices, options):
     split = {"data_parallel_size": replicas, "tensor_parallel_size": devices}
     pool = pool_bytes_for(llm, 64) // devices

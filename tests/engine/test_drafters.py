@@ -95,6 +95,7 @@ def assert_drafts_as(reference, llm, drawn):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("case", ["qwen3.5 moe", "deepseek-v3"])
+@pytest.mark.all_buckets
 def test_mtp_drafts_as_transformers_does_and_changes_no_output(case, tmp_path, tiny_model, drawn):
     reference = drafters.MtpReference(tmp_path, case)
     options = {"tokenizer": tiny_model, "max_model_len": 96}
@@ -109,6 +110,7 @@ def test_mtp_drafts_as_transformers_does_and_changes_no_output(case, tmp_path, t
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("speculators", [False, True])
+@pytest.mark.all_buckets
 def test_eagle3_drafts_as_its_reference_does(tiny_model, tmp_path, drawn, speculators):
     from tests.support import oracle
 

@@ -138,6 +138,7 @@ def test_many_overlapping_prompts_in_a_small_pool(llm, tiny_model):
 
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.both_versions
+@pytest.mark.all_buckets
 def test_nothing_compiles_after_warmup(tiny_model, monkeypatch, devices):
     monkeypatch.setenv("JAX_ENGINE_CACHE_DIR", "")
     every_option = [
@@ -203,6 +204,7 @@ def test_an_unset_max_model_len_is_lowered_to_what_fits(llm, tiny_model, notices
     assert "lowered from 256 to 48" in notices()[0]
 
 
+@pytest.mark.all_buckets
 def test_vllms_harmless_options_are_accepted(tiny_model, notices):
     options = {"pipeline_parallel_size": 1, "tokenizer_mode": "auto", "trust_remote_code": True}
     with (

@@ -69,6 +69,7 @@ def test_others_go_on_during_a_copy_and_an_abort_then_leaks_nothing():
     ],
     ids=str,
 )
+@pytest.mark.all_buckets
 def test_a_hit_on_the_host_is_bit_identical_to_one_on_the_device(tmp_path, case, options):
     (tmp_path / "config.json").write_text(json.dumps(config_of(case)))
     options = {"load_format": "dummy", "skip_tokenizer_init": True, **options}

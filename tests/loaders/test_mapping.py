@@ -82,6 +82,7 @@ def scanned_linen_params(tensors):
 @pytest.mark.parametrize(
     "options", [{}, {"tensor_parallel_size": 2, "dtype": "bfloat16"}, {"quantization": "int4"}]
 )
+@pytest.mark.all_buckets
 def test_nnx_and_scanned_linen_give_the_weights_of_safetensors(tiny_model, options):
     expected = small_llm(tiny_model, **options)
     for source in (

@@ -37,6 +37,7 @@ def assert_same_logits(llm, network):
 
 
 @pytest.mark.oracle
+@pytest.mark.all_buckets
 @pytest.mark.parametrize("case", CASES)
 def test_matches_transformers(tmp_path, case):
     network = random_network(config_of(case))
@@ -51,7 +52,7 @@ def test_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.all_buckets), 2])
 @pytest.mark.parametrize("case", SCHEDULED_CASES)
 def test_matches_in_odd_chunks_after_a_prefix_hit_and_after_preemption(tmp_path, case, devices):
     network = random_network(config_of(case))

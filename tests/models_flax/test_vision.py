@@ -120,6 +120,7 @@ def test_an_image_is_in_the_prefix_hash_and_is_encoded_once(qwen, seeing):
     assert count_encodes(seeing, qwen.prompt("{0}{0}", TALL, TALL), seeded(0, 2, n=3))[1] == 1
 
 
+@pytest.mark.all_buckets
 def test_more_images_than_the_cache_holds_and_none_compiles(qwen, seeing):
     seeing.warmup()
     images = [picture(40 + seed % 30, 60, seed) for seed in range(60)]

@@ -45,7 +45,9 @@ def test_every_instruction_set_passes_under_the_sanitizer(tmp_path):
         "allocator_release_to_os_interval_ms=-1:detect_leaks=0:"
         "new_delete_type_mismatch=0:alloc_dealloc_mismatch=0",
     }
-    selection = [Path(__file__).parent, "-q", "-k", "cpu-", "-p", "no:cacheprovider"]
+    # The VNNI sets differ from the others only in their quantized products.
+    cases = "cpu- and (test_matmul or not vnni)"
+    selection = [Path(__file__).parent, "-q", "-k", cases, "-p", "no:cacheprovider"]
     command = [sys.executable, "-c", RUN_TESTS, built, *selection]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

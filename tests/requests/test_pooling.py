@@ -123,6 +123,7 @@ def test_each_prompt_has_its_own_parameters(embedder, hidden):
     assert_close(embedder.encode(PROMPTS, params, pooling_task="token_embed"), expected)
 
 
+@pytest.mark.all_buckets
 def test_nothing_compiles_after_warmup(encoder_folder):
     with small_llm(encoder_folder, load_format="dummy", max_num_batched_tokens=70) as llm:
         llm.warmup()

@@ -10,7 +10,7 @@ from tests.support.compiling import assert_nothing_big_is_copied, compiler_for, 
 from tests.support.configs import DEEPSEEK_V3, GPT_OSS_120B, LLAMA_8B, QWEN35_27B, QWEN35_35B_A3B
 from tests.support.environment import XLA_OPTIONS
 
-pytestmark = pytest.mark.both_versions
+pytestmark = [pytest.mark.both_versions, pytest.mark.all_buckets]
 
 OPTIONS = {"max_model_len": 8192, "kv_cache_memory_bytes": 2**32}
 

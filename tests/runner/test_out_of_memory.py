@@ -85,6 +85,7 @@ def test_a_failure_while_the_engine_is_built(tiny_model, monkeypatch, place, opt
     ],
 )
 @pytest.mark.both_versions
+@pytest.mark.all_buckets
 def test_a_failure_in_a_call_frees_the_pool_and_the_next_call_works(
     llm, tiny_model, monkeypatch, place, stage
 ):

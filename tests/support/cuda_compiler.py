@@ -147,7 +147,7 @@ def _compile(lowered):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
     ):
         os.dup2(printed.fileno(), 1)  # This process prints nothing else.
-        compiled = lowered.compile()
+        compiled = lowered.compile({"xla_gpu_autotune_level": 0})  # There is no card to time on.
         printed.seek(0)
         reports = list(_PTXAS.finditer(printed.read()))
     _REPORTS.update({x[1]: Kernel(x[2], x[3], int(x[4]), int(x[5])) for x in reports})

@@ -1,6 +1,7 @@
 """Fixtures for both test folders. They import JAX late, after a conftest has chosen its devices."""
 
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -48,6 +49,21 @@ def default_compiler():
         for name, (_, default) in XLA_OPTIONS.items():
             patch.setitem(CPU.compiler_options, name, default)
         yield
+
+
+@pytest.fixture
+def few_buckets(request):
+    """Pads small steps to 32 rows, much as an accelerator does, which halves what a test compiles.
+
+    The shared engines keep users' buckets, as does a test with `all_buckets` or `default_compiler`.
+    """
+    from jax_engine.platforms.platform import CPU
+
+    if request.node.get_closest_marker("all_buckets") or "default_compiler" in request.fixturenames:
+        yield
+    else:
+        with mock.patch.dict(vars(CPU), min_bucket=32):
+            yield
 
 
 def pytest_runtest_setup(item):

@@ -125,6 +125,7 @@ def test_for_every_step_size_over_poisoned_memory(tiny_model, alone, tokens):
     ids=str,
 )
 @pytest.mark.newest_only
+@pytest.mark.usefixtures("few_buckets")
 def test_for_every_block_shape_over_poisoned_memory(
     llm, tiny_model, monkeypatch, kernel, block_size, blocks
 ):

@@ -21,7 +21,7 @@ from jax_engine.serving.bench.workloads import GREEDY, BenchRequest, uniform
 from jax_engine.serving.cli import flags
 from tpu_tests.speed.workloads import RUNS, WORKLOADS
 
-DECODES = 32
+DECODES, PROFILED_DECODES = 32, 8  # A profile takes far longer to read than to record.
 # These hold other operations, whose time would count twice.
 _CONTROL_FLOW = ("while", "conditional", "cond", "call")
 
@@ -53,13 +53,17 @@ def measure(llm, workload):
 
     # Once the prompts are in the prefix cache, the two calls differ only by the decodes.
     short = draw(rng, vocab)
-    long = [BenchRequest(job.prompt, job.params | {"max_tokens": 1 + DECODES}) for job in short]
+
+    def with_decodes(count):
+        return [BenchRequest(job.prompt, job.params | {"max_tokens": 1 + count}) for job in short]
+
+    long = with_decodes(DECODES)
     times = [time_requests(llm, long) - time_requests(llm, short) for _ in range(2 + RUNS)]
-    kernels = profile(lambda: time_requests(llm, long))
+    kernels = profile(lambda: time_requests(llm, with_decodes(PROFILED_DECODES)))
     kernels.subtract(profile(lambda: time_requests(llm, short)))
     return {
         "step_seconds": statistics.median(times[2:]) / DECODES,
-        "kernels": {name: seconds / DECODES for name, seconds in (+kernels).items()},
+        "kernels": {name: seconds / PROFILED_DECODES for name, seconds in (+kernels).items()},
     }
 
 
