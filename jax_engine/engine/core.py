@@ -1,7 +1,8 @@
 """The loop that joins the scheduler, the runner and the requests."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -158,13 +159,7 @@ class EngineCore:
         for part in step.output.by_replica:
             first, row = row, row + len(part.decodes.seqs)
             tokens = result.tokens[first:row]
-            decodes = zip(range(first, row), part.decodes.seqs, tokens, faults, strict=False)
-            for own_row, seq, token, fault in decodes:
-                if fault == device.NO_FAULT and token >= 0 and seq in self._owners:
-                    seq.tokens.append(token)
-                    if seq.ending_ids is not None and token not in seq.ending_ids:
-                        continue
-                news.append(_Result(seq, fault, range(own_row, own_row + 1), range(0)))
+            news += self._complete_decodes(part.decodes.seqs, tokens, faults, first)
             for chunk, fault in zip(part.others, faults, strict=False):
                 first, row = row, row + chunk.num_rows
                 scored = range(scored.stop, scored.stop + len(chunk.scored))
@@ -174,12 +169,21 @@ class EngineCore:
                     self.scheduler.retry_without_drafts(chunk)
                     continue
                 own = self._undrawn.get(chunk.seq, chunk)
-                count = self._complete_chunk(
-                    own, fault, result.tokens[first : first + own.num_rows]
-                )
+                count = self._complete_chunk(own, fault, result.tokens[first:row][: own.num_rows])
                 news.append(_Result(chunk.seq, fault, range(first, first + count), scored))
         self._undrawn = {}
         return result, news
+
+    def _complete_decodes(
+        self, seqs: list[Sequence], tokens: list[int], faults: Iterator[int], first_row: int
+    ) -> Iterator[_Result]:
+        """Most only gain a token. Yields those that fail, end or must hear of every one."""
+        for row, seq, token, fault in zip(itertools.count(first_row), seqs, tokens, faults):
+            if fault == device.NO_FAULT and token >= 0 and seq in self._owners:
+                seq.tokens.append(token)
+                if seq.ending_ids is not None and token not in seq.ending_ids:
+                    continue
+            yield _Result(seq, fault, range(row, row + 1), range(0))
 
     def _complete_chunk(self, chunk: Chunk, fault: int, tokens: list[int]) -> int:
         """Returns how many of its rows count."""
