@@ -14,7 +14,12 @@ from tests.support.helpers import (
 )
 from tests.support.internals import scheduler_of
 
-pytestmark = [pytest.mark.oracle, pytest.mark.hub, pytest.mark.xdist_group("real model")]
+pytestmark = [
+    pytest.mark.all_buckets,
+    pytest.mark.oracle,
+    pytest.mark.hub,
+    pytest.mark.xdist_group("real model"),
+]
 
 STEM = (
     "The lighthouse stood on a spit of rock at the mouth of the river. Every evening the keeper "
