@@ -24,10 +24,7 @@ class PackedStep(NamedTuple):
 
 
 class InputBatch:
-    """Keeps each slot's pages and sampling settings between steps.
-
-    Plain decodes change neither, so they are packed with no Python work for each sequence.
-    """
+    """Keeps each slot's pages and sampling settings, which plain decodes do not change."""
 
     def __init__(self, format: BatchFormat, replicas: int = 1) -> None:
         self._format, slots, cache = format, (replicas, format.max_num_seqs), format.cache
@@ -79,9 +76,8 @@ class InputBatch:
         _fill_tokens(batch, enumerate(others, first))
         for group, table in enumerate(batch.block_tables):
             width = self._num_pages[group][replica, slots].max()
-            table.reshape(len(table), -1)[:count, :width] = self._pages[group][
-                replica, slots, :width
-            ]
+            pages = self._pages[group][replica, slots, :width]
+            table.reshape(len(table), -1)[:count, :width] = pages
 
         [batch.num_rows[...]] = [num_rows] = output.row_counts
         counts = samples + num_drafts

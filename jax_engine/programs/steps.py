@@ -50,13 +50,14 @@ class DeviceStep:
     def __init__(self, runner: Dispatcher, programs: ProgramSet, output: SchedulerOutput) -> None:
         self.output, self._runner = output, runner
         packed = runner.input_batch.pack(output.by_replica)
-        (batch, batches), self._num_tokens = packed, packed.num_tokens
+        batch, self._num_tokens = packed.words, packed.num_tokens
         if programs.images is not None and any(part.images for part in output.by_replica):
             key, inputs = programs.images.prepare(runner, output, batch, self._num_tokens)
             self._faults = self._forward(key, batch, *inputs)
         else:
             self._faults = self._forward(programs.forward.key(self._num_tokens), batch)
-        head, self._num_scored = programs.token_head.key(), [int(x.num_scored) for x in batches]
+        head = programs.token_head.key()
+        self._num_scored = [int(each.num_scored) for each in packed.batches]
         starts = range(0, max(self._num_scored), head.size)
         self._pieces = [runner.run(head, np.int32(start)) for start in starts]
         self._results: Any = None
