@@ -1,6 +1,7 @@
 """The errors that the engine raises. Each message is one line that names the cause."""
 
 import errno
+import os
 import re
 
 _ALLOCATION_FAILURE = re.compile(r"^RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory")
@@ -39,6 +40,13 @@ def is_out_of_memory(error: BaseException) -> bool:
         and not isinstance(error, JaxEngineError)
         and _ALLOCATION_FAILURE.search(str(error)) is not None
     )
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries in Rust and C++ pass on only the system's message."""
+    texts = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
+    cause = error.__cause__ or error.__context__
+    return any(text in str(error) for text in texts) or (cause is not None and is_disk_full(cause))
 
 
 def first_line(error: BaseException) -> str:

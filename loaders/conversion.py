@@ -15,10 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_engine.errors import InvalidInputError, JaxEngineError, first_line
+from jax_engine.errors import InvalidInputError, JaxEngineError, first_line, is_disk_full
 from jax_engine.loaders.checkpoint import Contents
 from jax_engine.loaders.containers.orbax import METADATA, open_orbax
-from jax_engine.loaders.hub.model_files import is_disk_full
 from jax_engine.loaders.matrices import Matrix
 from jax_engine.loaders.placement.blocks import pieces_of
 from jax_engine.loaders.quantization import converted

@@ -1,34 +1,23 @@
 """Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
-import errno
 import fnmatch
 import functools
 import glob
 import os
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import constants as hub_constants
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import model_info, snapshot_download
-from tqdm.auto import tqdm
-
-from jax_engine.console import logger
-from jax_engine.errors import ModelError, first_line
+from jax_engine.errors import ModelError
 from jax_engine.loaders.hub import sentence_transformers
 from jax_engine.loaders.hub.bucket import SCHEME, Bucket
 from jax_engine.loaders.hub.json_files import read_json
 from jax_engine.models_flax.config import Config
 
-P = ParamSpec("P")
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from jax_engine.loaders.hub.repository import Repository
 
-_PAUSES = (1, 2, 4, 8, 16)  # Seconds between retries.
-_LONGEST_PAUSE = 60
-_QUIET_SECONDS = 0.5
 _DEEPEST_FOLDER = 5  # Orbax keeps its data this far down.
 # Older quantizers keep their settings beside config.json.
 QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -93,7 +82,7 @@ class ModelFiles:
             raise ModelError(f"{self.name} is a file; give the folder that holds config.json")
         if path.is_absolute() or self.name.startswith("."):
             raise ModelError(f"there is no folder {self.name}")
-        return self._download(_SMALL_FILES, self.revision)
+        return self._repository.download(_SMALL_FILES, self.revision)
 
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").exists():
@@ -122,13 +111,8 @@ class ModelFiles:
             return self.names_here()
         if self.bucket is not None:
             return list(self.bucket.objects)
-        try:
-            # A snapshot's folder is named for its commit, which keeps weights and config together.
-            # Offline, list_repo_files would retry for over 20 seconds.
-            info = _retrying(model_info, self.name, revision=self.folder.name, token=self.token)
-            return [each.rfilename for each in info.siblings or ()]
-        except Exception:  # The hub's client lets its HTTP library's errors through.
-            return self.names_here()
+        # A snapshot's folder is named for its commit, which keeps weights and config together.
+        return self._repository.names(self.folder.name) or self.names_here()
 
     def fetch(self, names: list[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
@@ -136,7 +120,7 @@ class ModelFiles:
             for name in (name for name in names if not (self.folder / name).exists()):
                 self.bucket.download(name)
         elif not self._is_local and not all(path.exists() for path in paths):
-            self._download([*map(glob.escape, names)], self.folder.name)
+            self._repository.download([*map(glob.escape, names)], self.folder.name)
         return paths
 
     def refuse_other_kinds(self, names: Collection[str]) -> None:
@@ -172,86 +156,9 @@ class ModelFiles:
     def _is_local(self) -> bool:
         return bool(self.name) and Path(self.name).expanduser().is_dir()
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        try:
-            folder = _retrying(
-                snapshot_download,
-                self.name,
-                revision=revision,
-                allow_patterns=patterns,
-                token=self.token,
-                cache_dir=self.cache_dir,
-                tqdm_class=_download_bar(self.show_progress),
-            )
-        except hub_errors.GatedRepoError as error:
-            raise ModelError(
-                f"{self.name} is gated: accept its terms on the hub, and pass hf_token"
-            ) from error
-        except hub_errors.RevisionNotFoundError as error:
-            raise ModelError(f"{self.name} has no revision {revision!r}") from error
-        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-            raise ModelError(
-                f"{self.name!r} is neither a folder nor a model on the Hugging Face hub "
-                "(a private one needs hf_token)"
-            ) from error
-        except Exception as error:  # The hub's client lets its HTTP library's errors through.
-            if is_disk_full(error):
-                raise ModelError(
-                    f"the disk is full at {self.cache_dir or hub_constants.HF_HUB_CACHE}, where "
-                    f"{self.name} is downloaded: free some space, or set download_dir"
-                ) from error
-            raise ModelError(
-                f"{self.name!r} is not a folder, and could not be fetched from the Hugging Face "
-                f"hub: {first_line(error.__cause__ or error)}"
-            ) from error
-        return Path(folder)
+    @property
+    def _repository(self) -> "Repository":
+        # The hub's client is slow to import, and a folder or a bucket does not need it.
+        from jax_engine.loaders.hub.repository import Repository
 
-
-def is_disk_full(error: BaseException) -> bool:
-    """Libraries in Rust and C++ pass on only the system's message."""
-    texts = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
-    cause = error.__cause__ or error.__context__
-    return any(text in str(error) for text in texts) or (cause is not None and is_disk_full(cause))
-
-
-def _retrying(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Waits out a busy hub. Its client retries a download, but not the requests before it."""
-    for pause in _PAUSES:
-        try:
-            return call(*args, **kwargs)
-        except Exception as error:
-            if (reply := _transient_reply(error)) is None:
-                raise
-            asked = reply.headers.get("Retry-After", "")
-            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
-            logger.warning(
-                "jax-engine: the hub answered %d; trying again in %d s", reply.status_code, seconds
-            )
-        time.sleep(seconds)
-    return call(*args, **kwargs)
-
-
-def _transient_reply(error: BaseException | None) -> Any:
-    """The hub's reply, if it is one that may change. A lost connection means being offline."""
-    while error is not None and not isinstance(error, hub_errors.HfHubHTTPError):
-        error = error.__cause__
-    if error is None:
-        return None
-    status = error.response.status_code
-    return error.response if status in (408, 429) or status >= 500 else None
-
-
-def _download_bar(show: bool) -> Any:
-    class Bar(tqdm):  # type: ignore[type-arg]
-        """A progress bar that shows only once a download takes a while."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)
-            super().__init__(*args, **{**kwargs, "disable": not show, "delay": _QUIET_SECONDS})
-
-        def refresh(self, *args: Any, **kwargs: Any) -> None:
-            # The hub's client redraws by itself, which would show empty bars for cached files.
-            if self.format_dict.get("elapsed", 0) >= _QUIET_SECONDS:
-                super().refresh(*args, **kwargs)
-
-    return Bar
+        return Repository(self.name, self.token, self.cache_dir, self.show_progress)

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from jax_engine import LLM, ModelError
-from jax_engine.loaders.hub import model_files
+from jax_engine.loaders.hub import model_files, repository
 from tests.support import fake_hub
 from tests.support.helpers import SMALL_LIMITS, first_output, greedy, refused
 from tests.support.pytorch_files import as_shards, state_of
@@ -67,7 +67,7 @@ def test_a_busy_hub_is_asked_again_but_not_for_ever(tiny_model, tmp_path, monkey
     def fetch(*faults):
         with fake_hub.serving(tiny_model, faults) as (address, _):
             download = functools.partial(snapshot_download, endpoint=address)
-            monkeypatch.setattr(model_files, "snapshot_download", download)
+            monkeypatch.setattr(repository, "snapshot_download", download)
             return model_files.ModelFiles("tiny/llama", token=False, cache_dir=tmp_path).config()
 
     with refused("could not be fetched.*503", ModelError):
@@ -81,7 +81,7 @@ def test_a_full_disk_is_named(monkeypatch, tmp_path):
     def download(*_, **__):
         raise RuntimeError("data processing error") from OSError(ENOSPC, os.strerror(ENOSPC))
 
-    monkeypatch.setattr(model_files, "snapshot_download", download)
+    monkeypatch.setattr(repository, "snapshot_download", download)
     with refused(f"disk is full at {tmp_path}.*set download_dir", ModelError):
         LLM("tiny/llama", download_dir=tmp_path)
 

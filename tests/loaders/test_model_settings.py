@@ -413,13 +413,14 @@ def test_a_saved_tokenizer_answers_as_transformers_does(tmp_path, monkeypatch, m
     ]
 
 
-def test_a_second_start_does_not_import_transformers(tiny_model, llm):
+def test_a_second_start_from_a_folder_imports_neither_transformers_nor_the_hub(tiny_model, llm):
     script = f"""
 import sys
+import jax_engine.serving.cli
 from jax_engine import LLM, SamplingParams
 llm = LLM({str(tiny_model)!r}, **{SMALL_LIMITS})
 print(ascii(llm.generate("The dog", SamplingParams(temperature=0, stop="?!"))[0].outputs[0].text))
-assert "transformers" not in sys.modules
+assert "transformers" not in sys.modules and "huggingface_hub" not in sys.modules
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == ascii(first_output(llm, "The dog", greedy(ignore_eos=False)).text)

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
-
 from jax_engine import EngineOptions, ModelError
 
 # A folder may also hold logs, results and a trainer's state, which change no result.
@@ -68,6 +66,8 @@ def _folder_of(name: str, revision: str | None, cache: str | None) -> Path | Non
         return folder
     if name.startswith("gs://"):
         return None
+    from huggingface_hub import try_to_load_from_cache  # It would slow every command's start.
+
     cached = (try_to_load_from_cache(name, each, cache, revision) for each in _CONFIGS)
     return next((Path(path).parent for path in cached if isinstance(path, str)), None)
 
