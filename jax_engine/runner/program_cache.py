@@ -11,7 +11,7 @@ import hashlib
 import os
 import pickle
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +65,11 @@ def compile_or_load(
     except Exception as error:
         logger.debug("jax-engine: compiling, because %s", first_line(error))
         loaded = None
-    compiled = loaded or lowered.compile()
+    with _recorded_events() as events:
+        compiled = loaded or lowered.compile()
+    # A CPU program that JAX's own cache has loaded would be saved without its machine code.
+    if "/jax/compilation_cache/cache_hits" in events:
+        return compiled
     try:
         if loaded is None:
             disk_cache.write(folder / trace.program, serialize_executable.serialize(compiled)[0])
@@ -75,6 +79,20 @@ def compile_or_load(
         cause = error.strerror if isinstance(error, OSError) else first_line(error)
         notice(f"compiled programs cannot be kept in {folder}: {cause}")
     return compiled
+
+
+@contextlib.contextmanager
+def _recorded_events() -> Iterator[set[str]]:
+    events: set[str] = set()
+
+    def listen(event: str, **_: str | int) -> None:
+        events.add(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
 
 
 def _digest_source() -> str:

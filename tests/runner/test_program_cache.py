@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jax_engine import JaxEngineError
 from jax_engine.console import notice
@@ -65,6 +67,48 @@ def test_a_second_process_compiles_nothing(tiny_model, folder):
     assert int(first[0]) == len(list(folder.glob("*.program"))) > 0
     assert second == ["0", first[1]]
     assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.fixture
+def jax_cache(tmp_path):
+    """Turns JAX's own cache on, and lists its events."""
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": str(tmp_path / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before, events = {name: jax.config.values[name] for name in settings}, []
+
+    def update(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    def listen(event, **_):
+        events.append(event.rpartition("/")[2])
+
+    update(settings)
+    jax.monitoring.register_event_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_listener(listen)
+    update(before)
+
+
+@pytest.mark.both_versions
+def test_jaxs_own_cache_serves_beside_ours_or_alone_as_in_the_chart(
+    tiny_model, folder, jax_cache, monkeypatch
+):
+    def hits_and_misses():
+        jax_cache.clear()
+        assert run(tiny_model)[1] == expected
+        return jax_cache.count("cache_hits"), jax_cache.count("cache_misses")
+
+    _, expected = run(tiny_model)
+    assert hits_and_misses() == (0, 0)
+    shutil.rmtree(folder)
+    assert [hits_and_misses(), hits_and_misses()] == [(PROGRAMS, 0)] * 2
+    monkeypatch.setenv(disk_cache.VARIABLE, "")
+    assert hits_and_misses() == (PROGRAMS, 0)
 
 
 @pytest.mark.both_versions
