@@ -4,6 +4,7 @@ from tests.support.environment import (
     collect_rarely,
     compile_quickly,
     pass_numpy_to_callbacks,
+    reuse_mlir_contexts,
     use_virtual_cpus,
 )
 from tests.support.exhaustive import pytest_itemcollected  # noqa: F401
@@ -24,6 +25,7 @@ collect_rarely()
 
 def pytest_collection_finish():
     pass_numpy_to_callbacks()
+    reuse_mlir_contexts()
 
 
 @pytest.fixture(autouse=True)

@@ -191,6 +191,8 @@ def _python_as_json(node: ast.expr | None) -> str:
     """Empty unless it is a literal that JSON can hold."""
 
     class JsonWords(ast.NodeTransformer):
+        """Reads `true`, `false` and `null` as constants."""
+
         def visit_Name(self, node: ast.Name) -> ast.expr:
             return ast.Constant(_JSON_WORDS[node.id])
 

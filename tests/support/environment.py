@@ -5,18 +5,20 @@ import gc
 import os
 import shutil
 import tempfile
+import threading
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 USERS_XLA_FLAGS = os.environ.setdefault("USERS_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+_IS_OLDEST_JAX = metadata.version("jaxlib").startswith("0.10.")
 # Each option's value for quick compiling, and XLA's default.
 XLA_OPTIONS = {
     "xla_backend_optimization_level": (0, 3),
     "xla_llvm_disable_expensive_passes": (True, False),
     "xla_cpu_parallel_codegen_split_count": (1, 32),
 }
-if metadata.version("jaxlib").startswith("0.10."):  # Later ones have no such option.
+if _IS_OLDEST_JAX:  # Later ones have no such option.
     XLA_OPTIONS["xla_cpu_use_fusion_emitters"] = (False, True)
 
 
@@ -47,6 +49,19 @@ def pass_numpy_to_callbacks():
         return value.item() if isinstance(value, np.ndarray) else from_jax(value)
 
     callback.io_callback_impl, shared_memory._to_int = call, to_int
+
+
+def reuse_mlir_contexts():
+    """JAX 0.10 loads every dialect again for each program. Later ones keep a context for ten."""
+    from jax._src.interpreters import mlir  # noqa: TID251 - only for that one version
+
+    def contexts(make=mlir.make_ir_context):
+        while True:
+            yield from [make()] * 10
+
+    own = threading.local()
+    if _IS_OLDEST_JAX:
+        mlir.make_ir_context = lambda: next(vars(own).setdefault("contexts", contexts()))
 
 
 def collect_rarely():
