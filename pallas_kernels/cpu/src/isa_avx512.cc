@@ -10,7 +10,7 @@ TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
 #endif
 namespace jax_engine {
 namespace {
-constexpr int kLanes = 16, kTileRows = 8, kWideTileRows = 8, kByteTileRows = 4;
+constexpr int kLanes = 16, kTileRows = 12, kWideTileRows = 12, kByteTileRows = 4;
 constexpr bool kHasBf16Dot = false, kCentersBytes = false, kSumsHalves = false;
 
 template <int Bits, typename Sums, typename Bytes>

@@ -10,7 +10,7 @@ TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #endif
 namespace jax_engine {
 namespace {
-constexpr int kLanes = 16, kByteTileRows = 4;
+constexpr int kLanes = 16, kByteTileRows = 6;
 constexpr bool kCentersBytes = false, kSumsHalves = false;
 
 template <int Bits, typename Sums, typename Bytes>

@@ -37,6 +37,8 @@ struct StripProduct {
 };
 
 constexpr int kPanelVectors = kPanel / kLanes;
+// Such tiles take nearly every register, and the compiler needs help not to spill.
+constexpr bool kHasTallTiles = kTileRows > 8;
 
 // Adds one word of depth: sums[r][v] += left[r][0 or 0..1] * the panels' line at `offset`.
 template <typename Element, int Rows, int Vectors>
@@ -45,6 +47,9 @@ INLINE void add_word(Floats (&sums)[Rows][Vectors], const Operand<Element>* left
   constexpr bool kIsBf16 = std::is_same_v<Element, bf16>;
   constexpr int kPasses = kIsBf16 && !kHasBf16Dot ? 2 : 1;
   UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    // Hiding this sum keeps the compiler from holding an offset for each row and each pass.
+    const Operand<Element>* hidden = left + pass;
+    if constexpr (kHasTallTiles) asm("" : "+r"(hidden));
     Words right[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) {
       const Element* line = panels[v / kPanelVectors] + offset;
@@ -56,7 +61,8 @@ INLINE void add_word(Floats (&sums)[Rows][Vectors], const Operand<Element>* left
         if constexpr (kIsBf16 && kHasBf16Dot) {
           sums[r][v] = bf16_dot(sums[r][v], load<uint32_t>(left + r * stride) + Words{}, right[v]);
         } else {
-          sums[r][v] += splat(left[r * stride + pass]) * (Floats)right[v];
+          const float value = kHasTallTiles ? hidden[r * stride] : left[r * stride + pass];
+          sums[r][v] += splat(value) * (Floats)right[v];
         }
       }
     }
@@ -102,13 +108,22 @@ INLINE void multiply_tile(const StripProduct<Element>& product, const Tile& tile
   }
 }
 
+// Has the registers to itself, which it would not if it were inlined beside the other heights.
+template <typename Element, int Rows>
+__attribute__((noinline)) void multiply_tall_tile(const StripProduct<Element>& product,
+                                                  const Tile& tile) {
+  multiply_tile<Element, Rows, 2>(product, tile, 0);
+}
+
 // Picks the code for exactly the tile's rows, both panels wide if the registers allow.
 template <typename Element, int Rows = kTileRows>
 INLINE void multiply_rows(const StripProduct<Element>& product, const Tile& tile) {
   if constexpr (Rows > 1) {
     if (tile.rows < Rows) return multiply_rows<Element, Rows - 1>(product, tile);
   }
-  if constexpr (Rows <= kWideTileRows) {
+  if constexpr (kHasTallTiles) {
+    multiply_tall_tile<Element, Rows>(product, tile);
+  } else if constexpr (Rows <= kWideTileRows) {
     multiply_tile<Element, Rows, 2>(product, tile, 0);
   } else {
     for (int panel = 0; panel < 2; ++panel) multiply_tile<Element, Rows, 1>(product, tile, panel);
